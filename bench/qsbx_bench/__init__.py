@@ -1,0 +1,1 @@
+"""`qsbx bench`: latency and throughput, measured through the public API."""

@@ -1,0 +1,42 @@
+"""Mounting and growing the root disk and the volumes."""
+
+import fcntl
+import os
+import struct
+import time
+
+from . import linux
+
+_BLOCK = 4096
+_EXT4_IOC_RESIZE_FS = 0x40086610
+_RESIZE_SECONDS = 20
+
+
+def _name(slot: int) -> str:
+    return "vd" + "bcdefghijklmnopqrstuvwxyz"[slot]  # vda is the runtime.
+
+
+def mount(slot: int, path: str, *, read_only: bool) -> None:
+    flags = linux.MS_NOATIME | (linux.MS_RDONLY if read_only else 0)
+    # Zeroing inode tables in the background would only fill the host's disk.
+    linux.mount(f"/dev/{_name(slot)}", path, "ext4", flags, "discard,noinit_itable")
+
+
+def wait_for_size(slot: int, size: int) -> None:
+    """Wait for the kernel to notice that the host has resized a disk."""
+    deadline = time.monotonic() + _RESIZE_SECONDS
+    while True:
+        with open(f"/sys/block/{_name(slot)}/size", "rb") as file:
+            if int(file.read()) * 512 == size:
+                return
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"{_name(slot)} did not grow to {size} bytes")
+        time.sleep(0.002)
+
+
+def grow(path: str, size: int) -> None:
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        fcntl.ioctl(fd, _EXT4_IOC_RESIZE_FS, struct.pack("Q", size // _BLOCK))
+    finally:
+        os.close(fd)

@@ -1,0 +1,210 @@
+"""The requests about files. Each runs on a worker thread, with the user's permissions."""
+
+import bisect
+import errno
+import os
+import shutil
+import stat
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from . import users
+from .calls import Call, Refusal
+from .system import System
+from .transfers import Reading, Writing, make_parents, require_regular
+from .wire import CHUNK
+from .workers import Workers
+
+T = TypeVar("T")
+
+_MAX_TRANSFERS = 1024
+_PAGE_ENTRIES = 400  # With a link's longest target in each, these still fit in a frame.
+_KINDS = {
+    stat.S_IFREG: "file",
+    stat.S_IFDIR: "dir",
+    stat.S_IFLNK: "symlink",
+    stat.S_IFIFO: "fifo",
+    stat.S_IFSOCK: "socket",
+}
+
+
+class Files:
+    def __init__(self, workers: Workers, system: System) -> None:
+        self._workers = workers
+        self._system = system
+        self._transfers: dict[str, Reading | Writing] = {}
+        self._running: list[dict[str, Any]] = []
+        self._released: set[str] = set()
+
+    def handler(self, operation: Callable[..., object]) -> Callable[..., None]:
+        """Return a request handler that runs `operation` with absolute paths, as the user."""
+
+        def handle(call: Call, user: str | None, **args: Any) -> None:
+            defaults = self._system.defaults
+            for key in args.keys() & {"path", "destination"}:
+                args[key] = os.path.join(defaults.workdir, args[key])
+
+            def job() -> object:
+                with users.acting_as(users.find(user or defaults.user)):
+                    return operation(**args)
+
+            def done(result: object, error: Exception | None) -> None:
+                self._running.remove(args)
+                if (id := args.get("id")) in self._released:
+                    self._transfers.pop(id, None)
+                    self._released.intersection_update(each.get("id") for each in self._running)
+                call.settle(result, error)
+
+            self._running.append(args)
+            self._workers.submit(job, done)
+
+        return handle
+
+    def release(self, prefix: str) -> None:
+        """Close transfers, including those that a worker has yet to open."""
+        opening = (args["id"] for args in self._running if "id" in args)
+        self._released.update(id for id in opening if id.startswith(prefix))
+        for id in [id for id in list(self._transfers) if id.startswith(prefix)]:
+            self._transfers.pop(id, None)
+
+    def open(self, id: str, path: bytes, offset: int, length: int) -> object:
+        reading = Reading(path)
+        if len(data := reading.read(offset, length)) == CHUNK:
+            self._keep(id, reading)
+        return {"data": data, "size": reading.size}
+
+    def read(self, id: str, path: bytes, offset: int, length: int) -> object:
+        reading = self._transfer(id, Reading)
+        return {"data": reading.read(offset, length), "size": reading.size}
+
+    def create(
+        self, id: str, path: bytes, data: bytes, mode: int | None, last: bool, sync: bool
+    ) -> None:
+        self._keep(id, Writing(path, mode))
+        self.write(id, path, 0, data, last, sync)
+
+    def write(self, id: str, path: bytes, offset: int, data: bytes, last: bool, sync: bool) -> None:
+        writing = self._transfer(id, Writing)
+        if last:
+            self._transfers.pop(id, None)
+        writing.write(offset, data)
+        if last:
+            writing.commit(sync=sync)
+
+    def _keep(self, id: str, transfer: Reading | Writing) -> None:
+        if len(self._transfers) >= _MAX_TRANSFERS:
+            raise Refusal("capacity", f"at most {_MAX_TRANSFERS} transfers can be open")
+        self._transfers[id] = transfer
+
+    def _transfer(self, id: str, kind: type[T]) -> T:
+        if not isinstance(transfer := self._transfers.get(id), kind):
+            raise Refusal("stale", "the transfer was ended by a restore or a restart")
+        return transfer
+
+
+def describe(path: bytes, follow: bool) -> dict[str, object]:
+    info = os.stat(path, follow_symlinks=follow)
+    return {
+        "name": os.path.basename(os.path.normpath(path)),
+        "kind": _KINDS.get(stat.S_IFMT(info.st_mode), "device"),
+        "size": info.st_size,
+        "mode": stat.S_IMODE(info.st_mode),
+        "uid": info.st_uid,
+        "gid": info.st_gid,
+        "mtime": info.st_mtime,
+        "target": os.readlink(path) if stat.S_ISLNK(info.st_mode) else None,
+    }
+
+
+def list_folder(path: bytes, after: bytes) -> object:
+    """Return a page of the entries whose names sort after `after`."""
+    names = sorted(os.listdir(path))
+    start = bisect.bisect(names, after)
+    page = names[start : start + _PAGE_ENTRIES]
+    entries = []
+    for name in page:
+        try:
+            entries.append(describe(os.path.join(path, name), follow=False))
+        except FileNotFoundError:
+            continue
+    return {"entries": entries, "next": page[-1] if start + len(page) < len(names) else None}
+
+
+def make_folder(path: bytes, mode: int | None, parents: bool, exist_ok: bool) -> None:
+    if parents:
+        make_parents(path.rstrip(b"/") or b"/")
+    try:
+        os.mkdir(path)
+    except FileExistsError:
+        if not (exist_ok and os.path.isdir(path)):
+            raise
+    else:
+        if mode is not None:
+            os.chmod(path, mode)
+
+
+def remove(path: bytes, recursive: bool, missing_ok: bool) -> None:
+    path = path.rstrip(b"/") or b"/"
+    try:
+        if not stat.S_ISDIR(os.lstat(path).st_mode):
+            os.unlink(path)
+        elif recursive:
+            shutil.rmtree(path)
+        else:
+            os.rmdir(path)
+    except FileNotFoundError:
+        if not missing_ok:
+            raise
+
+
+def move(path: bytes, destination: bytes) -> None:
+    os.lstat(path)
+    make_parents(destination.rstrip(b"/") or b"/")
+    try:
+        os.rename(path, destination)
+    except OSError as error:
+        if error.errno != errno.EXDEV:
+            raise
+        _copy_tree(path, destination)
+        os.sync()
+        remove(path, recursive=True, missing_ok=False)
+
+
+def copy(path: bytes, destination: bytes) -> None:
+    source, target = os.path.realpath(path, strict=True), os.path.realpath(destination)
+    if os.path.commonpath([source, target]) == source:
+        raise OSError(errno.EINVAL, "Cannot copy something onto or into itself", path)
+    _copy_tree(source, destination)
+
+
+def _copy_tree(source: bytes, target: bytes) -> None:
+    info = os.lstat(source)
+    mode = stat.S_IMODE(info.st_mode)
+    if stat.S_ISLNK(info.st_mode):
+        symlink(target, os.readlink(source), replace=True)
+    elif stat.S_ISDIR(info.st_mode):
+        make_folder(target, None, parents=True, exist_ok=True)
+        for name in os.listdir(source):
+            _copy_tree(os.path.join(source, name), os.path.join(target, name))
+        os.chmod(target, mode)
+    else:
+        require_regular(info, source)
+        reading, writing, offset = Reading(source), Writing(target, mode), 0
+        while data := reading.read(offset, 1 << 30):
+            writing.write(offset, data)
+            offset += len(data)
+        writing.commit(sync=False)
+
+
+def symlink(path: bytes, target: bytes, replace: bool) -> None:
+    make_parents(path)
+    if replace and os.path.lexists(path):
+        os.unlink(path)
+    try:
+        os.symlink(target, path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, path) from None
+
+
+def chmod(path: bytes, mode: int) -> None:
+    os.chmod(path, mode)

@@ -1,0 +1,68 @@
+"""The system calls that Python lacks, or makes for a whole process when a thread is meant."""
+
+import ctypes
+import os
+
+libc = ctypes.CDLL(None, use_errno=True)
+
+CLONE_FS, CLONE_NEWNS = 0x200, 0x20000
+MS_RDONLY, MS_NOSUID, MS_NODEV, MS_NOATIME = 1, 2, 4, 0x400
+MS_BIND, MS_MOVE = 0x1000, 0x2000
+
+# setresuid, setresgid, setgroups
+_ID_CALLS = {"x86_64": (117, 119, 116), "aarch64": (147, 149, 159)}
+_MNT_DETACH = 2
+_PR_SET_NAME = 15
+_POWER_OFF = 0x4321FEDC
+
+
+def _check(result: int, subject: str | None = None) -> None:
+    if result < 0:
+        code = ctypes.get_errno()
+        raise OSError(code, os.strerror(code), subject)
+
+
+def mount(source: str, target: str, kind: str = "", flags: int = 0, options: str = "") -> None:
+    os.makedirs(target, exist_ok=True)
+    names = (os.fsencode(name) for name in (source, target, kind))
+    _check(libc.mount(*names, ctypes.c_ulong(flags), options.encode()), target)
+
+
+def detach(target: str) -> None:
+    _check(libc.umount2(os.fsencode(target), _MNT_DETACH), target)
+
+
+def unshare(flags: int) -> None:
+    _check(libc.unshare(flags))
+
+
+def join_namespace(fd: int) -> None:
+    _check(libc.setns(fd, 0))
+
+
+def syncfs(fd: int) -> None:
+    _check(libc.syncfs(fd))
+
+
+def set_name(name: bytes) -> None:
+    _check(libc.prctl(_PR_SET_NAME, name, 0, 0, 0))
+
+
+def power_off() -> None:
+    _check(libc.reboot(_POWER_OFF))
+
+
+def set_thread_uid(real: int, effective: int) -> None:
+    """Change this thread's user. The saved id stays root's, so that it can change back."""
+    _check(libc.syscall(_id_calls[0], real, effective, -1))
+
+
+def set_thread_gid(real: int, effective: int) -> None:
+    _check(libc.syscall(_id_calls[1], real, effective, -1))
+
+
+def set_thread_groups(groups: tuple[int, ...]) -> None:
+    _check(libc.syscall(_id_calls[2], len(groups), (ctypes.c_uint * len(groups))(*groups)))
+
+
+_id_calls = _ID_CALLS[os.uname().machine]

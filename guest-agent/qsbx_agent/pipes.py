@@ -1,0 +1,168 @@
+"""The agent's ends of a process's standard streams."""
+
+import errno
+import fcntl
+import os
+import struct
+import termios
+from collections import deque
+
+from .calls import Call, Refusal
+from .loop import READ, WRITE, Callback, Loop, Timer
+from .replay import Budget, Replay
+from .wire import CHUNK
+
+_READ_SIZE = 64 << 10
+_MAX_READERS = 64
+_MAX_QUEUED_WRITES = 16
+
+# Whoever spawns a process needs a moment to start reading. So an unread stream that fills up
+# waits this long, once, before it starts to overwrite.
+_FIRST_READER_SECONDS = 2.0
+_EXPECTED = ""
+
+
+class Output:
+    """Moves a pipe's bytes into a replay buffer, pausing while an attached reader lags."""
+
+    def __init__(self, loop: Loop, budget: Budget, changed: Callback, reader: str | None) -> None:
+        self._loop = loop
+        self._changed = changed
+        self._fd: int | None = None
+        self._grace: Timer | None = None
+        self.buffer = Replay(budget)
+        self.buffer.acknowledge(reader or _EXPECTED, 0)
+        self.ended = False
+
+    def open(self, fd: int | None) -> None:
+        self._fd = fd
+        if fd is None:
+            self.ended = True
+        else:
+            os.set_blocking(fd, False)
+            self._adjust()
+
+    def acknowledge(self, reader: str, offset: int) -> None:
+        readers = self.buffer.readers
+        if reader not in readers and len(readers) >= _MAX_READERS:
+            raise Refusal("capacity", f"a stream takes at most {_MAX_READERS} readers")
+        self.buffer.acknowledge(reader, offset)
+        readers.pop(_EXPECTED, None)
+        self._adjust()
+
+    def detach(self, reader: str) -> None:
+        if self.buffer.readers.pop(reader, None) is not None:
+            self.buffer.trim()
+            self._adjust()
+
+    def chunk(self, offset: int) -> dict[str, object]:
+        start, data = self.buffer.read(offset, CHUNK)
+        eof = self.ended and start + len(data) == self.buffer.end
+        return {"offset": start, "data": data, "eof": eof}
+
+    def cut(self) -> None:
+        """End the stream with what has been written so far.
+
+        Whoever still holds the pipe can go on writing to it, unheard.
+        """
+        if self._fd is not None and not self.ended:
+            (waiting,) = struct.unpack("i", fcntl.ioctl(self._fd, termios.FIONREAD, bytes(4)))
+            if waiting:
+                self.buffer.append(os.read(self._fd, waiting))
+        self.ended = True
+        self._adjust()
+
+    def _adjust(self) -> None:
+        if self._fd is None:
+            return
+        if self.ended or self.buffer.room > 0:
+            self._loop.watch(self._fd, READ, self._read)
+            return
+        self._loop.unwatch(self._fd)
+        if self._grace is None and _EXPECTED in self.buffer.readers:
+            self._grace = self._loop.later(_FIRST_READER_SECONDS, lambda: self.detach(_EXPECTED))
+
+    def _read(self) -> None:
+        if self._fd is None:
+            return
+        try:
+            data = os.read(self._fd, _READ_SIZE)
+        except BlockingIOError:
+            return
+        except OSError:  # A terminal says EIO where a pipe would say EOF.
+            data = b""
+        if not data:
+            self._loop.close(self._fd)
+            self._fd, self.ended = None, True
+        elif not self.ended:
+            self.buffer.append(data)
+            self._adjust()
+        self._changed()
+
+
+class Input:
+    """Writes to a process. A write is answered once the pipe has taken all of it."""
+
+    def __init__(self, loop: Loop) -> None:
+        self._loop = loop
+        self._fd: int | None = None
+        self._queue: deque[tuple[memoryview, bool, Call | None]] = deque()
+        self._closed = False
+        self._terminal = False
+
+    def open(self, fd: int | None, *, terminal: bool = False) -> None:
+        self._fd, self._terminal = fd, terminal
+        if fd is None:
+            self.close()
+        else:
+            os.set_blocking(fd, False)
+            self._write()
+
+    def send(self, data: bytes, eof: bool, call: Call | None) -> None:
+        if len(self._queue) >= _MAX_QUEUED_WRITES + eof:
+            raise Refusal("capacity", "too many writes are waiting for the process to read")
+        if eof and self._terminal:
+            data, eof = data + b"\x04", False  # A terminal cannot be half closed: type Ctrl-D.
+        self._queue.append((memoryview(data), eof, call))
+        if self._closed:
+            self.close()
+        else:
+            self._write()
+
+    def resize(self, rows: int, columns: int) -> None:
+        if not self._terminal:
+            raise Refusal("invalid", "the process has no terminal")
+        if self._fd is not None:
+            set_size(self._fd, rows, columns)
+
+    def close(self) -> None:
+        if self._fd is not None:
+            self._loop.close(self._fd)
+        self._fd, self._closed = None, True
+        while self._queue:
+            data, _, call = self._queue.popleft()
+            if call is not None:
+                call.reply({"broken": len(data) > 0})
+
+    def _write(self) -> None:
+        while self._queue and self._fd is not None:
+            data, eof, call = self._queue[0]
+            try:
+                data = data[os.write(self._fd, data) :]
+            except OSError as error:
+                if error.errno != errno.EAGAIN:
+                    return self.close()
+            if data:
+                self._queue[0] = (data, eof, call)
+                return self._loop.watch(self._fd, WRITE, self._write)
+            self._queue.popleft()
+            self._loop.unwatch(self._fd)
+            if call is not None:
+                call.reply({"broken": False})
+            if eof:
+                self.close()
+        return None
+
+
+def set_size(fd: int, rows: int, columns: int) -> None:
+    fcntl.ioctl(fd, termios.TIOCSWINSZ, struct.pack("HHHH", rows, columns, 0, 0))

@@ -1,0 +1,121 @@
+"""The agent's main loop: sessions with the host, and the table of requests."""
+
+import functools
+import gc
+import resource
+from collections.abc import Callable
+
+from . import files, wire
+from .calls import Call, Refusal
+from .cgroups import Cgroups
+from .commands import Commands
+from .loop import Loop
+from .port import Port
+from .system import System
+from .workers import Workers
+
+_MAX_DESCRIPTORS = 65536
+
+
+class Server:
+    def __init__(self, loop: Loop) -> None:
+        cgroups, workers = Cgroups(), Workers(loop)
+        self.responder = wire.Responder()
+        self._parked: dict[str, Call] = {}
+        self._owner = ""
+        self._system = system = System(loop, workers, cgroups)
+        self._commands = commands = Commands(loop, system, cgroups)
+        self._files = files.Files(workers, system)
+        as_user = self._files.handler
+
+        # These give the same result when run again, so their replies need not be kept.
+        self._repeatable: dict[str, Callable[..., None]] = {
+            "status": self._status,
+            "set_clock": system.set_clock,
+            "configure": system.configure,
+            "sync": system.sync,
+            "shut_down": system.shut_down,
+            "release": self._release,
+            "run": commands.run,
+            "spawn": commands.spawn,
+            "poll": commands.poll,
+            "listen": functools.partial(commands.poll, eager=True),
+            "wait": commands.wait,
+            "kill": commands.kill,
+            "abandon": functools.partial(commands.kill, forget=True),
+            "forget": commands.forget,
+            "resize": commands.resize,
+            "processes": commands.processes,
+            "open_file": as_user(self._files.open),
+            "read_file": as_user(self._files.read),
+            "stat": as_user(files.describe),
+            "list": as_user(files.list_folder),
+        }
+        self._once: dict[str, Callable[..., None]] = {
+            "write": commands.write,
+            "close_stdin": commands.close_stdin,
+            "signal": commands.signal,
+            "open_shell": commands.open_shell,
+            "create_file": as_user(self._files.create),
+            "write_file": as_user(self._files.write),
+            "mkdir": as_user(files.make_folder),
+            "remove": as_user(files.remove),
+            "move": as_user(files.move),
+            "copy": as_user(files.copy),
+            "chmod": as_user(files.chmod),
+            "symlink": as_user(files.symlink),
+        }
+
+    def receive(self, data: bytes | memoryview) -> None:
+        for event in self.responder.receive(data):
+            if isinstance(event, wire.Request):
+                self._dispatch(event)
+            elif isinstance(event, wire.Hello):
+                self._greet(event)
+            elif event.id in self._parked:
+                self._parked[event.id].drop()
+
+    def _greet(self, hello: wire.Hello) -> None:
+        self._system.set_clock(None, hello.body["now"])
+        for call in list(self._parked.values()):
+            call.drop()
+        if hello.new_epoch:
+            self._system.reseed(hello.body["entropy"])
+            self._commands.new_epoch()
+            self._files.release("")
+        elif hello.body["owner"] != self._owner:
+            self._commands.new_owner()
+        self._owner = hello.body["owner"]
+        self.responder.welcome(self._system.describe())
+
+    def _dispatch(self, request: wire.Request) -> None:
+        call = Call(self.responder, self._parked, request.id, once=request.op in self._once)
+        try:
+            handler = self._repeatable.get(request.op) or self._once.get(request.op)
+            if handler is None:
+                message = f"this sandbox's agent is too old for {request.op!r}"
+                raise Refusal("invalid", message)
+            handler(call, **request.args)
+        except Exception as error:
+            call.fail(error)
+
+    def _status(self, call: Call) -> None:
+        cpu_seconds = self._system.cpu_seconds()
+        call.reply({"cpu_seconds": cpu_seconds, "keep_awake": self._commands.keep_awake()})
+
+    def _release(self, call: Call, prefix: str) -> None:
+        self._files.release(prefix)
+        self._commands.release(call, prefix)
+
+
+def serve() -> None:
+    """Serve the host for ever. Commands inherit the limits that are set here."""
+    resource.setrlimit(resource.RLIMIT_NOFILE, (_MAX_DESCRIPTORS, 1 << 20))
+    resource.setrlimit(resource.RLIMIT_NPROC, (resource.RLIM_INFINITY, resource.RLIM_INFINITY))
+    loop = Loop()
+    server = Server(loop)
+    port = Port(loop, server.responder.outbox, server.receive)
+    # The collector would otherwise touch every page of the agent, soon after each wake.
+    gc.collect()
+    gc.freeze()
+    loop.run(port.flush)

@@ -1,0 +1,102 @@
+"""Real Linux VMs for AI agents. Start with `open_sandbox` or `open_host`."""
+
+from ._api.contents import FileStream
+from ._api.files import Files
+from ._api.host import Host
+from ._api.process import Process
+from ._api.sandbox import Sandbox
+from ._api.shell import Shell
+from ._api.stored import Checkpoints, Images, Volumes
+from ._api.streams import InputStream, OutputStream
+from ._model.errors import (
+    AlreadyExists,
+    BootError,
+    BuildError,
+    CapacityError,
+    CommandFailed,
+    EmulationWarning,
+    Error,
+    InUse,
+    InvalidOption,
+    LimitExceeded,
+    NotFound,
+    NotRunning,
+    OutcomeUnknown,
+    OutputLost,
+    PermissionDenied,
+    ProtocolError,
+    SandboxGone,
+    StaleHandle,
+    StorageError,
+    printable,
+)
+from ._model.events import Event, EventsLost, Progress, Requested, StateChanged
+from ._model.info import Check, Checkpoint, ImageInfo, MountInfo, Removal, SandboxInfo, VolumeInfo
+from ._model.options import ForkOptions, Mount, SandboxOptions, UpdateOptions
+from ._model.results import Exit, FileInfo, Output, ProcessInfo, Result, Transfer
+from ._model.states import State
+from ._model.units import format_size
+from ._open import diagnose, open_host, open_sandbox
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "AlreadyExists",
+    "BootError",
+    "BuildError",
+    "CapacityError",
+    "Check",
+    "Checkpoint",
+    "Checkpoints",
+    "CommandFailed",
+    "EmulationWarning",
+    "Error",
+    "Event",
+    "EventsLost",
+    "Exit",
+    "FileInfo",
+    "FileStream",
+    "Files",
+    "ForkOptions",
+    "Host",
+    "ImageInfo",
+    "Images",
+    "InUse",
+    "InputStream",
+    "InvalidOption",
+    "LimitExceeded",
+    "Mount",
+    "MountInfo",
+    "NotFound",
+    "NotRunning",
+    "OutcomeUnknown",
+    "Output",
+    "OutputLost",
+    "OutputStream",
+    "PermissionDenied",
+    "Process",
+    "ProcessInfo",
+    "Progress",
+    "ProtocolError",
+    "Removal",
+    "Requested",
+    "Result",
+    "Sandbox",
+    "SandboxGone",
+    "SandboxInfo",
+    "SandboxOptions",
+    "Shell",
+    "StaleHandle",
+    "State",
+    "StateChanged",
+    "StorageError",
+    "Transfer",
+    "UpdateOptions",
+    "VolumeInfo",
+    "Volumes",
+    "diagnose",
+    "format_size",
+    "open_host",
+    "open_sandbox",
+    "printable",
+]

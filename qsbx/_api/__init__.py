@@ -1,0 +1,1 @@
+"""The public handles. They are written once, over the seam."""

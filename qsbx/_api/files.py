@@ -1,0 +1,219 @@
+"""The handle on a sandbox's files."""
+
+import builtins
+import contextlib
+from collections.abc import AsyncIterator
+from typing import Any
+
+import attrs
+
+from .._model import guest
+from .._model.errors import InvalidOption, LimitExceeded
+from .._model.options import check_range
+from .._model.results import FileInfo, GuestPath, Transfer
+from .._model.units import format_size, parse_size
+from . import contents, trees
+from .contents import FileStream
+from .link import Link, guest_bytes, guest_text
+from .local import LocalPath
+from .running import checked_user
+from .sources import Chunks, Source
+from .trees import ProgressCallback
+
+
+class Files:
+    """A sandbox's files, with the permissions of its user or of `user`.
+
+    Relative paths start at the sandbox's workdir. What fails in the guest raises the built-in
+    OSError for it; nothing else does.
+    """
+
+    def __init__(self, link: Link) -> None:
+        self._link = link
+
+    async def write(
+        self, path: GuestPath, data: Source, *, mode: int | None = None, user: str | None = None
+    ) -> None:
+        """Write a file, making its parents, and return once it is on the sandbox's disk.
+
+        `data` is bytes, text, a binary file, or an iterable or async iterable of bytes or text.
+        An existing file is replaced in one step and keeps its owner and, without `mode`, its mode.
+        If this fails or is cancelled, it keeps its old contents.
+        """
+        check_range("mode", mode, 0, 0o7777)
+        await contents.write(
+            self._link, _path(path), Chunks(data), user=checked_user(user), mode=mode, sync=True
+        )
+
+    @contextlib.asynccontextmanager
+    async def read_stream(
+        self,
+        path: GuestPath,
+        *,
+        offset: int = 0,
+        length: int | None = None,
+        user: str | None = None,
+    ) -> AsyncIterator[FileStream]:
+        """Open a regular file, or `length` bytes of it from `offset`, as a stream."""
+        check_range("offset", offset, 0, 1 << 61)
+        check_range("length", length, 0, 1 << 61)
+        user = checked_user(user)
+        async with contents.reading(self._link, _path(path), user, offset, length) as stream:
+            yield stream
+
+    async def read_bytes(
+        self,
+        path: GuestPath,
+        *,
+        offset: int = 0,
+        length: int | None = None,
+        max_size: str = "1 GiB",
+        user: str | None = None,
+    ) -> bytes:
+        """Return a file's contents, or a range of them. Raise LimitExceeded beyond `max_size`."""
+        limit, parts = parse_size(max_size, "max_size"), []
+        async with self.read_stream(path, offset=offset, length=length, user=user) as stream:
+            expected, total = stream.size - offset, 0
+            expected = expected if length is None else min(expected, length)
+            while max(expected, total) <= limit and (data := await stream.receive_some()):
+                parts.append(data)
+                total += len(data)
+        if max(expected, total) > limit:
+            raise LimitExceeded(
+                f"{guest_text(_path(path))} is larger than {format_size(limit)}",
+                hint="raise max_size, or use read_stream or download",
+            )
+        return b"".join(parts)
+
+    async def read_text(
+        self,
+        path: GuestPath,
+        *,
+        encoding: str = "utf-8",
+        errors: str = "strict",
+        max_size: str = "1 GiB",
+        user: str | None = None,
+    ) -> str:
+        """Return a file's text. Line endings are left as they are."""
+        return (await self.read_bytes(path, max_size=max_size, user=user)).decode(encoding, errors)
+
+    async def upload(
+        self,
+        source: LocalPath,
+        destination: GuestPath,
+        *,
+        progress: ProgressCallback | None = None,
+        user: str | None = None,
+    ) -> Transfer:
+        """Copy a local file or tree to become `destination`, merging into a folder that exists.
+
+        Modes and links are kept. A file goes inside a `destination` that ends in "/". If this
+        fails or is cancelled, the files that were complete stay.
+        """
+        upload = trees.Upload(self._link, checked_user(user), progress)
+        return await upload.run(_path(source), _path(destination))
+
+    async def download(
+        self,
+        source: GuestPath,
+        destination: LocalPath,
+        *,
+        max_size: str = "10 GiB",
+        progress: ProgressCallback | None = None,
+        user: str | None = None,
+    ) -> Transfer:
+        """Copy a file or tree out, as `upload` copies one in. Raise LimitExceeded past `max_size`.
+
+        Nothing is written outside `destination`. Links are made as they are and never followed, so
+        take care before following one yourself. Set-id bits and others' right to write are dropped.
+        """
+        download = trees.Download(self._link, checked_user(user), progress)
+        limit = parse_size(max_size, "max_size")
+        return await download.run(_path(source), _path(destination), limit)
+
+    async def list(
+        self, path: GuestPath = ".", *, user: str | None = None
+    ) -> builtins.list[FileInfo]:
+        """Return a folder's entries, sorted by name. Links are described, not followed."""
+        entries = await trees.list_folder(self._link, _path(path), checked_user(user))
+        return [_info(entry) for entry in entries]
+
+    async def stat(
+        self, path: GuestPath, *, follow_symlinks: bool = True, user: str | None = None
+    ) -> FileInfo:
+        """Describe a file."""
+        request = guest.Stat(**self._at(path, user), follow=bool(follow_symlinks))
+        return _info(await self._link.call(request))
+
+    async def exists(self, path: GuestPath, *, user: str | None = None) -> bool:
+        """Return whether a path leads to anything."""
+        try:
+            await self.stat(path, user=user)
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+        return True
+
+    async def mkdir(
+        self,
+        path: GuestPath,
+        *,
+        mode: int | None = None,
+        parents: bool = True,
+        exist_ok: bool = True,
+        user: str | None = None,
+    ) -> None:
+        """Make a folder; by default as `mkdir -p` does."""
+        check_range("mode", mode, 0, 0o7777)
+        flags = {"parents": bool(parents), "exist_ok": bool(exist_ok)}
+        await self._link.call(guest.MakeFolder(**self._at(path, user), mode=mode, **flags))  # type: ignore[arg-type]
+
+    async def remove(
+        self,
+        path: GuestPath,
+        *,
+        recursive: bool = False,
+        missing_ok: bool = False,
+        user: str | None = None,
+    ) -> None:
+        """Remove a file, a link, an empty folder, or with `recursive` a whole tree."""
+        await self._link.call(
+            guest.Remove(
+                **self._at(path, user), recursive=bool(recursive), missing_ok=bool(missing_ok)
+            )
+        )
+
+    async def move(
+        self, source: GuestPath, destination: GuestPath, *, user: str | None = None
+    ) -> None:
+        """Rename `source` to `destination`, making its parents and replacing a file there."""
+        await self._link.call(guest.Move(**self._at(source, user), destination=_path(destination)))
+
+    async def copy(
+        self, source: GuestPath, destination: GuestPath, *, user: str | None = None
+    ) -> None:
+        """Copy a file or tree inside the guest to become `destination`, with modes and links."""
+        await self._link.call(guest.Copy(**self._at(source, user), destination=_path(destination)))
+
+    async def chmod(self, path: GuestPath, mode: int, *, user: str | None = None) -> None:
+        """Set a file's permission bits, such as 0o755."""
+        check_range("mode", mode, 0, 0o7777)
+        await self._link.call(guest.Chmod(**self._at(path, user), mode=mode))
+
+    async def symlink(self, target: GuestPath, path: GuestPath, *, user: str | None = None) -> None:
+        """Make `path` a link to `target`. The order is that of `ln -s`."""
+        request = guest.Symlink(**self._at(path, user), target=_path(target), replace=False)
+        await self._link.call(request)
+
+    def _at(self, path: GuestPath, user: str | None) -> dict[str, Any]:
+        return {"sandbox": self._link.sandbox, "path": _path(path), "user": checked_user(user)}
+
+
+def _path(path: object) -> bytes:
+    if not (data := guest_bytes(path, "a path")):
+        raise InvalidOption("a path cannot be empty")
+    return data
+
+
+def _info(entry: guest.Entry) -> FileInfo:
+    target = None if entry.target is None else guest_text(entry.target)
+    return FileInfo(**{**attrs.asdict(entry), "name": guest_text(entry.name), "target": target})

@@ -1,0 +1,63 @@
+"""The handle on a host."""
+
+import builtins
+import contextlib
+from collections.abc import AsyncIterator, Mapping
+from typing import Unpack
+
+from .._model import requests
+from .._model.errors import InvalidOption
+from .._model.events import Event
+from .._model.info import Removal, SandboxInfo
+from .._model.options import SandboxOptions, as_dict, parse_options
+from .._model.seam import Transport
+from .._model.states import State
+from .._model.units import parse_size
+from .sandbox import Sandbox
+from .stored import Checkpoints, Images, Volumes
+
+
+class Host:
+    """A place where sandboxes run, with their images, checkpoints and volumes."""
+
+    def __init__(self, transport: Transport) -> None:
+        self._transport = transport
+        self.images: Images = Images(transport)
+        self.checkpoints: Checkpoints = Checkpoints(transport)
+        self.volumes: Volumes = Volumes(transport)
+
+    async def create(self, **options: Unpack[SandboxOptions]) -> Sandbox:
+        """Make a running sandbox. If this fails or is cancelled, nothing is left.
+
+        The first call builds the image, and the first for each size boots a template.
+        """
+        checked = parse_options(options, SandboxOptions.__annotations__)
+        return Sandbox(
+            self._transport, await self._transport.call(requests.Create(options=checked))
+        )
+
+    async def get(self, name_or_id: str) -> Sandbox:
+        """Return any sandbox of the home, without waking it. One with no live owner is adopted."""
+        return Sandbox(self._transport, await self._transport.call(requests.Find(key=name_or_id)))
+
+    async def list(
+        self, *, labels: Mapping[str, str] | None = None, state: str | None = None
+    ) -> builtins.list[SandboxInfo]:
+        """Describe the sandboxes that have all of `labels` and are in `state`, waking none."""
+        if state is not None and state not in tuple(State):
+            raise InvalidOption(f"{state!r} is not a state", hint=f"states: {', '.join(State)}")
+        request = requests.ListSandboxes(
+            labels=as_dict(labels or {}, "labels"), state=None if state is None else State(state)
+        )
+        return list(await self._transport.call(request))
+
+    async def gc(self, *, template_limit: str | None = None) -> Removal:
+        """Remove what nothing refers to, and the least used templates beyond a size (2 GiB)."""
+        limit = None if template_limit is None else parse_size(template_limit, "template_limit")
+        return await self._transport.call(requests.Collect(template_limit=limit))
+
+    @contextlib.asynccontextmanager
+    async def events(self, *, sandbox: str | None = None) -> AsyncIterator[AsyncIterator[Event]]:
+        """Follow what happens in this host from now on, or in the sandbox with the id `sandbox`."""
+        async with self._transport.open_stream(requests.Events(sandbox=sandbox)) as events:
+            yield events

@@ -1,0 +1,49 @@
+"""What every handle on one sandbox shares."""
+
+import contextlib
+import os
+
+import trio
+
+from .._model.errors import Error, InvalidOption
+from .._model.guest import GuestRequest, Release
+from .._model.names import new_id
+from .._model.seam import Done, Transport
+
+_CHUNKS_IN_FLIGHT = 8  # Of all transfers together, so that a keystroke never queues behind more.
+
+
+class Link:
+    def __init__(self, transport: Transport, sandbox: str) -> None:
+        self.transport = transport
+        self.sandbox = sandbox
+        self.call = transport.call
+        self.bulk = trio.Semaphore(_CHUNKS_IN_FLIGHT)
+
+    def mint(self) -> str:
+        """Return an id for something held open in the guest, which goes when this client does."""
+        return f"{self.transport.client}-{new_id()}"
+
+    async def post(self, request: GuestRequest[Done]) -> None:
+        """Send a request that tidies up, without waiting. If it cannot be sent, it is moot."""
+        with trio.CancelScope(shield=True), contextlib.suppress(Error):
+            await self.call(request)
+
+    async def release(self, id: str) -> None:
+        await self.post(Release(sandbox=self.sandbox, prefix=id))
+
+
+def guest_bytes(value: object, what: str) -> bytes:
+    """Return a path or argument as the guest will see it."""
+    try:
+        data = os.fspath(value)  # type: ignore[call-overload]
+        data = data if isinstance(data, bytes) else data.encode(errors="surrogateescape")
+    except (TypeError, UnicodeError):
+        raise InvalidOption(f"{what} must be text, bytes or a path, not {value!r}") from None
+    if b"\0" in data:
+        raise InvalidOption(f"{what} cannot contain a NUL byte")
+    return bytes(data)
+
+
+def guest_text(data: bytes) -> str:
+    return data.decode(errors="surrogateescape")

@@ -1,0 +1,97 @@
+"""The handle on a spawned process."""
+
+import signal as signals
+from typing import Literal
+
+from .._model import guest
+from .._model.errors import InvalidOption
+from .._model.options import check_range
+from .._model.results import Exit, Output, ProcessInfo
+from .link import Link
+from .streams import InputStream, OutputStream, read_output
+
+_STREAMS = ("stdout", "stderr")
+
+
+def checked_size(rows: int, columns: int) -> tuple[int, int]:
+    check_range("rows", rows, 1, 65535)
+    check_range("columns", columns, 1, 65535)
+    return rows, columns
+
+
+class Process:
+    """A process in a sandbox. It goes on whatever becomes of this handle.
+
+    Attributes:
+        id: What `Sandbox.attach` takes.
+        pid: Its process id in the guest, or None if its program could not be executed.
+        stdout: With a terminal or `merge_stderr`, this has all its output.
+    """
+
+    def __init__(
+        self, link: Link, epoch: str, info: ProcessInfo, offsets: tuple[int | None, int | None]
+    ) -> None:
+        self._link = link
+        self._epoch = epoch
+        self.id: str = info.id
+        self.name: str | None = info.name
+        self.pid: int | None = info.pid
+        self.stdin: InputStream = InputStream(link, epoch, info.id)
+        self.stdout: OutputStream = OutputStream(link, epoch, info.id, 0, offsets[0])
+        self.stderr: OutputStream = OutputStream(link, epoch, info.id, 1, offsets[1])
+
+    def __repr__(self) -> str:
+        return f"<qsbx.Process {self.name or self.id}>"
+
+    async def wait(self) -> Exit:
+        """Wait for it to end, which keeps the sandbox awake. Cancelling this leaves it running."""
+        link = self._link
+        return await link.call(guest.Wait(sandbox=link.sandbox, epoch=self._epoch, id=self.id))
+
+    async def read(
+        self, offset: int = 0, *, stream: Literal["stdout", "stderr"] = "stdout", wait: bool = False
+    ) -> Output:
+        """Return up to 256 KiB of output from `offset`, without ever holding the process up.
+
+        With `wait`, return only when there is some, or the stream has ended.
+        """
+        check_range("offset", offset, 0, 1 << 62)
+        if stream not in _STREAMS:
+            raise InvalidOption(f"stream={stream!r} is not 'stdout' or 'stderr'")
+        index = _STREAMS.index(stream)
+        return await read_output(
+            self._link, self._epoch, self.id, index, offset, reader=None, wait=wait
+        )
+
+    async def send_signal(self, signal: int | str) -> None:
+        """Signal its process group, if it still runs, by number or by a name such as "TERM"."""
+        if isinstance(signal, str):
+            name = "SIG" + signal.strip().upper().removeprefix("SIG")
+            if name not in signals.Signals.__members__:
+                raise InvalidOption(f"{signal!r} is not the name of a signal")
+            signal = signals.Signals[name]
+        check_range("signal", number := int(signal), 1, 64)
+        link = self._link
+        await link.call(
+            guest.Signal(sandbox=link.sandbox, epoch=self._epoch, id=self.id, number=number)
+        )
+
+    async def kill(self) -> None:
+        """Kill it and every process that it started, and wait until they are gone."""
+        link = self._link
+        await link.call(
+            guest.Kill(sandbox=link.sandbox, epoch=self._epoch, id=self.id, forget=False)
+        )
+
+    async def resize(self, rows: int, columns: int) -> None:
+        """Change the size of its terminal."""
+        checked_size(rows, columns)
+        await self._link.call(
+            guest.Resize(
+                sandbox=self._link.sandbox,
+                epoch=self._epoch,
+                id=self.id,
+                rows=rows,
+                columns=columns,
+            )
+        )

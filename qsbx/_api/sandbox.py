@@ -1,0 +1,250 @@
+"""The handle on a sandbox."""
+
+import contextlib
+from collections.abc import AsyncIterator, Mapping
+from typing import Self, Unpack
+
+import attrs
+
+from .. import _tasks
+from .._model import guest, requests
+from .._model.errors import Error, InvalidOption, NotFound
+from .._model.info import Checkpoint, Removal, SandboxInfo
+from .._model.names import check_name
+from .._model.options import ForkOptions, UpdateOptions, check_range, check_text, parse_options
+from .._model.results import GuestPath, ProcessInfo, Result
+from .._model.seam import Transport
+from .._model.units import Duration
+from . import running
+from .files import Files
+from .link import Link
+from .process import Process, checked_size
+from .running import DEFAULT_MAX_OUTPUT, CommandLine, OutputCallback
+from .shell import Shell
+from .sources import Source
+
+_DEFAULT_TERMINAL = (24, 80)
+
+
+class Sandbox:
+    """A VM. Any use wakes it, and `async with` destroys it on exit.
+
+    A change of state that has begun is completed even if its caller is cancelled.
+
+    Attributes:
+        name: The name that it was given, or else its id.
+    """
+
+    def __init__(self, transport: Transport, info: SandboxInfo) -> None:
+        self._link = Link(transport, info.id)
+        self.id: str = info.id
+        self.name: str = info.name
+        self.files: Files = Files(self._link)
+
+    def __repr__(self) -> str:
+        return f"<qsbx.Sandbox {self.name}>"
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self.destroy()
+
+    async def run(
+        self,
+        command: CommandLine,
+        *,
+        stdin: Source | None = None,
+        env: Mapping[str, str] | None = None,
+        cwd: GuestPath | None = None,
+        user: str | None = None,
+        timeout: Duration | None = None,
+        check: bool = False,
+        merge_stderr: bool = False,
+        login: bool = False,
+        max_output: str = DEFAULT_MAX_OUTPUT,
+        on_stdout: OutputCallback | None = None,
+        on_stderr: OutputCallback | None = None,
+    ) -> Result:
+        """Run a command, and return when its first process ends. Its background jobs go on.
+
+        A timeout, or cancelling this call, kills the command and every process that it started.
+
+        Args:
+            command: A string runs under bash, or sh where there is none; a list runs as it is.
+            stdin: Bytes, text, a binary file, or an iterable or async iterable of bytes or text.
+            timeout: Counted in the guest, so not while it sleeps.
+            check: Raise CommandFailed unless the command exits with status 0 in time.
+            merge_stderr: Send stderr to stdout, in the order of writing.
+            login: Run under a login shell, which reads the user's profile.
+            max_output: How much of each stream to keep: its start and its end, half each.
+            on_stdout: Given each piece of stdout as bytes, whatever `max_output` is. It may be
+                async, and the command waits for a slow one.
+        """
+        spec = running.describe(
+            command,
+            env=env,
+            cwd=cwd,
+            user=user,
+            timeout=timeout,
+            login=login,
+            merge_stderr=merge_stderr,
+        )
+        return await running.run(
+            self._link,
+            spec,
+            stdin=stdin,
+            check=check,
+            max_output=max_output,
+            on_stdout=on_stdout,
+            on_stderr=on_stderr,
+        )
+
+    async def spawn(
+        self,
+        command: CommandLine,
+        *,
+        pty: tuple[int, int] | bool | None = None,
+        name: str | None = None,
+        env: Mapping[str, str] | None = None,
+        cwd: GuestPath | None = None,
+        user: str | None = None,
+        timeout: Duration | None = None,
+        merge_stderr: bool = False,
+        login: bool = False,
+        keep_awake: bool = False,
+    ) -> Process:
+        """Start a command and return at once. If this call is cancelled, the command is killed.
+
+        Args:
+            pty: Give it a terminal of (rows, columns), or with True of 24 by 80.
+            name: What `attach` can find it by. No two running processes share one.
+            keep_awake: Keep the sandbox from idling for as long as it runs.
+        """
+        if pty is not None and not isinstance(pty, bool):
+            if not isinstance(pty, tuple | list) or len(pty) != 2:
+                raise InvalidOption(f"pty={pty!r} is not True or (rows, columns)")
+            pty = checked_size(*pty)
+        spec = attrs.evolve(
+            running.describe(
+                command,
+                env=env,
+                cwd=cwd,
+                user=user,
+                timeout=timeout,
+                login=login,
+                merge_stderr=merge_stderr,
+            ),
+            stdin_open=True,
+            pty=_DEFAULT_TERMINAL if pty is True else pty or None,
+            name=None if name is None else check_name(name, "process"),
+            keep_awake=bool(keep_awake),
+        )
+        try:
+            spawned = await self._link.call(guest.Spawn(sandbox=self.id, spec=spec))
+        except BaseException as error:
+            await running.kill(self._link, spec.id, None, wait=not isinstance(error, Error))
+            raise
+        return Process(self._link, spawned.epoch, spawned, (0, 0))
+
+    async def processes(self) -> list[ProcessInfo]:
+        """List the spawned processes, oldest first, with those that ended recently."""
+        listed = await self._link.call(guest.ListProcesses(sandbox=self.id, key=None))
+        return list(listed.processes)
+
+    async def attach(
+        self, process: str, *, offset: int | None = None, stderr_offset: int | None = None
+    ) -> Process:
+        """Return a handle on a spawned process, by id or name.
+
+        Its stdout starts at `offset` and its stderr at `stderr_offset`: by default, the oldest
+        output that the guest still has.
+        """
+        for option, value in (("offset", offset), ("stderr_offset", stderr_offset)):
+            check_range(option, value, 0, 1 << 62)
+        key = check_text("process", process)
+        listed = await self._link.call(guest.ListProcesses(sandbox=self.id, key=key))
+        if not listed.processes:
+            raise NotFound(f"the sandbox has no process with the id or name {key!r}")
+        return Process(self._link, listed.epoch, listed.processes[0], (offset, stderr_offset))
+
+    @contextlib.asynccontextmanager
+    async def shell(
+        self,
+        *,
+        env: Mapping[str, str] | None = None,
+        cwd: GuestPath | None = None,
+        user: str | None = None,
+        login: bool = False,
+    ) -> AsyncIterator[Shell]:
+        """Open a persistent shell. Its background jobs go on after it closes."""
+        request = guest.OpenShell(
+            sandbox=self.id,
+            id=self._link.mint(),
+            env=running.checked_env(env),
+            cwd=running.checked_cwd(cwd),
+            user=running.checked_user(user),
+            login=bool(login),
+        )
+        try:
+            yield Shell(self._link, (await self._link.call(request)).epoch, request.id)
+        finally:
+            await self._link.release(request.id)
+
+    async def info(self) -> SandboxInfo:
+        """Describe it, without waking it."""
+        return await self._link.call(requests.Info(sandbox=self.id))
+
+    async def pause(self) -> None:
+        """Stop its CPUs, and keep its process and memory. A call in flight resumes it at once."""
+        await self._link.call(requests.Pause(sandbox=self.id))
+
+    async def sleep(self) -> None:
+        """Save it and end its process. A call in flight wakes it again at once, and goes on."""
+        await self._link.call(requests.Sleep(sandbox=self.id))
+
+    async def wake(self) -> None:
+        """Make it run now, rather than at its next use."""
+        await self._link.call(requests.Wake(sandbox=self.id))
+
+    async def stop(self) -> None:
+        """End its processes, write out its caches, and keep only its disks."""
+        await self._link.call(requests.Stop(sandbox=self.id))
+
+    async def start(self) -> None:
+        """Boot it from its disk if it has stopped or failed, or else wake it."""
+        await self._link.call(requests.Start(sandbox=self.id))
+
+    async def reboot(self) -> None:
+        """Stop it and boot it from its disk. This also gives up saved memory that is unusable."""
+        await self._link.call(requests.Reboot(sandbox=self.id))
+
+    async def destroy(self) -> Removal:
+        """Remove it for good, from any state, even if cancelled. A second call removes nothing."""
+        return await _tasks.shielded(self._link.call, requests.Destroy(sandbox=self.id))
+
+    async def update(self, **options: Unpack[UpdateOptions]) -> None:
+        """Change its settings, without waking it. `ttl` counts from now; `labels` replaces all."""
+        checked = parse_options(options, UpdateOptions.__annotations__)
+        await self._link.call(requests.Update(sandbox=self.id, options=checked))
+
+    async def checkpoint(self, name: str | None = None) -> Checkpoint:
+        """Save its memory and disks as they are at one instant, and let it run on.
+
+        A named checkpoint is kept until it is removed; an unnamed one goes with the sandbox.
+        """
+        return await self._link.call(requests.TakeCheckpoint(sandbox=self.id, name=name))
+
+    async def restore(self, checkpoint: Checkpoint | str) -> None:
+        """Roll it back, with its writable volumes. Open processes and shells raise StaleHandle."""
+        key = checkpoint.id if isinstance(checkpoint, Checkpoint) else checkpoint
+        await self._link.call(requests.Restore(sandbox=self.id, checkpoint=key))
+
+    async def fork(self, count: int = 1, **overrides: Unpack[ForkOptions]) -> list["Sandbox"]:
+        """Make `count` independent copies with its processes running: all of them, or none.
+
+        They inherit its settings and its deadline. Several with a `name` get "-1", "-2" and so on.
+        """
+        options = parse_options(overrides, ForkOptions.__annotations__)
+        made = await self._link.call(requests.Fork(sandbox=self.id, count=count, options=options))
+        return [Sandbox(self._link.transport, info) for info in made]

@@ -1,0 +1,143 @@
+"""The handles on a host's images, checkpoints and volumes."""
+
+import builtins
+import contextlib
+import functools
+import os
+from collections.abc import Callable
+from typing import IO, TypeVar
+
+import trio
+
+from .._model import requests
+from .._model.errors import Error
+from .._model.info import Checkpoint, ImageInfo, VolumeInfo
+from .._model.names import check_name, new_id
+from .._model.options import DEFAULT_IMAGE, parse_whole_mib
+from .._model.seam import Request, Transport
+from . import local
+from .local import LocalPath
+
+T = TypeVar("T")
+Archive = LocalPath | IO[bytes]
+
+
+class Images:
+    """A host's images."""
+
+    def __init__(self, transport: Transport) -> None:
+        self._transport = transport
+
+    async def list(self) -> builtins.list[ImageInfo]:
+        """List the images that have been built or imported."""
+        return list(await self._transport.call(requests.ListImages()))
+
+    async def build(self, name: str = DEFAULT_IMAGE, *, force: bool = False) -> ImageInfo:
+        """Build a built-in image unless it is up to date. `force` fetches today's packages."""
+        return await self._transport.call(requests.BuildImage(name=name, force=force))
+
+    async def remove(self, name: str) -> None:
+        """Remove an image. Sandboxes and checkpoints that were made from it go on working."""
+        await self._transport.call(requests.RemoveImage(name=name))
+
+    async def export(self, name: str, destination: Archive) -> None:
+        """Write an image, with its kernel and runtime, to a path or a binary file."""
+        await _export(self._transport, "image", name, destination)
+
+    async def import_(self, source: Archive, *, name: str | None = None) -> ImageInfo:
+        """Add an image from an export, after checking its digests."""
+        return await _import(self._transport, requests.ImportImage, "image", source, name)
+
+
+class Checkpoints:
+    """A host's checkpoints."""
+
+    def __init__(self, transport: Transport) -> None:
+        self._transport = transport
+
+    async def list(self, *, sandbox: str | None = None) -> builtins.list[Checkpoint]:
+        """List the checkpoints, or those of the sandbox with the id `sandbox`, oldest first."""
+        return list(await self._transport.call(requests.ListCheckpoints(sandbox=sandbox)))
+
+    async def remove(self, checkpoint: Checkpoint | str) -> None:
+        """Remove a checkpoint. Sandboxes that were made from it go on working."""
+        await self._transport.call(requests.RemoveCheckpoint(key=_key(checkpoint)))
+
+    async def export(self, checkpoint: Checkpoint | str, destination: Archive) -> None:
+        """Write a checkpoint, with all that it needs to run, to a path or a binary file."""
+        await _export(self._transport, "checkpoint", _key(checkpoint), destination)
+
+    async def import_(self, source: Archive, *, name: str | None = None) -> Checkpoint:
+        """Add a checkpoint from an export, after checking its digests."""
+        return await _import(self._transport, requests.ImportCheckpoint, "checkpoint", source, name)
+
+
+class Volumes:
+    """A host's named volumes."""
+
+    def __init__(self, transport: Transport) -> None:
+        self._transport = transport
+
+    async def create(self, name: str, *, size: str = "10 GiB") -> VolumeInfo:
+        """Make an empty volume. It takes room on the host only as it is filled."""
+        request = requests.CreateVolume(name=name, size=parse_whole_mib(size, "size"))
+        return await self._transport.call(request)
+
+    async def list(self) -> builtins.list[VolumeInfo]:
+        """List the volumes by name."""
+        return list(await self._transport.call(requests.ListVolumes()))
+
+    async def remove(self, name: str) -> None:
+        """Remove a volume. Raise InUse while a sandbox can write to it."""
+        await self._transport.call(requests.RemoveVolume(name=name))
+
+    async def export(self, name: str, destination: Archive) -> None:
+        """Write a volume to a path or a binary file. Raise InUse while it has a writer."""
+        await _export(self._transport, "volume", name, destination)
+
+    async def import_(self, source: Archive, *, name: str | None = None) -> VolumeInfo:
+        """Add a volume from an export, after checking its digests."""
+        return await _import(self._transport, requests.ImportVolume, "volume", source, name)
+
+
+def _key(checkpoint: Checkpoint | str) -> str:
+    return checkpoint.id if isinstance(checkpoint, Checkpoint) else checkpoint
+
+
+async def _export(transport: Transport, kind: str, key: str, destination: Archive) -> None:
+    async with contextlib.AsyncExitStack() as stack:
+        request = requests.Export(kind=kind, key=key)
+        chunks = await stack.enter_async_context(transport.open_stream(request))
+        if isinstance(destination, str | os.PathLike):
+            parent, name = stack.enter_context(local.parent_of(destination))
+            file = stack.enter_context(local.replacing(parent, name, 0o600, destination))
+            finish = functools.partial(os.fsync, file.fileno())
+        else:
+            file, finish = destination, functools.partial(destination.flush)
+        async for chunk in chunks:
+            await local.on_thread(destination, local.write_all, file, chunk)
+        await local.on_thread(destination, finish)
+
+
+async def _import(
+    transport: Transport,
+    request: Callable[..., Request[T]],
+    kind: str,
+    source: Archive,
+    name: str | None,
+) -> T:
+    id, offset = new_id(), 0
+    if name is not None:
+        check_name(name, kind)
+    with contextlib.ExitStack() as stack:
+        with local.errors(source):
+            is_path = isinstance(source, str | os.PathLike)
+            file = stack.enter_context(open(source, "rb")) if is_path else source  # type: ignore[arg-type]
+        try:
+            async for data in local.Reader(file, source):  # type: ignore[arg-type]
+                await transport.call(requests.Upload(id=id, offset=offset, data=data))
+                offset += len(data)
+            return await transport.call(request(upload=id, name=name))
+        finally:
+            with trio.CancelScope(shield=True), contextlib.suppress(Error):
+                await transport.call(requests.Upload(id=id, offset=0, data=None))

@@ -1,0 +1,151 @@
+"""A spawned process's standard streams, as trio streams."""
+
+import contextlib
+import operator
+from collections.abc import Iterator
+
+import trio
+
+from qsbx_agent.wire import STDIN_CHUNK
+
+from .._model import guest, requests
+from .._model.errors import Error, OutputLost, ProtocolError
+from .._model.results import Output
+from .link import Link
+from .sources import as_bytes
+
+
+class _OneAtATime:
+    """Lets one task use a stream, and interrupts it when another closes the stream."""
+
+    def __init__(self) -> None:
+        self.closed = False
+        self._scope: trio.CancelScope | None = None
+
+    @contextlib.contextmanager
+    def using(self) -> Iterator[None]:
+        if self._scope is not None:
+            raise trio.BusyResourceError("another task is using this stream")
+        if self.closed:
+            raise trio.ClosedResourceError("the stream is closed")
+        try:
+            with trio.CancelScope() as self._scope:
+                yield
+            if self._scope.cancelled_caught:
+                raise trio.ClosedResourceError("the stream was closed")
+        finally:
+            self._scope = None
+
+    def close(self) -> bool:
+        """Return whether it was open."""
+        was_open, self.closed = not self.closed, True
+        if self._scope is not None:
+            self._scope.cancel()
+        return was_open
+
+
+async def read_output(
+    link: Link, epoch: str, id: str, index: int, offset: int, *, reader: str | None, wait: bool
+) -> Output:
+    offsets = (offset, None) if index == 0 else (None, offset)
+    polled = await link.call(
+        guest.Listen(
+            sandbox=link.sandbox, epoch=epoch, id=id, reader=reader, offsets=offsets, wait=wait
+        )
+    )
+    if (chunk := polled.chunks[index]) is None:
+        raise ProtocolError("the agent did not send the output that was asked for")
+    lost = max(0, chunk.offset - offset)
+    return Output(offset=chunk.offset, data=chunk.data, eof=chunk.eof, lost=lost)
+
+
+class OutputStream(trio.abc.ReceiveStream):
+    """A process's stdout or stderr.
+
+    From its first read until it is closed, the process waits whenever this falls behind. Before
+    and after, old output is overwritten, and a read that has missed some raises `OutputLost` once.
+    A cancelled read loses nothing.
+    """
+
+    def __init__(self, link: Link, epoch: str, id: str, index: int, offset: int | None) -> None:
+        self._link = link
+        self._source = (link, epoch, id, index)
+        self._reader: str | None = None
+        self._gate = _OneAtATime()
+        self._from_oldest = offset is None
+        self._offset = offset or 0
+        self._unread = b""
+        self._eof = False
+
+    @property
+    def offset(self) -> int:
+        """The offset in the stream of the next byte that a read returns."""
+        return self._offset
+
+    async def receive_some(self, max_bytes: int | None = None) -> bytes:
+        if max_bytes is not None and operator.index(max_bytes) < 1:
+            raise ValueError("max_bytes must be at least 1")
+        with self._gate.using():
+            await trio.lowlevel.checkpoint()
+            while not self._unread and not self._eof:
+                await self._fetch()
+        data = self._unread[:max_bytes]
+        self._unread = self._unread[len(data) :]
+        self._offset += len(data)
+        return data
+
+    async def aclose(self) -> None:
+        """Stop reading. The process goes on, and no longer waits for this reader."""
+        if self._gate.close():
+            await self._detach()
+        await trio.lowlevel.checkpoint()
+
+    async def _fetch(self) -> None:
+        self._reader = self._reader or self._link.mint()
+        chunk = await read_output(*self._source, self._offset, reader=self._reader, wait=True)
+        self._offset, self._unread, self._eof = chunk.offset, chunk.data, chunk.eof
+        expected, self._from_oldest = self._from_oldest, False
+        if chunk.eof:
+            await self._detach()
+        if chunk.lost and not expected:
+            raise OutputLost(f"{chunk.lost} bytes were overwritten before they were read")
+
+    async def _detach(self) -> None:
+        if (reader := self._reader) is not None:
+            self._reader = None
+            await self._link.release(reader)
+
+
+class InputStream(trio.abc.SendStream):
+    """A process's stdin. Closing it sends end-of-file, which on a terminal is Ctrl-D."""
+
+    def __init__(self, link: Link, epoch: str, id: str) -> None:
+        self._link = link
+        self._epoch = epoch
+        self._id = id
+        self._gate = _OneAtATime()
+
+    async def send_all(self, data: bytes | bytearray | memoryview) -> None:
+        """Wait until the process's pipe has taken `data`. If cancelled, some may yet arrive."""
+        with self._gate.using():
+            await trio.lowlevel.checkpoint()
+            view = as_bytes(data)
+            for start in range(0, len(view), STDIN_CHUNK):
+                await self._write(bytes(view[start : start + STDIN_CHUNK]))
+
+    async def wait_send_all_might_not_block(self) -> None:
+        with self._gate.using():
+            await self._write(b"")
+
+    async def aclose(self) -> None:
+        link = self._link
+        if self._gate.close():
+            await link.post(guest.CloseStdin(sandbox=link.sandbox, epoch=self._epoch, id=self._id))
+            with contextlib.suppress(Error):
+                await link.call(requests.Wake(sandbox=link.sandbox))
+        await trio.lowlevel.checkpoint()
+
+    async def _write(self, data: bytes) -> None:
+        write = guest.Write(sandbox=self._link.sandbox, epoch=self._epoch, id=self._id, data=data)
+        if (await self._link.call(write)).broken:
+            raise trio.BrokenResourceError("the process has closed its stdin")

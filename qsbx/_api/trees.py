@@ -1,0 +1,239 @@
+"""Uploading and downloading whole trees.
+
+A download is the guest's data. Each name is checked, and is created relative to an open folder
+with links never followed, so that nothing the guest says can reach outside the destination.
+"""
+
+import contextlib
+import functools
+import os
+import stat
+from collections.abc import AsyncIterator, Awaitable, Callable
+
+import attrs
+import trio
+
+from .. import _tasks
+from .._model import guest
+from .._model.errors import InvalidOption, LimitExceeded, ProtocolError
+from .._model.results import Transfer
+from .._model.units import format_size
+from . import contents, local
+from .link import Link, guest_text
+from .sources import Chunks
+
+ProgressCallback = Callable[[Transfer], object]
+
+MAX_ENTRIES = 1_000_000  # In one listing or download.
+MAX_DEPTH = 128
+_FILES_AT_ONCE = 8
+
+
+async def list_folder(link: Link, path: bytes, user: str | None) -> list[guest.Entry]:
+    entries: list[guest.Entry] = []
+    after: bytes | None = b""
+    while after is not None:
+        request = guest.ListFolder(sandbox=link.sandbox, path=path, user=user, after=after)
+        page = await link.call(request)
+        for entry in page.entries:
+            name = entry.name
+            if name in (b"", b".", b"..") or b"/" in name or b"\0" in name or len(name) > 255:
+                raise ProtocolError(f"the agent listed an impossible name: {name[:300]!r}")
+        entries += page.entries
+        if len(entries) > MAX_ENTRIES:
+            raise LimitExceeded(f"{guest_text(path)} has more than {MAX_ENTRIES} entries")
+        if page.next is not None and page.next <= after:
+            raise ProtocolError("the agent's listing does not advance")
+        after = page.next
+    return entries
+
+
+class _Tree:
+    def __init__(self, link: Link, user: str | None, progress: ProgressCallback | None) -> None:
+        self._link = link
+        self._user = user
+        self._progress = progress
+        self._slots = trio.Semaphore(_FILES_AT_ONCE)
+        self._done = Transfer()
+        self._skipped: list[str] = []
+
+    def _count(self, size: int = 0, *, files: int = 0) -> None:
+        self._done = Transfer(files=self._done.files + files, bytes=self._done.bytes + size)
+        if self._progress is not None:
+            self._progress(self._done)
+
+    def _result(self) -> Transfer:
+        return attrs.evolve(self._done, skipped=tuple(self._skipped))
+
+    @contextlib.asynccontextmanager
+    async def _in_parallel(
+        self,
+    ) -> AsyncIterator[Callable[[Callable[[], Awaitable[None]]], Awaitable[None]]]:
+        async def run(job: Callable[[], Awaitable[None]]) -> None:
+            try:
+                await job()
+            finally:
+                self._slots.release()
+
+        async def start(job: Callable[[], Awaitable[None]]) -> None:
+            await self._slots.acquire()
+            nursery.start_soon(run, job)
+
+        async with _tasks.open_nursery() as nursery:
+            yield start
+
+
+class Upload(_Tree):
+    async def run(self, source: bytes, destination: bytes) -> Transfer:
+        with local.errors(source):
+            mode = os.stat(source).st_mode
+        if stat.S_ISDIR(mode):
+            await self._folder(source, destination, b"", mode)
+        elif not stat.S_ISREG(mode):
+            raise InvalidOption(f"{os.fsdecode(source)!r} is not a file or a folder")
+        elif destination.endswith(b"/"):
+            await self._file(source, destination + os.path.basename(source), mode)
+        else:
+            await self._file(source, destination, mode)
+        await self._link.call(guest.Sync(sandbox=self._link.sandbox))
+        return self._result()
+
+    async def _folder(self, source: bytes, target: bytes, relative: bytes, mode: int) -> None:
+        where = {"sandbox": self._link.sandbox, "user": self._user, "path": target}
+        mode &= 0o777
+        await self._link.call(
+            guest.MakeFolder(**where, mode=mode | 0o700, parents=True, exist_ok=True)  # type: ignore[arg-type]
+        )
+        folders = []
+        async with self._in_parallel() as start:
+            for name in await local.on_thread(source, lambda: sorted(os.listdir(source))):
+                paths = os.path.join(source, name), os.path.join(target, name)
+                with local.errors(paths[0]):
+                    kind = os.lstat(paths[0]).st_mode
+                if stat.S_ISDIR(kind):
+                    folders.append((*paths, os.path.join(relative, name), kind))
+                elif stat.S_ISLNK(kind):
+                    await start(functools.partial(self._symlink, *paths))
+                elif stat.S_ISREG(kind):
+                    await start(functools.partial(self._file, *paths, kind))
+                else:
+                    self._skipped.append(guest_text(os.path.join(relative, name)))
+        for folder in folders:
+            await self._folder(*folder)
+        if mode != mode | 0o700:
+            await self._link.call(guest.Chmod(**where, mode=mode))  # type: ignore[arg-type]
+
+    async def _symlink(self, source: bytes, path: bytes) -> None:
+        with local.errors(source):
+            target = os.readlink(source)
+        await self._link.call(
+            guest.Symlink(
+                sandbox=self._link.sandbox, user=self._user, path=path, target=target, replace=True
+            )
+        )
+        self._count(files=1)
+
+    async def _file(self, source: bytes, path: bytes, mode: int) -> None:
+        with local.errors(source):
+            file = open(source, "rb", buffering=0)  # noqa: SIM115
+        with file:
+            await contents.write(
+                *(self._link, path, Chunks(local.Reader(file, source))),
+                user=self._user,
+                mode=mode & 0o777,
+                sync=False,
+                sent=self._count,
+            )
+        self._count(files=1)
+
+
+class Download(_Tree):
+    _limit = _entries = 0
+
+    async def run(self, source: bytes, destination: bytes, limit: int) -> Transfer:
+        self._limit = limit
+        top = await self._link.call(
+            guest.Stat(sandbox=self._link.sandbox, path=source, user=self._user, follow=True)
+        )
+        if top.kind != "dir" and destination.endswith(b"/"):
+            destination += os.path.basename(source)
+        if top.kind == "dir" and os.path.islink(destination.rstrip(b"/")):
+            raise InvalidOption(
+                f"the destination {os.fsdecode(destination)!r} is a link",
+                hint="a guest may have made it, so name the folder itself",
+            )
+        with local.parent_of(destination) as (parent, name):
+            if top.kind == "dir":
+                await self._folder(source, parent, name, destination, b"", top.mode)
+            else:
+                await self._file(source, parent, name, destination, top.mode)
+        return self._result()
+
+    async def _folder(
+        self, source: bytes, parent: int, name: bytes, shown: bytes, relative: bytes, mode: int
+    ) -> None:
+        entries = await list_folder(self._link, source, self._user)
+        self._entries += len(entries)
+        if self._entries > MAX_ENTRIES or relative.count(b"/") >= MAX_DEPTH:
+            raise LimitExceeded(f"the tree has over {MAX_ENTRIES} entries or {MAX_DEPTH} levels")
+        with local.errors(shown):
+            fd = _enter_folder(parent, name, mode)
+        try:
+            folders = []
+            async with self._in_parallel() as start:
+                for entry in entries:
+                    here = (os.path.join(source, entry.name), fd, entry.name)
+                    path, inner = (
+                        os.path.join(shown, entry.name),
+                        os.path.join(relative, entry.name),
+                    )
+                    if entry.kind == "dir":
+                        folders.append((*here, path, inner, entry.mode))
+                    elif entry.kind == "file":
+                        await start(functools.partial(self._file, *here, path, entry.mode))
+                    elif entry.kind == "symlink" and entry.target and b"\0" not in entry.target:
+                        with local.errors(path):
+                            _place_symlink(fd, entry.name, entry.target)
+                        self._count(files=1)
+                    else:
+                        self._skipped.append(guest_text(inner))
+            for folder in folders:
+                await self._folder(*folder)
+        finally:
+            os.close(fd)
+
+    async def _file(self, source: bytes, parent: int, name: bytes, shown: bytes, mode: int) -> None:
+        async with contents.reading(self._link, source, self._user) as stream:
+            self._require_room(stream.size)
+            with local.replacing(parent, name, _safe(mode), shown) as file:
+                async for data in stream:
+                    self._require_room(len(data))
+                    self._count(len(data))
+                    await local.on_thread(shown, local.write_all, file, data)
+        self._count(files=1)
+
+    def _require_room(self, size: int) -> None:
+        if self._done.bytes + size > self._limit:
+            raise LimitExceeded(
+                f"the download is larger than {format_size(self._limit)}", hint="raise max_size"
+            )
+
+
+def _safe(mode: int) -> int:
+    """Drop the set-id bits, and others' right to write."""
+    return mode & 0o755
+
+
+def _enter_folder(parent: int, name: bytes, mode: int) -> int:
+    with contextlib.suppress(FileNotFoundError):
+        if stat.S_ISLNK(os.lstat(name, dir_fd=parent).st_mode):
+            os.unlink(name, dir_fd=parent)
+    with contextlib.suppress(FileExistsError):
+        os.mkdir(name, _safe(mode) | 0o700, dir_fd=parent)
+    return os.open(name, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=parent)
+
+
+def _place_symlink(folder: int, name: bytes, target: bytes) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(name, dir_fd=folder)
+    os.symlink(target, name, dir_fd=folder)

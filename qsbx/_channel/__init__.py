@@ -1,0 +1,1 @@
+"""The host's end of the channel to a guest's agent."""

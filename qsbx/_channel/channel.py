@@ -1,0 +1,210 @@
+"""Calls to one agent, which outlast the connections that carry them."""
+
+import copy
+import os
+import socket
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import trio
+
+from qsbx_agent import wire
+
+from .._model import codec, errors
+from .._model.guest import Failure, Greeting
+from .._model.names import new_id
+from .._model.seam import R
+
+Spawn = Callable[[Callable[[], Awaitable[object]]], None]
+
+_HELLO_AGAIN_SECONDS = 2.0
+_CLOCK_TOLERANCE = 0.5
+_RECEIVE_SIZE = 256 << 10
+_OWNER_RESERVE = 16  # Of the pending calls, for the owner's own: it must be able to sync and stop.
+_REFUSALS = {
+    "invalid": errors.InvalidOption,
+    "missing": errors.NotFound,
+    "exists": errors.AlreadyExists,
+    "stale": errors.StaleHandle,
+    "capacity": errors.CapacityError,
+}
+
+
+class _Waiter:
+    def __init__(self) -> None:
+        self.done = trio.Event()
+        self.reply: wire.Reply | None = None
+        self.error: errors.Error | None = None
+
+
+class Channel:
+    """While it is not attached, a channel holds no task or descriptor, and calls wait.
+
+    Attributes:
+        last_heard: When the agent last answered, by trio's clock.
+    """
+
+    def __init__(self, spawn: Spawn, owner: str, on_violation: Callable[[str], None]) -> None:
+        self._spawn = spawn
+        self._owner = owner
+        self._on_violation = on_violation
+        self._caller = wire.Caller()
+        self._waiters: dict[str, _Waiter] = {}
+        self._connection: trio.CancelScope | None = None
+        self._socket: trio.socket.SocketType | None = None
+        self._to_send = trio.Event()
+        self._welcomed = trio.Event()
+        self._greeting: Greeting | None = None
+        self._session = self._epoch = ""
+        self.last_heard = 0.0
+
+    async def attach(self, connected: socket.socket, epoch: str) -> Greeting:
+        """Take over a socket, greet the agent, set its clock, and resume the waiting calls."""
+        self.detach()
+        self._socket = sock = trio.socket.from_stdlib_socket(connected)
+        self._connection = scope = trio.CancelScope()
+        self._epoch = epoch
+        began = trio.current_time()
+        self._start_session()
+        self._spawn(lambda: self._pump(sock, scope))
+        await self._welcomed.wait()
+        assert self._greeting is not None
+        if trio.current_time() - began > _CLOCK_TOLERANCE:
+            await self.call("set_clock", {"now": time.time()}, type(None), own=True)
+        return self._greeting
+
+    def detach(self) -> None:
+        if self._connection is not None and self._socket is not None:
+            self._connection.cancel()
+            self._socket.close()
+        self._connection = self._socket = None
+        self._caller.disconnect()
+
+    def post(self, op: str, args: object) -> None:
+        """Have a request delivered when the agent next runs, and do not wait for it."""
+        if len(self._waiters) < wire.MAX_PENDING - _OWNER_RESERVE:
+            self._submit(new_id(), op, args)
+
+    async def call(
+        self, op: str, args: object, reply: type[R], *, id: str | None = None, own: bool = False
+    ) -> R:
+        """Return the agent's reply, or raise its failure. If cancelled, it may yet take effect."""
+        id = id or new_id()
+        if id in self._waiters:
+            raise errors.InvalidOption(f"a call with the id {id} is already waiting")
+        if len(self._waiters) >= wire.MAX_PENDING - (0 if own else _OWNER_RESERVE):
+            raise errors.CapacityError(f"{len(self._waiters)} calls are waiting for this sandbox")
+        waiter = self._submit(id, op, args)
+        try:
+            await waiter.done.wait()
+        finally:
+            if self._waiters.pop(id, None) is not None:
+                self._caller.cancel(id)
+                self._to_send.set()
+        if waiter.reply is None:
+            raise copy.copy(waiter.error) or AssertionError
+        return self._decode(op, waiter.reply, reply)
+
+    def fail_all(self, error: errors.Error) -> None:
+        """Make every waiting call raise `error`."""
+        while self._waiters:
+            id, waiter = self._waiters.popitem()
+            self._caller.cancel(id)
+            waiter.error = error
+            waiter.done.set()
+        self._to_send.set()
+
+    def _submit(self, id: str, op: str, args: object) -> _Waiter:
+        try:
+            self._caller.request(id, op, args)
+        except (ValueError, OverflowError) as error:
+            raise errors.InvalidOption(f"cannot send the {op} request: {error}") from None
+        self._to_send.set()
+        return self._waiters.setdefault(id, _Waiter())
+
+    def _decode(self, op: str, reply: wire.Reply, kind: type[R]) -> R:
+        try:
+            if reply.ok and kind is type(None):
+                return codec.load(kind, None)
+            if reply.ok:
+                return codec.load(kind, {**reply.value, "epoch": self._epoch})
+            failure = codec.load(Failure, reply.value)
+        except (ValueError, TypeError) as error:
+            raise errors.ProtocolError(f"the agent's reply to {op} is wrong: {error}") from None
+        if failure.kind == "os":
+            name = None if failure.filename is None else os.fsdecode(failure.filename)
+            raise OSError(failure.errno, failure.message, name)
+        if failure.kind in _REFUSALS:
+            raise _REFUSALS[failure.kind](failure.message)
+        raise errors.ProtocolError(f"the agent failed in {op}: {failure.message}")
+
+    def _start_session(self) -> None:
+        self._session, self._greeting = new_id(), None
+        if self._welcomed.is_set():
+            self._welcomed = trio.Event()
+        self._say_hello()
+
+    def _say_hello(self) -> None:
+        body = {"now": time.time(), "entropy": os.urandom(64), "owner": self._owner}
+        self._caller.hello(self._session, self._epoch, body)
+        self._to_send.set()
+
+    async def _pump(self, sock: trio.socket.SocketType, scope: trio.CancelScope) -> None:
+        with scope:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(self._send, sock)
+                await self._receive(sock)
+                scope.cancel()
+
+    async def _send(self, sock: trio.socket.SocketType) -> None:
+        outbox = self._caller.outbox
+        try:
+            while sock is self._socket:
+                if outbox:
+                    unsent = memoryview(outbox.popleft())
+                    while unsent:
+                        unsent = unsent[await sock.send(unsent) :]
+                    continue
+                self._to_send = trio.Event()
+                if self._greeting is not None:
+                    await self._to_send.wait()
+                    continue
+                with trio.move_on_after(_HELLO_AGAIN_SECONDS):
+                    await self._to_send.wait()
+                if self._greeting is None and not outbox and sock is self._socket:
+                    self._say_hello()
+        except (OSError, trio.ClosedResourceError):
+            return  # QEMU has gone, and whoever watches the process says why.
+
+    async def _receive(self, sock: trio.socket.SocketType) -> None:
+        try:
+            while (data := await sock.recv(_RECEIVE_SIZE)) and sock is self._socket:
+                for event in self._caller.receive(data):
+                    self._handle(event)
+        except (OSError, trio.ClosedResourceError):
+            return
+        except wire.Violation as error:
+            self._on_violation(str(error))
+
+    def _handle(self, event: wire.Welcome | wire.Reply | wire.OutOfStep) -> None:
+        if isinstance(event, wire.OutOfStep):
+            self._start_session()
+            return
+        self.last_heard = trio.current_time()
+        if isinstance(event, wire.Welcome):
+            self._greeting = _read_greeting(event.version, event.body)
+            self._welcomed.set()
+            self._to_send.set()
+        elif (waiter := self._waiters.pop(event.id, None)) is not None:
+            waiter.reply = event
+            waiter.done.set()
+
+
+def _read_greeting(version: int, body: Any) -> Greeting:
+    if version > wire.VERSION:
+        raise wire.Violation(f"the agent speaks version {version}, so it needs a newer qsbx")
+    try:
+        return codec.load(Greeting, body)
+    except ValueError as error:
+        raise wire.Violation(f"the agent's greeting is wrong: {error}") from None

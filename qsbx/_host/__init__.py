@@ -1,0 +1,1 @@
+"""The embedded host: dispatch, ownership and recovery."""

@@ -1,0 +1,117 @@
+"""Exporting and importing images, checkpoints and volumes."""
+
+import contextlib
+import functools
+import os
+from collections.abc import AsyncIterator, Iterator
+from pathlib import Path
+
+import attrs
+import trio
+
+from .._images.catalogue import Catalogue
+from .._machine import room, snapshots, volumes
+from .._model.errors import AlreadyExists, InvalidOption, NotFound
+from .._model.names import check_name, new_id
+from .._model.records import Image, Snapshot, Volume
+from .._store import archive, files, folders
+from .._store.folders import R
+from .._store.home import Home, blocking, storage_errors
+from . import checkpoints
+
+
+class _Chunks:
+    def __init__(self, source: Iterator[bytes]) -> None:
+        self._source = source
+
+    def __aiter__(self) -> "_Chunks":
+        return self
+
+    async def __anext__(self) -> bytes:
+        with storage_errors():
+            chunk = await trio.to_thread.run_sync(next, self._source, None)
+        if chunk is None:
+            raise StopAsyncIteration
+        return chunk
+
+
+class Archives:
+    def __init__(self, home: Home, images: Catalogue) -> None:
+        self._home = home
+        self._images = images
+
+    @contextlib.asynccontextmanager
+    async def export(self, kind: str, key: str) -> AsyncIterator[AsyncIterator[bytes]]:
+        async with self._home.draft() as draft:
+            with storage_errors():
+                record = await self._borrow(kind, key, draft)
+            with contextlib.closing(archive.pack(kind, record, draft)) as source:
+                yield _Chunks(source)
+
+    async def upload(self, id: str, offset: int, data: bytes | None) -> None:
+        if data is None:
+            await blocking(folders.remove_file, self._upload(id))
+            return
+        room.require_disk(self._home, len(data))
+        fd = os.open(self._upload(id), os.O_WRONLY | os.O_CREAT, 0o600)
+        try:
+            await blocking(files.write_at, fd, data, offset)
+        finally:
+            os.close(fd)
+
+    async def import_image(self, upload: str, name: str | None) -> Image:
+        async with self._unpacked("image", Image, upload) as (image, draft):
+            # With no recipe, an image is never rebuilt behind its user's back.
+            image = attrs.evolve(image, name=name or image.name, recipe=None)
+            try:
+                await blocking(folders.publish, draft, image, self._images.folder(image.name))
+            except FileExistsError:
+                raise AlreadyExists(
+                    f"there is an image named {image.name!r} already",
+                    hint="remove it first, or import under another name",
+                ) from None
+            return image
+
+    async def import_checkpoint(self, upload: str, name: str | None) -> Snapshot:
+        async with self._unpacked("checkpoint", Snapshot, upload) as (snapshot, draft):
+            if (name := name or snapshot.name) is None:
+                raise InvalidOption("the checkpoint has no name", hint="give it one with name=")
+            # Nothing in the file may claim to be one of this host's sandboxes or volumes.
+            snapshot = snapshots.without_leases(snapshot)
+            disks = tuple(attrs.evolve(disk, volume=None) for disk in snapshot.disks)
+            snapshot = attrs.evolve(snapshot, id=new_id(), name=name, sandbox=None, disks=disks)
+            return await checkpoints.publish(self._home, draft, snapshot, name)
+
+    async def import_volume(self, upload: str, name: str | None) -> Volume:
+        async with self._unpacked("volume", Volume, upload) as (volume, draft):
+            volume = attrs.evolve(volume, name=name or volume.name, lease=None)
+            return await volumes.publish(self._home, draft, volume)
+
+    def _upload(self, id: str) -> Path:
+        return self._home.scratch / f"upload-{check_name(id, 'upload')}"
+
+    @contextlib.asynccontextmanager
+    async def _unpacked(
+        self, kind: str, record_type: type[R], upload: str
+    ) -> AsyncIterator[tuple[R, Path]]:
+        (path := self._upload(upload)).touch(0o600)
+        async with self._home.draft() as draft:
+            unpack = functools.partial(archive.unpack, kind, record_type, path, draft)
+            record = await blocking(unpack, room.DISK_FLOOR)
+            await trio.lowlevel.checkpoint()
+            yield record, draft
+
+    async def _borrow(self, kind: str, key: str, into: Path) -> folders.Record:
+        record: folders.Record | None = None
+        if kind == "checkpoint":
+            record = checkpoints.borrow(self._home, key, into)
+        elif kind == "image":
+            await self._images.get(key)
+            record = folders.borrow(Image, self._images.folder(key), into)
+        elif kind == "volume":
+            async with self._home.lock():
+                volumes.require_free(self._home, key)
+                record = folders.borrow(Volume, volumes.folder_of(self._home, key), into)
+        if record is None:
+            raise NotFound(f"there is no {kind} named {key!r}")
+        return record

@@ -1,0 +1,60 @@
+"""Handing events to subscribers, none of whom can hold up the host."""
+
+import contextlib
+import logging
+from collections import deque
+from collections.abc import Iterator
+
+import trio
+
+from .._model.events import Event, EventsLost, Progress
+
+_MAX_QUEUED = 4096  # For each subscriber. Beyond this its oldest events are dropped, and counted.
+
+_log = logging.getLogger("qsbx")
+
+
+class Subscription:
+    def __init__(self, sandbox: str | None) -> None:
+        self._sandbox = sandbox
+        self._queue: deque[Event] = deque(maxlen=_MAX_QUEUED)
+        self._lost = 0
+        self._arrived = trio.Event()
+
+    def offer(self, event: Event) -> None:
+        if self._sandbox in (None, event.sandbox):
+            self._lost += len(self._queue) == _MAX_QUEUED
+            self._queue.append(event)
+            self._arrived.set()
+
+    def __aiter__(self) -> "Subscription":
+        return self
+
+    async def __anext__(self) -> Event:
+        await trio.lowlevel.checkpoint()
+        while not self._queue:
+            self._arrived = trio.Event()
+            await self._arrived.wait()
+        if self._lost:
+            lost, self._lost = self._lost, 0
+            return EventsLost(count=lost)
+        return self._queue.popleft()
+
+
+class Bus:
+    def __init__(self) -> None:
+        self._subscriptions: set[Subscription] = set()
+
+    def emit(self, event: Event) -> None:
+        if isinstance(event, Progress) and not event.done:
+            _log.info("%s: %s", event.task, event.step)
+        for subscription in self._subscriptions:
+            subscription.offer(event)
+
+    @contextlib.contextmanager
+    def subscribe(self, sandbox: str | None) -> Iterator[Subscription]:
+        self._subscriptions.add(subscription := Subscription(sandbox))
+        try:
+            yield subscription
+        finally:
+            self._subscriptions.remove(subscription)

@@ -1,0 +1,25 @@
+"""Collecting what nothing refers to."""
+
+import contextlib
+
+from .._images import runtime
+from .._machine import templates
+from .._model.info import Removal
+from .._store.home import Home
+from . import recovery
+
+
+async def collect(home: Home, template_limit: int | None) -> Removal:
+    swept = await recovery.sweep(home)
+    limit = templates.DEFAULT_LIMIT if template_limit is None else template_limit
+    removed, freed = await templates.trim(home, limit)
+    for folder in home.runtimes.iterdir():
+        if folder.name != runtime.current_key():
+            freed += await home.discard(folder)
+            removed.append("outdated runtime")
+    async with home.lock():
+        for link in home.names.iterdir():
+            with contextlib.suppress(FileNotFoundError):
+                if not (home.sandboxes / link.readlink()).exists():
+                    link.unlink()
+    return Removal(removed=(*swept.removed, *removed), freed=swept.freed + freed)

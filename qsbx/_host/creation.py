@@ -1,0 +1,223 @@
+"""Making sandboxes: from a template, from a checkpoint, or as forks."""
+
+import contextlib
+import functools
+import os
+import time
+from collections.abc import AsyncIterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import attrs
+import trio
+
+from .. import _tasks
+from .._images.catalogue import Catalogue
+from .._machine import lifecycle, room, snapshots, volumes
+from .._machine.context import Context
+from .._machine.machine import Machine
+from .._machine.room import Ticket
+from .._machine.templates import Templates
+from .._model import options as defaults
+from .._model.errors import AlreadyExists, InUse, InvalidOption
+from .._model.events import StateChanged
+from .._model.names import check_name, new_id
+from .._model.options import MAX_FORKS, Options, check_env, check_range
+from .._model.records import Defaults, Manifest, Snapshot
+from .._model.states import State
+from .._qemu import probe
+from .._store import files, folders
+from .._store.home import blocking
+from . import checkpoints, recovery
+from .registry import Registry
+
+
+class Creator:
+    """A call that fails or is cancelled leaves no sandbox, and neither does a crash during one."""
+
+    def __init__(self, context: Context, registry: Registry, images: Catalogue) -> None:
+        self._context = context
+        self._home = context.home
+        self._registry = registry
+        self._images = images
+        self._templates = Templates(context, images)
+        # More wakes at once than this would only share the CPUs, and all finish late.
+        self._starting = trio.Semaphore(2 * len(os.sched_getaffinity(0)))
+
+    async def create(self, options: Options) -> Machine:
+        names = await self._free_names(options, 1)
+        for mount in (options.volumes or {}).values():
+            await self._require_volume(mount.volume)
+        inherited: dict[str, Any] = {
+            "persistent": bool(options.persistent),
+            "expires_at": None if options.persistent else time.time() + defaults.DEFAULT_TTL,
+            "idle": defaults.DEFAULT_IDLE,
+            "pause_after": None,
+            "labels": {},
+            "accel": options.accel or "auto",
+        }
+        async with self._home.draft() as source, contextlib.AsyncExitStack() as stack:
+            if options.checkpoint is not None:
+                snapshot = await self._from_checkpoint(options, options.checkpoint, source)
+                tickets = await stack.enter_async_context(self._room(1, snapshot.hardware.memory))
+            else:
+                await probe.find()  # Before a build, which takes a minute.
+                probe.choose_accel(options.accel or "auto")
+                image = await self._images.get(options.image or defaults.DEFAULT_IMAGE)
+                memory = options.memory or defaults.DEFAULT_MEMORY
+                tickets = await stack.enter_async_context(self._room(1, memory))
+                snapshot = await self._templates.borrow(
+                    image,
+                    source,
+                    accel=options.accel or "auto",
+                    cpus=options.cpus or defaults.DEFAULT_CPUS,
+                    memory=memory,
+                    disk=options.disk or defaults.DEFAULT_DISK,
+                )
+            (machine,) = await self._clone(snapshot, source, inherited, options, names, tickets)
+            return machine
+
+    async def fork(self, parent: Machine, count: int, options: Options) -> list[Machine]:
+        check_range("count", count, 1, MAX_FORKS)
+        names, manifest = await self._free_names(options, count), parent.manifest
+        lifecycle.grown(manifest.disks, options.disk)
+        fields = ("persistent", "expires_at", "idle", "pause_after", "labels", "accel")
+        inherited = {name: getattr(manifest, name) for name in fields}
+        if options.persistent not in (None, manifest.persistent):
+            expires_at = None if options.persistent else time.time() + defaults.DEFAULT_TTL
+            inherited.update(persistent=options.persistent, expires_at=expires_at)
+        async with self._room(count, manifest.hardware.memory) as tickets:  # noqa: SIM117
+            async with self._home.draft() as source:
+                snapshot = await snapshots.capture(parent, source, None)
+                return await self._clone(snapshot, source, inherited, options, names, tickets)
+
+    @contextlib.asynccontextmanager
+    async def _room(self, count: int, memory: int) -> AsyncIterator[list[Ticket]]:
+        """Yield tickets to take from. Those that are left are given back."""
+        tickets = await self._context.room.take(count, memory)
+        try:
+            room.require_disk(self._home, count * memory)
+            yield tickets
+        finally:
+            for ticket in tickets:
+                ticket.give_back()
+
+    async def _free_names(self, options: Options, count: int) -> Sequence[str | None]:
+        if options.name is None:
+            return [None] * count
+        names = [f"{options.name}-{n + 1}" for n in range(count)] if count > 1 else [options.name]
+        if any(self._registry.resolve(check_name(name, "sandbox")) for name in names):
+            await recovery.sweep(self._home)  # Its owner may have died.
+        for name in names:
+            self._require_free_name(name)
+        return names
+
+    def _require_free_name(self, name: str) -> None:
+        if self._registry.resolve(name) is not None:
+            raise AlreadyExists(
+                f"there is a sandbox named {name!r} already", hint="`get` it, or destroy it first"
+            )
+
+    async def _require_volume(self, name: str) -> None:
+        try:
+            volumes.require_free(self._home, name)
+        except InUse:
+            await recovery.sweep(self._home)  # Its writer's owner may have died.
+            volumes.require_free(self._home, name)
+
+    async def _from_checkpoint(self, options: Options, key: str, into: Path) -> Snapshot:
+        snapshot = checkpoints.borrow(self._home, key, into)
+        hardware = snapshot.hardware
+        fixed = {"image": snapshot.image, "cpus": hardware.cpus, "memory": hardware.memory}
+        for name, value in {**fixed, "accel": hardware.accel}.items():
+            if getattr(options, name) not in (None, value, "auto"):
+                raise InvalidOption(f"{name} is fixed by the checkpoint", hint="leave it out")
+        await snapshots.require_resumable(snapshot, into)
+        return snapshot
+
+    async def _clone(
+        self,
+        snapshot: Snapshot,
+        source: Path,
+        inherited: dict[str, Any],
+        options: Options,
+        names: Sequence[str | None],
+        tickets: list[Ticket],
+    ) -> list[Machine]:
+        snapshot = snapshots.without_leases(snapshot)
+        snapshot = attrs.evolve(snapshot, disks=lifecycle.grown(snapshot.disks, options.disk))
+        fields = {**inherited, **lifecycle.settings(options)}
+        fields["defaults"] = _with_overrides(snapshot.defaults, options)
+        ids = [new_id() for _ in names]
+
+        async def start(id: str, name: str | None) -> Machine:
+            async with self._starting:
+                machine = await self._add(snapshot, source, id, name or id, fields, options)
+                machine.ticket = tickets.pop()
+                async with lifecycle.in_use(machine):
+                    if options.volumes:
+                        await machine.transition(
+                            functools.partial(snapshots.shorten_chains, machine)
+                        )
+                return machine
+
+        async with recovery.all_or_nothing(self._home, ids, durable=fields["persistent"]):
+            try:
+                jobs = (functools.partial(start, *each) for each in zip(ids, names, strict=True))
+                return await _tasks.gather(jobs)
+            except BaseException:
+                for machine in filter(None, map(self._registry.owned.get, ids)):
+                    await self._registry.destroy(machine, "its creation failed", unfinished=True)
+                raise
+
+    async def _add(
+        self,
+        snapshot: Snapshot,
+        source: Path,
+        id: str,
+        name: str,
+        fields: dict[str, Any],
+        options: Options,
+    ) -> Machine:
+        home = self._home
+        async with home.draft() as draft:
+            own = await snapshots.instantiate(snapshot, source, draft)
+            async with home.lock():
+                self._require_free_name(name)
+                own["disks"] = await volumes.attach(
+                    home, id, own["disks"], options.volumes or {}, draft
+                )
+                manifest = Manifest(
+                    id=id,
+                    name=name,
+                    owner=home.owner,
+                    state=State.CREATING,
+                    created_at=time.time(),
+                    **fields,
+                    **own,
+                )
+                if name != id:
+                    (home.names / name).unlink(missing_ok=True)
+                    (home.names / name).symlink_to(id)
+                await blocking(_publish, draft, manifest, home.sandboxes / id, home.names)
+                self._registry.owned[id] = machine = Machine(self._context, manifest)
+        self._context.emit(StateChanged(sandbox=id, state=State.CREATING))
+        return machine
+
+
+def _publish(draft: Path, manifest: Manifest, target: Path, names: Path) -> None:
+    if manifest.durable:
+        # Not the memory, which is about to be marked as consumed.
+        kept = (draft / name for name in manifest.files() if name != manifest.memory)
+        files.sync(*kept, names)
+    folders.commit(draft, manifest, durable=manifest.durable)
+    draft.rename(target)
+    if manifest.durable:
+        files.sync(target.parent)
+
+
+def _with_overrides(base: Defaults, options: Options) -> Defaults:
+    check_env(env := {**base.env, **(options.env or {})})
+    return Defaults(
+        user=options.user or base.user, workdir=options.workdir or base.workdir, env=env
+    )

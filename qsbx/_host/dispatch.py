@@ -1,0 +1,211 @@
+"""Answering requests: who may ask, what is recorded, and which part of the host does the work."""
+
+import contextlib
+from collections.abc import AsyncIterator, Iterator
+from typing import Any, cast
+
+import trio
+
+from .._images.catalogue import Catalogue
+from .._machine import lifecycle, snapshots, templates, volumes
+from .._machine.context import Context
+from .._machine.machine import Machine
+from .._model import requests as r
+from .._model.errors import InvalidOption, PermissionDenied, SandboxGone
+from .._model.events import Requested
+from .._model.guest import GuestRequest, Release
+from .._model.info import Removal, checkpoint_info, image_info
+from .._model.records import Volume
+from .._model.seam import Done, Principal, R, Request
+from .._store import folders
+from .._store.home import storage_errors
+from . import checkpoints, collection
+from .archives import Archives
+from .bus import Bus
+from .creation import Creator
+from .registry import Registry
+
+
+class Dispatcher:
+    def __init__(self, context: Context, bus: Bus) -> None:
+        self._home = context.home
+        self._bus = bus
+        self._images = Catalogue(context.home, bus.emit)
+        self._archives = Archives(context.home, self._images)
+        self.registry = Registry(context)
+        self._creator = Creator(context, self.registry, self._images)
+        self._calls: set[trio.CancelScope] = set()
+        self._drained = trio.Event()
+        self._closed = False
+
+    async def call(self, principal: Principal, request: Request[R]) -> R:
+        result: object
+        await trio.lowlevel.checkpoint_if_cancelled()
+        with self._while_open():
+            if isinstance(request, r.SandboxRequest):
+                result = await self._call_sandbox(principal, request)
+            else:
+                self._admit(principal, request)
+                with storage_errors():
+                    result = await self._call_host(request)
+            return cast(R, Done() if result is None else result)
+        raise SandboxGone("the host has closed")
+
+    @contextlib.asynccontextmanager
+    async def open_stream(self, principal: Principal, request: Request[R]) -> AsyncIterator[Any]:
+        self._admit(principal, request)
+        if isinstance(request, r.Events):
+            with self._bus.subscribe(request.sandbox) as subscription:
+                yield subscription
+        elif isinstance(request, r.Export):
+            async with self._archives.export(request.kind, request.key) as chunks:
+                yield chunks
+        else:
+            raise InvalidOption(f"{request.op} is not a stream")
+
+    async def release(self, client: str) -> None:
+        """Let go of all that a client holds open in the guests."""
+        for id, machine in list(self.registry.owned.items()):
+            if client in machine.clients:
+                machine.clients.discard(client)
+                await lifecycle.call(machine, Release(sandbox=id, prefix=client))
+
+    async def close(self) -> None:
+        """Refuse further calls, end those in flight, and give up every sandbox."""
+        self._closed = True
+        for scope in self._calls:
+            scope.cancel()
+        if self._calls:
+            await self._drained.wait()
+        await self.registry.close()
+
+    @contextlib.contextmanager
+    def _while_open(self) -> Iterator[None]:
+        if self._closed:
+            raise SandboxGone("the host has closed")
+        with trio.CancelScope() as scope:
+            self._calls.add(scope)
+            try:
+                yield
+            finally:
+                self._calls.remove(scope)
+                if self._closed and not self._calls:
+                    self._drained.set()
+
+    def _admit(self, principal: Principal, request: Request[Any]) -> None:
+        if request.scope not in principal.scopes:
+            raise PermissionDenied(f"{principal.name} may not {request.op}")
+        if request.audited is not None:
+            values = {name: getattr(request, name) for name in request.audited}
+            self._bus.emit(
+                Requested(
+                    sandbox=getattr(request, "sandbox", None),
+                    principal=principal.name,
+                    operation=request.op,
+                    details={k: _text(v) for k, v in values.items() if v is not None},
+                )
+            )
+
+    async def _machine(self, request: r.SandboxRequest[Any]) -> Machine:
+        if self._closed:
+            raise SandboxGone("the host has closed")
+        with storage_errors():
+            return await self.registry.machine(request.sandbox)
+
+    async def _call_sandbox(self, principal: Principal, request: r.SandboxRequest[Any]) -> object:
+        try:
+            machine = await self._machine(request)
+        except SandboxGone:
+            if isinstance(request, r.Destroy):
+                return Removal()
+            raise
+        self._admit(principal, request)
+        if isinstance(request, GuestRequest):
+            machine.clients.add(principal.client)
+            return await lifecycle.call(machine, request)
+        with storage_errors():
+            return await self._manage(machine, request)
+
+    async def _manage(self, machine: Machine, request: r.SandboxRequest[Any]) -> object:
+        match request:
+            case r.Info():
+                await trio.lowlevel.checkpoint()
+                return machine.info()
+            case r.Pause():
+                await lifecycle.pause(machine)
+            case r.Sleep():
+                await lifecycle.sleep(machine)
+            case r.Wake():
+                await lifecycle.wake(machine)
+            case r.Stop():
+                await lifecycle.stop(machine)
+            case r.Start():
+                await lifecycle.start(machine)
+            case r.Reboot():
+                await lifecycle.reboot(machine)
+            case r.Update():
+                await lifecycle.update(machine, request.options)
+            case r.Destroy():
+                return await self.registry.destroy(machine, "it was destroyed")
+            case r.TakeCheckpoint():
+                return checkpoint_info(await checkpoints.take(self._home, machine, request.name))
+            case r.Restore():
+                async with self._home.draft() as source:
+                    snapshot = checkpoints.borrow(self._home, request.checkpoint, source)
+                    await snapshots.restore(machine, snapshot, source)
+            case r.Fork():
+                children = await self._creator.fork(machine, request.count, request.options)
+                return tuple(child.info() for child in children)
+            case _:
+                raise InvalidOption(f"{request.op} is not a call")
+        return None
+
+    async def _call_host(self, request: Request[Any]) -> object:
+        home, archives = self._home, self._archives
+        await trio.lowlevel.checkpoint()
+        match request:
+            case r.Create():
+                return (await self._creator.create(request.options)).info()
+            case r.Find():
+                return await self.registry.find(request.key)
+            case r.ListSandboxes():
+                return tuple(self.registry.list(request.labels, request.state))
+            case r.ListCheckpoints():
+                return tuple(map(checkpoint_info, checkpoints.list_all(home, request.sandbox)))
+            case r.RemoveCheckpoint():
+                await home.discard(checkpoints.locate(home, request.key))
+            case r.BuildImage():
+                return image_info(await self._images.build(request.name, force=request.force))
+            case r.ListImages():
+                return tuple(map(image_info, self._images.list()))
+            case r.RemoveImage():
+                await self._images.remove(request.name)
+                await templates.trim(home, templates.DEFAULT_LIMIT)
+            case r.CreateVolume():
+                created = await volumes.create(home, request.name, request.size)
+                return volumes.describe(home, created)
+            case r.ListVolumes():
+                found = folders.read_all(Volume, home.volumes)
+                return tuple(volumes.describe(home, volume) for _, volume in found)
+            case r.RemoveVolume():
+                await volumes.remove(home, request.name)
+            case r.Upload():
+                await archives.upload(request.id, request.offset, request.data)
+            case r.ImportImage():
+                return image_info(await archives.import_image(request.upload, request.name))
+            case r.ImportCheckpoint():
+                return checkpoint_info(
+                    await archives.import_checkpoint(request.upload, request.name)
+                )
+            case r.ImportVolume():
+                imported = await archives.import_volume(request.upload, request.name)
+                return volumes.describe(home, imported)
+            case r.Collect():
+                return await collection.collect(home, request.template_limit)
+            case _:
+                raise InvalidOption(f"{request.op} is not a call")
+        return None
+
+
+def _text(value: object) -> str:
+    return value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)

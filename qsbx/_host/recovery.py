@@ -1,0 +1,74 @@
+"""Clearing up after owners that died."""
+
+import contextlib
+import logging
+import time
+from collections.abc import AsyncIterator, Sequence
+from pathlib import Path
+
+from .._machine import teardown
+from .._model.errors import Error
+from .._model.info import Removal
+from .._model.names import new_id
+from .._model.records import Manifest
+from .._store import files, folders, locks
+from .._store.home import Home, blocking
+
+_MARK = "creating-"
+
+_log = logging.getLogger("qsbx")
+
+
+@contextlib.asynccontextmanager
+async def all_or_nothing(home: Home, ids: Sequence[str], *, durable: bool) -> AsyncIterator[None]:
+    """If this process dies inside the block, have the next sweep remove all these sandboxes."""
+    mark = home.scratch / f"{_MARK}{new_id()}"
+    try:
+        files.write_new(mark, " ".join(ids).encode())
+        if durable:
+            await blocking(files.sync, mark, home.scratch, home.owners)
+        yield
+    finally:
+        mark.unlink(missing_ok=True)
+    if durable:
+        await blocking(files.sync, home.scratch)
+
+
+async def sweep(home: Home) -> Removal:
+    """Remove all that dead owners left, but for persistent sandboxes that are whole and in date."""
+    async with home.lock():
+        dead = [folder for folder in home.owners.iterdir() if not locks.is_locked(folder)]
+        _condemn_orphans(home, dead)
+        trash = {}
+        for folder in home.trash.iterdir():
+            with contextlib.suppress(FileNotFoundError):
+                if (held := locks.try_lock(folder)) is not None:
+                    trash[folder.name] = held
+        for folder in dead:
+            with contextlib.suppress(FileNotFoundError):
+                folder.rename(home.scratch / f"dead-{folder.name}")
+    removed, freed = [], 0
+    for folder in dead:
+        freed += await home.discard(home.scratch / f"dead-{folder.name}")
+    for id, held in trash.items():
+        try:
+            freed += (await teardown.finish(home, id, held)).freed
+            removed.append(f"sandbox {id}")
+        except (Error, OSError) as error:
+            _log.warning("cannot remove the remains of the sandbox %s yet: %s", id, error)
+    return Removal(removed=tuple(removed), freed=freed)
+
+
+def _condemn_orphans(home: Home, dead: Sequence[Path]) -> None:
+    unfinished = {
+        id for owner in dead for mark in owner.glob(f"{_MARK}*") for id in mark.read_text().split()
+    }
+    alive: dict[str, bool] = {}
+    for folder, manifest in folders.read_all(Manifest, home.sandboxes):
+        if manifest.owner not in alive:
+            alive[manifest.owner] = home.is_alive(manifest.owner)
+        doomed = manifest.id in unfinished or manifest.expired(time.time())
+        if not alive[manifest.owner] and (doomed or not manifest.persistent):
+            held = teardown.condemn(home, folder, unfinished=manifest.id in unfinished)
+            if held is not None:
+                locks.close(held)

@@ -1,0 +1,153 @@
+"""The sandboxes of a home: those that this process owns, and finding or claiming the others."""
+
+import contextlib
+import functools
+import logging
+import os
+import time
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
+
+import attrs
+import trio
+
+from .._machine import lifecycle, power, room, teardown
+from .._machine.context import Context
+from .._machine.machine import Machine
+from .._model.errors import Error, NotFound, SandboxGone
+from .._model.info import Removal, SandboxInfo, sandbox_info
+from .._model.names import check_name
+from .._model.records import Manifest
+from .._model.seam import Moved
+from .._model.states import State
+from .._qemu import launcher
+from .._store import folders
+from .._store.home import blocking
+from . import recovery
+
+SOCKET = "socket"
+_TICK_SECONDS = 0.5
+_MAX_REMEMBERED = 4096  # Reasons why sandboxes are gone, for the handles that outlive them.
+
+_log = logging.getLogger("qsbx")
+
+
+class Registry:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._home = context.home
+        self._gone: OrderedDict[str, str] = OrderedDict()
+        self._claiming = trio.Lock()
+        self.owned: dict[str, Machine] = {}
+
+    def resolve(self, key: str) -> str | None:
+        """Return the id of the sandbox that has `key` as its id or name."""
+        if (self._home.sandboxes / check_name(key, "sandbox")).exists():
+            return key
+        with contextlib.suppress(FileNotFoundError):
+            if (self._home.sandboxes / (id := os.readlink(self._home.names / key))).exists():
+                return id
+        return None
+
+    async def find(self, key: str) -> SandboxInfo:
+        """Describe a sandbox, claiming it if its owner is dead."""
+        if (id := self.resolve(key)) is not None:
+            with contextlib.suppress(SandboxGone):
+                try:
+                    return (await self.machine(id)).info()
+                except Moved:
+                    if manifest := folders.read(Manifest, self._home.sandboxes / id):
+                        return sandbox_info(manifest, None)
+        raise NotFound(f"there is no sandbox with the name or id {key!r}")
+
+    def list(self, labels: Mapping[str, str], state: State | None) -> list[SandboxInfo]:
+        """Describe the home's sandboxes, oldest first, without claiming or waking any."""
+        found = [machine.info() for machine in self.owned.values() if machine.ending is None]
+        is_alive = functools.cache(self._home.is_alive)
+        for folder, manifest in folders.read_all(Manifest, self._home.sandboxes, self.owned):
+            if not is_alive(manifest.owner):
+                if not manifest.persistent or manifest.expired(time.time()):
+                    continue
+                if manifest.state.has_process and not launcher.is_running(folder):
+                    manifest = attrs.evolve(manifest, state=State.FAILED, reason=power.UNSAVED)
+            found.append(sandbox_info(manifest, None))
+        return sorted(
+            (i for i in found if labels.items() <= i.labels.items() and state in (None, i.state)),
+            key=lambda info: info.created_at,
+        )
+
+    async def machine(self, id: str) -> Machine:
+        """Return a sandbox's machine. Raise Moved if a live process other than this owns it."""
+        if id not in self.owned:
+            async with self._claiming:
+                if id not in self.owned:
+                    with trio.CancelScope(shield=True):
+                        await self._claim(check_name(id, "sandbox"))
+        return self.owned[id]
+
+    async def destroy(self, machine: Machine, why: str, *, unfinished: bool = False) -> Removal:
+        try:
+            return await teardown.destroy(machine, why, unfinished=unfinished)
+        finally:
+            if machine.state is State.DESTROYED and machine.manifest.id in self.owned:
+                del self.owned[machine.manifest.id]
+                self._gone[machine.manifest.id] = machine.gone().message
+                if len(self._gone) > _MAX_REMEMBERED:
+                    self._gone.popitem(last=False)
+
+    async def keep_house(self) -> None:
+        """Destroy what has expired, and pause all guests while the disk is nearly full."""
+        while True:
+            await trio.sleep(_TICK_SECONDS)
+            now, machines = time.time(), [m for m in self.owned.values() if m.ending is None]
+            for machine in machines:
+                if machine.manifest.expired(now):
+                    machine.end("its time to live ran out")
+                    machine.in_background(functools.partial(self.destroy, machine, ""))
+            with contextlib.suppress(OSError):
+                self._mind_disk([m for m in machines if m.state.has_process and m.settled])
+
+    async def close(self) -> None:
+        """Destroy the sandboxes that are not persistent, and put the others to sleep."""
+        async with trio.open_nursery() as nursery:
+            for machine in list(self.owned.values()):
+                nursery.start_soon(self._give_up, machine)
+
+    def _mind_disk(self, machines: Sequence[Machine]) -> None:
+        free = self._home.free_space() if machines else 0
+        for machine in machines:
+            if machine.state is State.RUNNING and free < room.DISK_FLOOR:
+                lifecycle.pause_for_disk(machine)
+            elif machine.manifest.reason == lifecycle.DISK_FULL and free > 2 * room.DISK_FLOOR:
+                machine.in_background(functools.partial(lifecycle.wake, machine))
+
+    async def _give_up(self, machine: Machine) -> None:
+        async def put_to_sleep() -> None:
+            machine.channel.fail_all(machine.gone())
+            if machine.state.has_process:
+                await power.save(machine, "its host closed")
+
+        try:
+            if machine.manifest.persistent and machine.ending is None:
+                machine.end("its host has closed; `get` it from another")
+                await machine.transition(put_to_sleep, final=True)
+            else:
+                await self.destroy(machine, "its host has closed")
+        except Error as error:
+            _log.warning("%s is left for its next owner: %s", machine.manifest.name, error)
+
+    async def _claim(self, id: str) -> None:
+        folder = self._home.sandboxes / id
+        if (manifest := folders.read(Manifest, folder)) and not self._home.is_alive(manifest.owner):
+            unswept = (self._home.owners / manifest.owner).exists()
+            if unswept or not manifest.persistent or manifest.expired(time.time()):
+                await recovery.sweep(self._home)
+        async with self._home.lock():
+            if (manifest := folders.read(Manifest, folder)) is None:
+                raise SandboxGone(self._gone.get(id, f"the sandbox {id} has been destroyed"))
+            if self._home.is_alive(manifest.owner) or (self._home.owners / manifest.owner).exists():
+                raise Moved(str(self._home.owners / manifest.owner / SOCKET))
+            manifest = attrs.evolve(manifest, owner=self._home.owner)
+            await blocking(functools.partial(folders.commit, folder, manifest, durable=True))
+        self.owned[id] = machine = Machine(self._context, manifest)
+        await lifecycle.run_transition(machine, functools.partial(power.adopt, machine))

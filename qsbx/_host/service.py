@@ -1,0 +1,48 @@
+"""Opening and closing an embedded host."""
+
+import contextlib
+import os
+from collections.abc import AsyncIterator
+from pathlib import Path
+
+import trio
+
+from .. import _tasks
+from .._channel.channel import Spawn
+from .._machine.context import Context
+from .._machine.room import Room
+from .._qemu.qmp import Bridge
+from .._store import locks
+from .._store.home import open_home, storage_errors
+from . import recovery
+from .bus import Bus
+from .dispatch import Dispatcher
+from .registry import SOCKET
+
+
+@contextlib.asynccontextmanager
+async def open_embedded(
+    path: Path, max_running: int | None, max_memory: int | None
+) -> AsyncIterator[tuple[Dispatcher, Spawn, Path]]:
+    """Yield a host's dispatcher, a way to start tasks in it, and where its socket belongs."""
+    async with contextlib.AsyncExitStack() as stack:
+        home = await stack.enter_async_context(open_home(path))
+        lifeline, held_end = os.pipe()
+        stack.callback(os.close, lifeline)
+        stack.callback(locks.close, locks.keep_from_forks(held_end))
+        bridge, bus = Bridge(), Bus()
+        stack.push_async_callback(bridge.aclose)
+        with storage_errors():
+            await recovery.sweep(home)
+        async with _tasks.open_services() as spawn:
+            room = Room(max_running, max_memory)
+            context = Context(
+                home=home, spawn=spawn, emit=bus.emit, bridge=bridge, room=room, lifeline=lifeline
+            )
+            dispatcher = Dispatcher(context, bus)
+            spawn(dispatcher.registry.keep_house)
+            try:
+                yield dispatcher, spawn, home.scratch / SOCKET
+            finally:
+                with trio.CancelScope(shield=True):
+                    await dispatcher.close()

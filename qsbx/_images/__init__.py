@@ -1,0 +1,1 @@
+"""Building and cataloguing images and the runtime."""

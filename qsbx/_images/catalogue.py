@@ -1,0 +1,150 @@
+"""The images of a home, with the built-in ones made on first use."""
+
+import contextlib
+import platform
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import qsbx_images
+from qsbx_images import RECIPES, Recipe
+
+from .._model.errors import InvalidOption, NotFound
+from .._model.events import Emit, Progress
+from .._model.names import check_name
+from .._model.records import Defaults, Image, Runtime
+from .._store import files, folders
+from .._store.home import Home, blocking
+from . import debian, runtime, tools
+from .tools import Report
+
+
+@contextlib.contextmanager
+def progress(emit: Emit, task: str) -> Iterator[Report]:
+    """Yield a function that reports the steps of `task`, whose end is reported if it began."""
+    began = False
+
+    def report(step: str) -> None:
+        nonlocal began
+        began = True
+        emit(Progress(task=task, step=step))
+
+    try:
+        yield report
+    finally:
+        if began:
+            emit(Progress(task=task, step="", done=True))
+
+
+class Catalogue:
+    """Builds happen in a draft under a lock, so an interrupted one leaves nothing half made."""
+
+    def __init__(self, home: Home, emit: Emit) -> None:
+        self._home = home
+        self._emit = emit
+
+    def folder(self, name: str) -> Path:
+        return self._home.images / check_name(name, "image")
+
+    def list(self) -> list[Image]:
+        return [image for _, image in folders.read_all(Image, self._home.images)]
+
+    async def get(self, name: str) -> Image:
+        """Return an image, building a built-in one that is missing or outdated."""
+        image = folders.read(Image, self.folder(name))
+        if image is not None and _is_current(image):
+            return image
+        if name not in RECIPES:
+            raise self._not_found(name)
+        return await self.build(name)
+
+    async def build(self, name: str, *, force: bool = False) -> Image:
+        """Build a built-in image unless it is current. `force` fetches today's packages."""
+        if check_name(name, "image") not in RECIPES:
+            raise InvalidOption(
+                f"there is no recipe for an image named {name!r}",
+                hint=f"qsbx can build: {', '.join(RECIPES)}",
+            )
+        with progress(self._emit, f"Building the image {name}") as report:
+            async with self._home.lock(f"image-{name}", lambda: report("waiting for its builder")):
+                image = None if force else folders.read(Image, self.folder(name))
+                if image is None or not _is_current(image):
+                    image = await self._build(name, RECIPES[name], report, force=force)
+                return image
+
+    async def runtime_for(self, image: Image) -> tuple[Runtime, Path]:
+        """Return the runtime to boot `image` with, and its folder.
+
+        The runtime that came with an imported image serves that image alone.
+        """
+        folder = self._home.runtimes / runtime.current_key()
+        if (local := folders.read(Runtime, folder)) is not None:
+            return local, folder
+        if image.runtime.key == runtime.current_key():
+            return image.runtime, self.folder(image.name)
+        return await self._runtime(force=False)
+
+    async def remove(self, name: str) -> None:
+        """Remove an image. Sandboxes and checkpoints made from it go on working."""
+        folder = self.folder(name)
+        async with self._home.lock(f"image-{name}"):
+            if not folder.exists():
+                raise self._not_found(name)
+            await self._home.discard(folder)
+
+    async def _build(self, name: str, recipe: Recipe, report: Report, *, force: bool) -> Image:
+        unshare = await tools.require_builder(name)
+        built, runtime_folder = await self._runtime(force=force)
+        async with self._home.draft() as work, self._home.draft() as draft:
+            files.link_all(built.files(), runtime_folder, draft)
+            await debian.install(recipe, work / "root.tar", report, unshare=unshare)
+            report("packing the filesystem")
+            await debian.pack_tarball(work / "root.tar", work / "disk")
+            await blocking(_copy_compact, work / "disk", draft / "disk")
+            image = Image(
+                name=name,
+                arch=platform.machine(),
+                size=(draft / "disk").stat().st_size,
+                disk=await blocking(files.seal, draft / "disk", "raw"),
+                recipe=_recipe_key(recipe),
+                created_at=time.time(),
+                defaults=Defaults(user=recipe.user, workdir=recipe.workdir, env=recipe.env),
+                runtime=built,
+            )
+            await blocking(_store, draft, image, self.folder(name))
+            return image
+
+    async def _runtime(self, *, force: bool) -> tuple[Runtime, Path]:
+        folder = self._home.runtimes / runtime.current_key()
+        with progress(self._emit, "Building the agent's runtime") as report:
+            async with self._home.lock("runtime", lambda: report("waiting for its builder")):
+                built = None if force else folders.read(Runtime, folder)
+                if built is None:
+                    async with self._home.draft() as draft:
+                        built = await runtime.build(draft, report)
+                        await blocking(_store, draft, built, folder)
+                return built, folder
+
+    def _not_found(self, name: str) -> NotFound:
+        known = sorted({*RECIPES, *(image.name for image in self.list())})
+        return NotFound(f"there is no image named {name!r}", hint=f"images: {', '.join(known)}")
+
+
+def _recipe_key(recipe: Recipe) -> str:
+    return debian.cache_key(recipe, qsbx_images.read(recipe.script))
+
+
+def _is_current(image: Image) -> bool:
+    recipe = RECIPES.get(image.name)
+    return image.recipe is None or recipe is None or image.recipe == _recipe_key(recipe)
+
+
+def _copy_compact(source: Path, target: Path) -> None:
+    files.copy_sparse(source, target, skip_zeros=True)
+
+
+def _store(draft: Path, record: folders.Record, folder: Path) -> None:
+    if folder.exists():
+        folders.replace(folder, record, draft)
+    else:
+        folders.publish(draft, record, folder)

@@ -1,0 +1,140 @@
+"""Finding and running the host's programs that a build needs."""
+
+import collections
+import contextlib
+import getpass
+import os
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import IO
+
+import trio
+
+from .._model.errors import BuildError
+
+Report = Callable[[str], None]
+
+KEYRING = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
+_PACKAGES = {"mmdebstrap": "mmdebstrap", "mke2fs": "e2fsprogs", "fakeroot": "fakeroot"}
+_EVIDENCE_LINES = 15
+_STOP_SECONDS = 20  # mmdebstrap removes a whole tree when it is told to stop.
+
+
+def _search_path() -> str:
+    return os.pathsep.join([os.environ.get("PATH", os.defpath), "/usr/sbin", "/sbin"])
+
+
+def missing_packages() -> list[str]:
+    """Return the Debian packages that a build needs and this host lacks."""
+    needed = _PACKAGES if os.geteuid() == 0 else {**_PACKAGES, "newuidmap": "uidmap"}
+    missing = [pkg for tool, pkg in needed.items() if not shutil.which(tool, path=_search_path())]
+    return missing if KEYRING.exists() else [*missing, "debian-archive-keyring"]
+
+
+def install_hint(packages: Sequence[str]) -> str:
+    return f"sudo apt-get install {' '.join(packages)}"
+
+
+def require_tools() -> None:
+    if missing := missing_packages():
+        raise BuildError(
+            f"building an image needs {', '.join(missing)}", hint=install_hint(missing)
+        )
+
+
+async def require_builder(image: str) -> bool:
+    """Raise BuildError unless an image can be built. Return whether namespaces are available."""
+    require_tools()
+    unshare = await _can_unshare()
+    if not unshare and os.geteuid() != 0:
+        raise _namespace_error(image)
+    return unshare
+
+
+async def _can_unshare() -> bool:
+    """Whether mmdebstrap can get namespaces of its own, and mount in them."""
+    if os.geteuid() == 0:
+        probe = ["unshare", "--mount", "true"]
+    else:
+        probe = ["mmdebstrap", "--unshare-helper", "unshare", "--mount", "true"]
+    try:
+        await run(probe)
+    except BuildError:
+        return False
+    return True
+
+
+def _namespace_error(image: str) -> BuildError:
+    qsbx = f"{shlex.quote(sys.executable)} -m qsbx"
+    return BuildError(
+        f"{getpass.getuser()} may not use user namespaces with subordinate ids here, "
+        "which a build without root needs",
+        hint=f"build it once with sudo: sudo {qsbx} image export {image} - | {qsbx} image import -",
+    )
+
+
+async def run(
+    argv: Sequence[str | Path],
+    report: Report = lambda line: None,
+    *,
+    stdout: IO[bytes] | None = None,
+    cwd: Path | None = None,
+    env: Mapping[str, str] | None = None,
+    stdin: IO[bytes] | None = None,
+) -> None:
+    """Run a program to its end, reporting each line that it logs, or raise BuildError.
+
+    Cancellation stops the program and its children before it returns.
+    """
+    program = Path(argv[0]).name
+    evidence: collections.deque[str] = collections.deque(maxlen=_EVIDENCE_LINES)
+    await trio.lowlevel.checkpoint()
+    try:
+        with trio.CancelScope(shield=True):
+            process = await trio.lowlevel.open_process(
+                argv,
+                stdin=stdin or subprocess.DEVNULL,
+                stdout=stdout or subprocess.PIPE,
+                stderr=subprocess.PIPE if stdout else subprocess.STDOUT,
+                cwd=cwd,
+                env={**os.environ, "PATH": _search_path(), "LC_ALL": "C.UTF-8", **(env or {})},
+                umask=0o022,
+                start_new_session=True,
+            )
+    except FileNotFoundError:
+        hint = install_hint([_PACKAGES.get(program, program)])
+        raise BuildError(f"{program} is not installed", hint=hint) from None
+    log = process.stderr or process.stdout
+    assert log is not None
+    try:
+        rest = b""
+        async for data in log:
+            *lines, rest = (rest[-4096:] + data).split(b"\n")
+            for line in filter(None, (raw.decode(errors="replace").strip() for raw in lines)):
+                evidence.append(line)
+                report(line)
+        await process.wait()
+    finally:
+        with trio.CancelScope(shield=True):
+            await _stop(process)
+            await log.aclose()
+    if process.returncode:
+        raise BuildError(
+            f"{program} exited with status {process.returncode}",
+            stderr="\n".join(evidence),
+            hint="run `qsbx doctor`, and check that the Debian mirror can be reached",
+        )
+
+
+async def _stop(process: trio.Process) -> None:
+    for signum in (signal.SIGTERM, signal.SIGKILL):
+        if process.returncode is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signum)
+            with trio.move_on_after(_STOP_SECONDS):
+                await process.wait()

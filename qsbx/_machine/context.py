@@ -1,0 +1,21 @@
+"""What all the machines of one host share."""
+
+import attrs
+
+from .._channel.channel import Spawn
+from .._model.events import Emit
+from .._qemu.qmp import Bridge
+from .._store.home import Home
+from .room import Room
+
+
+@attrs.frozen(kw_only=True)
+class Context:
+    """`spawn` starts a task that the host owns. `lifeline` closes when this process dies."""
+
+    home: Home
+    spawn: Spawn
+    emit: Emit
+    bridge: Bridge
+    room: Room
+    lifeline: int

@@ -1,0 +1,53 @@
+"""Fitting a guest's recorded hardware to this host."""
+
+import attrs
+
+from .._model.errors import BootError
+from .._model.records import Hardware
+from .._qemu import architectures, command, probe
+
+
+async def for_boot(*, accel: str, cpus: int, memory: int, files: list[str]) -> Hardware:
+    """Return today's hardware for a new guest. `files` are its kernel, initrd and runtime."""
+    arch, binary = architectures.native(), await probe.find()
+    accel = probe.choose_accel(accel)
+    kernel, initrd, runtime = files
+    return Hardware(
+        arch=arch.name,
+        machine_type=binary.machine_type,
+        accel=accel,
+        cpu_model="host" if accel == "kvm" else "emulated",
+        host_cpu=probe.host_cpu() if accel == "kvm" else None,
+        cpus=cpus,
+        memory=memory,
+        devices=command.DEFAULT_DEVICES,
+        cmdline=command.kernel_options(arch, accel),
+        kernel=kernel,
+        initrd=initrd,
+        runtime=runtime,
+    )
+
+
+async def for_reboot(old: Hardware, accel: str) -> Hardware:
+    """Return hardware on which an existing disk can boot here, with the devices its agent knows."""
+    require_native(old.arch)
+    new = await for_boot(accel=accel, cpus=old.cpus, memory=old.memory, files=old.files())
+    return attrs.evolve(new, devices=old.devices)
+
+
+def require_native(arch: str) -> None:
+    if arch != (native := architectures.native().name):
+        raise BootError(f"the guest is for {arch}, and this host is {native}")
+
+
+async def why_not_resumable(hardware: Hardware) -> str | None:
+    """Return why memory that was saved on `hardware` cannot run here, or None if it can."""
+    require_native(hardware.arch)
+    binary = await probe.find()
+    if hardware.machine_type not in binary.machine_types:
+        return f"QEMU {binary.version} lacks its machine type, {hardware.machine_type}"
+    if hardware.accel == "kvm" and (problem := probe.kvm_problem()):
+        return f"it was saved under KVM, and {problem[0]}"
+    if hardware.host_cpu not in (None, probe.host_cpu()):
+        return "it was saved on another model of CPU"
+    return None

@@ -1,0 +1,33 @@
+"""Chains of disk layers: adding to them, and deciding how to keep them short."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import attrs
+
+from .._model.records import Disk
+from .._store import qcow2
+
+# Each layer costs a descriptor, time at every wake, and a lookup on reads that miss it.
+LONG_CHAIN = 12
+_SHORT_CHAIN = 6
+
+
+def with_new_tops(folder: Path, disks: Iterable[Disk]) -> tuple[Disk, ...]:
+    """Put an empty layer on each disk, so that the one beneath never changes again."""
+    return tuple(
+        attrs.evolve(disk, layers=(*disk.layers, qcow2.new_layer(folder, disk.size)))
+        for disk in disks
+    )
+
+
+def layers_to_keep(sizes: Sequence[int]) -> int:
+    """Return how many of a long chain's first layers to leave out of a merge into its last.
+
+    The first always stays, being shared. Others stay if they are much larger than all above
+    them, so that old data is not copied again at every merge.
+    """
+    keep = len(sizes) - 1
+    while keep > 1 and (keep >= _SHORT_CHAIN or sizes[keep - 1] <= 2 * sum(sizes[keep:])):
+        keep -= 1
+    return keep

@@ -1,0 +1,188 @@
+"""One sandbox in its owner: the manifest, the order of transitions, and calls to the guest.
+
+What each transition does is in `lifecycle`, `snapshots` and `teardown`.
+"""
+
+import contextlib
+import copy
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Any, TypeVar
+
+import attrs
+import trio
+
+from .._channel.channel import Channel
+from .._model import states
+from .._model.errors import Error, SandboxGone
+from .._model.events import StateChanged
+from .._model.info import SandboxInfo, sandbox_info
+from .._model.records import Manifest
+from .._model.states import State
+from .._store import folders
+from .._store.home import blocking, storage_errors
+from .context import Context
+from .room import Ticket
+from .vm import Vm
+
+T = TypeVar("T")
+
+
+class Machine:
+    """A sandbox that this process owns. Asleep or stopped, it holds no task and no descriptor.
+
+    Attributes:
+        users: How many calls are keeping it awake.
+        clients: Those that may hold something open in the guest.
+        last_use: When it was last in use, by trio's clock.
+        ending: Why it is being destroyed or given up, from the moment that is decided.
+    """
+
+    def __init__(self, context: Context, manifest: Manifest) -> None:
+        self.context = context
+        self.manifest = manifest
+        self.folder = context.home.sandboxes / manifest.id
+        self.channel = Channel(context.spawn, context.home.owner, self._on_violation)
+        self.vm: Vm | None = None
+        self.ticket: Ticket | None = None
+        self.users = 0
+        self.clients: set[str] = set()
+        self.last_use = trio.current_time()
+        self.ending: str | None = None
+        self.settings_changed = trio.Event()
+        self._gate = trio.Semaphore(1)
+        self._queueing = trio.CancelScope()
+
+    @property
+    def state(self) -> State:
+        return self.manifest.state
+
+    @property
+    def settled(self) -> bool:
+        """Whether no transition is under way."""
+        return self._gate.value == 1
+
+    def info(self) -> SandboxInfo:
+        return sandbox_info(self.manifest, self.vm.process.pid if self.vm else None)
+
+    def gone(self) -> SandboxGone:
+        return SandboxGone(f"the sandbox {self.manifest.name} is gone: {self.ending}")
+
+    def end(self, why: str) -> None:
+        """Refuse all further use."""
+        self.ending = self.ending or why
+        self._queueing.cancel()
+
+    async def transition(
+        self,
+        work: Callable[[], Awaitable[T]],
+        *,
+        needs_room: Callable[[], bool] = lambda: False,
+        final: bool = False,
+        wait_out: bool = False,
+    ) -> T:
+        """Run `work` when no other transition is running.
+
+        Once begun, it runs to its end in a task of the host's, whatever becomes of the caller.
+
+        Args:
+            needs_room: Says, when its turn has come, whether `work` will launch a VM.
+            final: Whether it may run after `end`.
+            wait_out: Whether a cancelled caller still waits for work that has begun.
+        """
+        await self._gate.acquire()
+        try:
+            if self.ending is None and self.ticket is None and needs_room():
+                with trio.CancelScope() as self._queueing:
+                    (self.ticket,) = await self.context.room.take(1, self.manifest.hardware.memory)
+            if self.ending is not None and not final:
+                raise self.gone()
+        except BaseException:
+            self._release()
+            raise
+        done = trio.Event()
+        outcome: list[Any] = []
+
+        async def run() -> None:
+            try:
+                with storage_errors():
+                    outcome.append(await work())
+            except Exception as error:
+                outcome.append(error)
+            finally:
+                self._release()
+                done.set()
+
+        self.context.spawn(run)
+        with trio.CancelScope(shield=wait_out):
+            await done.wait()
+        if not outcome or (isinstance(outcome[0], Error) and self.ending and not final):
+            raise self.gone()
+        if isinstance(outcome[0], Exception):
+            raise outcome[0]
+        return outcome[0]  # type: ignore[no-any-return]
+
+    def in_background(self, work: Callable[[], Awaitable[object]]) -> None:
+        """Start work that no caller asked for. If it fails, the calls that are waiting hear why."""
+
+        async def run() -> None:
+            try:
+                await work()
+            except Error as error:
+                if self.state is not State.RUNNING:
+                    self.channel.fail_all(copy.copy(error))
+
+        self.context.spawn(run)
+
+    @contextlib.asynccontextmanager
+    async def counted_as_use(self) -> AsyncIterator[None]:
+        self.users += 1
+        try:
+            yield
+        finally:
+            self.users -= 1
+            self.last_use = trio.current_time()
+
+    async def commit(self, **changes: Any) -> None:
+        """Change the manifest in one step, then remove the files that it no longer names."""
+        old, new = self.manifest, self._changed(changes)
+        if new.durable:
+            await blocking(lambda: folders.commit(self.folder, new, durable=True))
+        else:
+            folders.commit(self.folder, new, durable=False)
+        self._adopt(new)
+        if set(old.files()) - set(new.files()) - {old.saved}:
+            await blocking(folders.prune, self.folder, new)
+        elif old.saved and old.saved != new.saved:
+            (self.folder / old.saved).unlink(missing_ok=True)
+
+    async def note(self, **changes: Any) -> None:
+        """Commit what has already happened. It holds in memory even if the disk is full."""
+        try:
+            await self.commit(**changes)
+        except OSError:
+            self._adopt(self._changed(changes))
+
+    def mark_destroyed(self) -> None:
+        self._adopt(self._changed({"state": State.DESTROYED, "reason": self.ending}))
+
+    def _changed(self, changes: dict[str, Any]) -> Manifest:
+        if "state" in changes:
+            changes = {"reason": "", **changes}
+            if not states.can_become(self.state, changes["state"]):
+                raise AssertionError(f"a sandbox cannot go from {self.state} to {changes['state']}")
+        return attrs.evolve(self.manifest, **changes)
+
+    def _adopt(self, new: Manifest) -> None:
+        old, self.manifest = self.manifest, new
+        if (old.state, old.reason) != (new.state, new.reason):
+            self.context.emit(StateChanged(sandbox=new.id, state=new.state, reason=new.reason))
+
+    def _release(self) -> None:
+        if self.vm is None and self.ticket is not None:
+            self.ticket.give_back()
+            self.ticket = None
+        self._gate.release()
+
+    def _on_violation(self, why: str) -> None:
+        if self.vm is not None:
+            self.vm.abort(f"the guest's agent broke the protocol: {why}")

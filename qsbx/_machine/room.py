@@ -1,0 +1,84 @@
+"""Limits on how many VMs run at once and with how much memory, and the queue for room."""
+
+import math
+from collections import deque
+
+import trio
+
+from .._model.errors import CapacityError
+from .._model.units import MiB, format_size
+from .._store.home import Home
+
+# Guest memory is a sparse file, and QEMU dies if a page of it finds the disk full. So guests are
+# paused below this much free space, and start only with room for all their memory above it.
+DISK_FLOOR = 256 * MiB
+
+
+def require_disk(home: Home, needed: int) -> None:
+    if (free := home.free_space()) < needed + DISK_FLOOR:
+        raise CapacityError(
+            f"the host's disk has {format_size(free)} free, "
+            f"and this needs {format_size(needed + DISK_FLOOR)}",
+            hint="free some space; `qsbx gc` may help",
+        )
+
+
+class Ticket:
+    """The right to run one VM."""
+
+    def __init__(self, room: "Room", memory: int) -> None:
+        self._room = room
+        self.memory = memory
+
+    def give_back(self) -> None:
+        self._room.give_back(self)
+
+
+class Room:
+    """Hands out tickets in the order in which they were asked for."""
+
+    def __init__(self, max_running: int | None, max_memory: int | None) -> None:
+        self._max_running = max_running or math.inf
+        self._max_memory = max_memory or math.inf
+        self._out: set[Ticket] = set()
+        self._queue: deque[trio.Event] = deque()
+
+    async def take(self, count: int, memory: int) -> list[Ticket]:
+        """Wait for room for `count` VMs at once. Raise CapacityError if there never can be."""
+        if count > self._max_running:
+            raise CapacityError(f"{count} sandboxes exceed max_running={self._max_running}")
+        if count * memory > self._max_memory:
+            limit = format_size(self._max_memory)
+            raise CapacityError(f"{format_size(count * memory)} exceeds max_memory={limit}")
+        self._queue.append(turn := trio.Event())
+        try:
+            while self._queue[0] is not turn or not self._fits(count, memory):
+                await turn.wait()
+                place, turn = self._queue.index(turn), trio.Event()
+                self._queue[place] = turn
+        finally:
+            self._queue.remove(turn)
+            self._nudge()
+        tickets = [Ticket(self, memory) for _ in range(count)]
+        self._out.update(tickets)
+        return tickets
+
+    def give_back(self, ticket: Ticket) -> None:
+        self._out.discard(ticket)
+        self._nudge()
+
+    def count_in(self, memory: int) -> Ticket:
+        """Return a ticket for a VM that is running already, room or no room."""
+        self._out.add(ticket := Ticket(self, memory))
+        return ticket
+
+    def _fits(self, count: int, memory: int) -> bool:
+        used = sum(ticket.memory for ticket in self._out)
+        return (
+            len(self._out) + count <= self._max_running
+            and used + count * memory <= self._max_memory
+        )
+
+    def _nudge(self) -> None:
+        if self._queue:
+            self._queue[0].set()

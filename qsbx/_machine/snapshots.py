@@ -1,0 +1,163 @@
+"""Taking a snapshot of a machine, and giving a folder its own copy of one."""
+
+import functools
+import time
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from .._model.errors import InvalidOption, StaleHandle
+from .._model.names import new_id
+from .._model.records import Disk, Snapshot
+from .._model.states import State
+from .._qemu import control
+from .._store import files, folders
+from .._store.home import blocking
+from . import hardware, layers, lifecycle, power, room
+from .machine import Machine
+from .vm import verify_files
+
+_MERGE_SECONDS = 3600
+
+
+async def instantiate(snapshot: Snapshot, source: Path, folder: Path) -> dict[str, Any]:
+    """Give `folder` its own memory and top layers, and return the manifest fields for them."""
+    memory = f"memory-{new_id()}"
+    files.link_all(set(snapshot.files()) - {snapshot.memory}, source, folder)
+    await blocking(files.copy_sparse, source / snapshot.memory, folder / memory)
+    return {
+        "epoch": new_id(),
+        "image": snapshot.image,
+        "hardware": snapshot.hardware,
+        "disks": layers.with_new_tops(folder, snapshot.disks),
+        "memory": memory,
+        "memory_digest": None,
+        "saved": snapshot.saved,
+    }
+
+
+def without_leases(snapshot: Snapshot) -> Snapshot:
+    """Return the snapshot with its writable volumes as private copies."""
+    disks = (attrs.evolve(d, volume=None, keep=True) if d.leased else d for d in snapshot.disks)
+    return attrs.evolve(snapshot, disks=tuple(disks))
+
+
+async def require_resumable(snapshot: Snapshot, folder: Path) -> None:
+    await verify_files(folder, snapshot.files())
+    if problem := await hardware.why_not_resumable(snapshot.hardware):
+        raise power.MemoryUnusable(f"the checkpoint cannot run on this host: {problem}")
+
+
+async def capture(machine: Machine, draft: Path, name: str | None) -> Snapshot:
+    """Put a snapshot's files in `draft`. A cancelled caller waits for the work to end.
+
+    A sleeping guest stays asleep, unless its chains are due for merging.
+    """
+
+    def must_wake() -> bool:
+        return machine.state is State.ASLEEP and bool(_long_chains(machine))
+
+    async def work() -> Snapshot:
+        if not machine.state.has_memory:
+            raise power.not_running(machine.manifest)
+        if machine.state is State.PAUSED or must_wake():
+            await power.resume(machine)
+        await shorten_chains(machine)
+        return await _capture(machine, draft, name)
+
+    return await lifecycle.run_transition(machine, work, needs_room=must_wake, wait_out=True)
+
+
+async def _capture(machine: Machine, draft: Path, name: str | None) -> Snapshot:
+    before, folder, memory = machine.manifest, machine.folder, f"memory-{new_id()}"
+    assert before.memory is not None
+    room.require_disk(machine.context.home, files.allocated([folder / before.memory]))
+    copy_memory = functools.partial(files.copy_sparse, folder / before.memory, draft / memory)
+    # An empty layer changes nothing, so the manifest can name it before QEMU writes to it.
+    disks = layers.with_new_tops(folder, before.disks)
+    if before.durable:
+        await blocking(files.sync, *(folder / disk.layers[-1] for disk in disks))
+    await machine.commit(disks=disks)
+    if before.saved is not None:
+        saved = before.saved
+        files.link_all([saved], folder, draft)
+        await blocking(copy_memory)
+    else:
+        async with power.frozen(machine) as vm:
+            try:
+                async with vm.step("snapshot the disks"):
+                    await control.switch_to_new_layers(vm.monitor, disks, durable=before.persistent)
+            except Exception:
+                # Whether QEMU switched is unknown, and going on could change a frozen layer.
+                await power.fail(machine, "its disks could not be snapshotted")
+                raise
+            async with vm.step("save the guest"):
+                saved = await vm.save(draft)
+            await blocking(copy_memory)
+        await power.thaw(machine)
+    snapshot = Snapshot(
+        id=f"{before.id}.{new_id()[:8]}",
+        name=name,
+        sandbox=before.id,
+        created_at=time.time(),
+        image=before.image,
+        defaults=before.defaults,
+        hardware=before.hardware,
+        disks=before.disks,
+        memory=memory,
+        saved=saved,
+    )
+    files.link_all(snapshot.files(), folder, draft)
+    return snapshot
+
+
+def _long_chains(machine: Machine) -> list[Disk]:
+    return [disk for disk in machine.manifest.disks if len(disk.layers) >= layers.LONG_CHAIN]
+
+
+async def shorten_chains(machine: Machine) -> None:
+    """Merge the long chains of a running guest. This runs inside a transition."""
+    for disk in _long_chains(machine):
+        assert machine.vm is not None
+        sizes = [files.allocated([machine.folder / layer]) for layer in disk.layers]
+        keep = layers.layers_to_keep(sizes)
+        room.require_disk(machine.context.home, min(disk.size, sum(sizes[keep:-1])))
+        async with machine.vm.step("merge disk layers", _MERGE_SECONDS):
+            await control.merge_into_top(machine.vm.monitor, disk, keep)
+        merged = attrs.evolve(disk, layers=(*disk.layers[:keep], disk.layers[-1]))
+        await machine.commit(
+            disks=tuple(merged if d == disk else d for d in machine.manifest.disks)
+        )
+
+
+async def restore(machine: Machine, snapshot: Snapshot, source: Path) -> None:
+    """Roll a machine back to a snapshot whose files are in `source`, and wake it."""
+    if snapshot.sandbox != machine.manifest.id:
+        snapshot = without_leases(snapshot)
+    await require_resumable(snapshot, source)
+
+    def leases(disks: tuple[Disk, ...]) -> set[str | None]:
+        return {disk.volume for disk in disks if disk.leased}
+
+    async def work() -> None:
+        if leases(snapshot.disks) != leases(machine.manifest.disks):
+            raise InvalidOption(
+                "a sandbox with a writable volume can be restored only to its own checkpoints",
+                hint="create a sandbox from the checkpoint instead",
+            )
+        room.require_disk(machine.context.home, snapshot.hardware.memory)
+        try:
+            fields = await instantiate(snapshot, source, machine.folder)
+            if machine.manifest.durable:
+                names = attrs.evolve(machine.manifest, **fields).files()
+                await blocking(files.sync, *(machine.folder / name for name in names))
+            await machine.commit(state=State.ASLEEP, defaults=snapshot.defaults, **fields)
+        except BaseException:
+            await blocking(folders.prune, machine.folder, machine.manifest)
+            raise
+        await power.drop_vm(machine)
+        machine.channel.fail_all(StaleHandle("the sandbox was restored to a checkpoint"))
+
+    await lifecycle.run_transition(machine, work, wait_out=True)
+    await lifecycle.wake(machine)

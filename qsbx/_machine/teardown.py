@@ -1,0 +1,102 @@
+"""Destroying a sandbox.
+
+The step that counts is one rename into the trash, which needs no free space. Whoever holds the
+lock on a folder in the trash finishes the job, and any process takes up one that nobody holds.
+"""
+
+import contextlib
+import os
+from pathlib import Path
+
+from .. import _tasks
+from .._model.errors import StorageError
+from .._model.info import Removal
+from .._model.records import Manifest, Snapshot
+from .._model.states import State
+from .._qemu import launcher
+from .._store import folders, locks
+from .._store.home import Home, blocking
+from . import power, volumes
+from .machine import Machine
+
+CHECKPOINTS = "checkpoints"
+_UNFINISHED = "unfinished"
+
+
+async def destroy(machine: Machine, why: str, *, unfinished: bool = False) -> Removal:
+    """Destroy a sandbox, from any state. A cancelled caller still waits for the end.
+
+    An `unfinished` one was never given to a caller, so its volumes stay as they were.
+    """
+    machine.end(why)
+    keeps_data = machine.manifest.has_leases and not unfinished
+    if machine.vm is not None and not keeps_data:
+        machine.vm.abort()  # This also ends any transition that is waiting for it.
+
+    async def work() -> Removal:
+        if machine.state is State.DESTROYED:
+            return Removal()
+        had_process = machine.vm is not None
+        machine.channel.fail_all(machine.gone())
+        if keeps_data and machine.vm is not None:
+            await power.flush(machine, "shut_down")
+            if machine.vm is not None:
+                await machine.vm.quit()
+        await power.drop_vm(machine)
+        held = condemn(machine.context.home, machine.folder, unfinished=unfinished)
+        machine.mark_destroyed()
+        return await finish(machine.context.home, machine.manifest.id, held, had_process)
+
+    return await _tasks.shielded(machine.transition, work, final=True)
+
+
+def condemn(home: Home, folder: Path, *, unfinished: bool) -> int | None:
+    """Move a sandbox's folder to the trash, and return the lock to `finish` it with."""
+    try:
+        held = locks.try_lock(folder)
+    except FileNotFoundError:
+        return None
+    if unfinished:
+        with contextlib.suppress(OSError):
+            (folder / _UNFINISHED).touch()
+    folder.rename(home.trash / folder.name)
+    return held
+
+
+async def finish(home: Home, id: str, held: int | None, had_process: bool = False) -> Removal:
+    """Remove a folder from the trash, with all that belongs to it, and release its lock."""
+    try:
+        return await _tasks.shielded(_finish, home, home.trash / id, had_process)
+    finally:
+        if held is not None:
+            locks.close(held)
+
+
+async def _finish(home: Home, folder: Path, had_process: bool) -> Removal:
+    removed, freed = ["process"] if had_process else [], 0
+    kept: list[str] = []
+    if (orphan := await launcher.find(folder)) is not None:
+        orphan.kill()
+        await orphan.wait()
+        removed = ["process"]
+    if (manifest := folders.read(Manifest, folder)) is not None:
+        if manifest.memory is not None:
+            removed.append("memory")
+            # First, so that a full disk has room for the volumes' records.
+            freed += await blocking(folders.remove_file, folder / manifest.memory)
+        removed.append("disk")
+        own = folders.read_all(Snapshot, folder / CHECKPOINTS)
+        removed += [f"checkpoint {snapshot.id}" for _, snapshot in own]
+        if not (folder / _UNFINISHED).exists():
+            gone, kept = await volumes.hand_back(home, manifest, folder)
+            removed += gone
+        named = folders.read_all(Snapshot, home.checkpoints)
+        kept += [f"checkpoint {each.name}" for _, each in named if each.sandbox == manifest.id]
+        async with home.lock():
+            with contextlib.suppress(FileNotFoundError):
+                if os.readlink(home.names / manifest.name) == manifest.id:
+                    (home.names / manifest.name).unlink()
+    freed += await home.discard(folder)
+    if folder.exists() or (home.sandboxes / folder.name).exists():
+        raise StorageError(f"the files of the sandbox {folder.name} could not be removed")
+    return Removal(removed=tuple(removed), kept=tuple(kept), freed=freed)

@@ -1,0 +1,223 @@
+"""One QEMU process with its monitor, and the agent's channel while the guest runs."""
+
+import contextlib
+import hashlib
+import signal
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from pathlib import Path
+
+import trio
+
+from .. import _sockets
+from .._channel.channel import Channel
+from .._model import codec
+from .._model.errors import BootError, Error
+from .._model.guest import Configuration, Greeting
+from .._model.names import new_id
+from .._model.records import Disk, Hardware
+from .._qemu import command, control, launcher, probe
+from .._qemu.qmp import Monitor, QemuError, QemuGone, QmpEvent
+from .._store import files
+from .._store.home import blocking
+from .context import Context
+
+BOOT_SECONDS = 300  # A cold boot under emulation, on a busy host.
+STEP_SECONDS = 120  # Any other exchange with QEMU or the agent. Stopping flushes the disks.
+SYNC_SECONDS = 60
+_EXIT_SECONDS = 10
+
+
+class Vm:
+    """A VM. Its host watches the process, and `ended` is set when that is gone and reaped."""
+
+    def __init__(self, context: Context, process: launcher.Process, channel: Channel) -> None:
+        self.process = process
+        self.monitor = Monitor(context.bridge, self._note)
+        self.ended = trio.Event()
+        self.on_disk_full: Callable[[], None] = lambda: None
+        self.powered_off = False
+        self._channel = channel
+        self._spawn = context.spawn
+        self._running = False
+        self._cause = ""
+        self._shutdown = ""
+        self._steps: set[trio.CancelScope] = set()
+        context.spawn(self._watch)
+
+    @classmethod
+    def launch(
+        cls,
+        context: Context,
+        channel: Channel,
+        folder: Path,
+        hardware: Hardware,
+        disks: Sequence[Disk],
+        memory: str,
+        *,
+        incoming: bool,
+        persistent: bool = False,
+        deadline: float | None = None,
+    ) -> "Vm":
+        """Start a QEMU whose guest waits for `thaw`."""
+
+        def argv(qmp_fd: int, channel_fd: int) -> list[str]:
+            options = {"qmp_fd": qmp_fd, "channel_fd": channel_fd}
+            return [
+                probe.locate(),
+                *command.arguments(
+                    hardware, disks, memory, durable=persistent, incoming=incoming, **options
+                ),
+            ]
+
+        lifeline = None if persistent else context.lifeline
+        process = launcher.launch(folder, argv, lifeline=lifeline, deadline=deadline)
+        return cls(context, process, channel)
+
+    @contextlib.asynccontextmanager
+    async def step(self, what: str, seconds: float | None = None) -> AsyncIterator[None]:
+        """Raise BootError, with evidence, if the block takes too long or QEMU fails or ends."""
+        seconds = seconds or STEP_SECONDS
+        problem = f"no answer in {seconds:g} s"
+        try:
+            with trio.move_on_after(seconds) as scope, self._while_alive(scope):
+                yield
+                return
+        except (QemuGone, ConnectionRefusedError) as error:
+            problem = str(error)
+            with trio.move_on_after(_EXIT_SECONDS):
+                await self.ended.wait()
+        except QemuError as error:
+            problem = str(error)
+        problem = self.ending() if self.ended.is_set() else problem
+        raise BootError(f"cannot {what}: {problem}", hint="run `qsbx doctor`", **self.evidence())
+
+    def evidence(self) -> dict[str, str]:
+        return launcher.evidence(self.process.folder)
+
+    def ending(self) -> str:
+        """Return why the process ended."""
+        status = self.process.status
+        if self._cause:
+            return self._cause
+        if "Kernel panic" in self.evidence().get("console", ""):
+            return "the guest's kernel panicked"
+        if "the agent has died" in self.evidence().get("console", ""):
+            return "the guest's agent was killed"
+        if self._shutdown.startswith("guest-"):
+            self.powered_off = True
+            return f"the guest {'rebooted' if self._shutdown == 'guest-reset' else 'powered off'}"
+        if status == -signal.SIGBUS:
+            return "QEMU could not write the guest's memory, as when the host's disk is full"
+        if status is not None and status < 0:
+            return f"QEMU was killed by signal {-status}"
+        return "QEMU ended" if status is None else f"QEMU exited with status {status}"
+
+    async def connect(self) -> None:
+        await self.monitor.connect(_sockets.connect(self.process.folder / launcher.QMP_SOCKET))
+
+    async def thaw(self, epoch: str) -> Greeting:
+        """Let the guest run, and greet its agent."""
+        self._running = True
+        await self.monitor.execute("cont")
+        sock = _sockets.connect(self.process.folder / launcher.CHANNEL_SOCKET)
+        return await self._channel.attach(sock, epoch)
+
+    async def freeze(self) -> None:
+        """Stop the guest, such that nothing changes its memory or disks."""
+        self._channel.detach()
+        await control.wait_channel_closed(self.monitor)
+        self._running = False
+        await self.monitor.execute("stop")
+
+    async def save(self, folder: Path) -> str:
+        """Write a frozen guest's device state into `folder`, and return the file's name."""
+        pending = folder / f"new-{new_id()}"
+        files.write_new(pending, await control.save_state(self.monitor))
+        return files.seal(pending, "state")
+
+    async def configure(
+        self, greeting: Greeting, wanted: Configuration, disks: Sequence[Disk]
+    ) -> None:
+        """Give the guest its identity, defaults and disks, unless it has them."""
+        args = codec.dump(wanted)
+        token = hashlib.sha256(repr(args).encode()).hexdigest()[:16]
+        if greeting.configured == token:
+            return
+        for disk in disks:
+            if greeting.disk_sizes.get(str(disk.slot)) != disk.size:
+                await control.announce_size(self.monitor, disk)
+        try:
+            await self._channel.call("configure", {"token": token, **args}, type(None), own=True)
+        except OSError as error:
+            raise BootError(f"cannot set up the guest: {error}", **self.evidence()) from None
+
+    async def flush(self, op: str = "sync") -> bool:
+        """Ask the agent to write out all that is cached. Return whether it did, in time."""
+        with contextlib.suppress(Error, OSError):
+            async with self.step("sync", SYNC_SECONDS):
+                await self._channel.call(op, {}, type(None), own=True)
+                return True
+        return False
+
+    async def quit(self) -> None:
+        """End QEMU, giving it a moment to write out its own caches."""
+        with trio.move_on_after(_EXIT_SECONDS, shield=True), contextlib.suppress(QemuError):
+            await self.monitor.execute("stop")
+        await self.kill()
+
+    def abort(self, cause: str = "") -> None:
+        self._cause = self._cause or cause
+        self.process.kill()
+
+    async def kill(self) -> None:
+        self.abort()
+        with trio.CancelScope(shield=True):
+            await self.ended.wait()
+
+    @contextlib.contextmanager
+    def _while_alive(self, scope: trio.CancelScope) -> Iterator[None]:
+        if self.ended.is_set():
+            scope.cancel()
+        self._steps.add(scope)
+        try:
+            yield
+        finally:
+            self._steps.remove(scope)
+
+    def _note(self, event: QmpEvent) -> None:
+        name, data = event
+        if name == "SHUTDOWN":
+            self._shutdown = data.get("reason", "")
+        elif name == "BLOCK_IO_ERROR" and data.get("action") == "stop":
+            self.on_disk_full()
+        elif name == "STOP" and self._running:
+            self._spawn(self._explain_stop)
+
+    async def _explain_stop(self) -> None:
+        with contextlib.suppress(QemuError):
+            if (await self.monitor.execute("query-status"))["status"] == "internal-error":
+                self.abort("KVM could not go on running the guest")
+
+    async def _watch(self) -> None:
+        try:
+            await self.process.wait()
+        finally:
+            self.process.let_go()
+            self._channel.detach()
+            await self.monitor.aclose()
+            self.ended.set()
+            for scope in self._steps:
+                scope.cancel()
+
+
+async def verify_files(folder: Path, names: Sequence[str]) -> None:
+    """Raise StorageError if a file is missing, or is not what the digest in its name says."""
+    for name in names:
+        if not files.looks_intact(folder / name, expected := files.digest_in_name(name)):
+            await blocking(files.verify, folder / name, expected)
+
+
+def new_memory(folder: Path, size: int) -> str:
+    name = f"memory-{new_id()}"
+    files.write_new(folder / name, size=size)
+    return name

@@ -1,0 +1,136 @@
+"""Named volumes, and their leases.
+
+A sandbox that attaches a volume links the volume's layers and writes to a layer of its own. A
+writer hands that layer back when it is destroyed. So no layer changes under a reader, a
+checkpoint or saved memory, and QEMU's own locks, which end with its process, are not relied on.
+"""
+
+import time
+from collections.abc import Mapping
+from pathlib import Path
+
+import attrs
+
+from .._images import debian
+from .._model.errors import AlreadyExists, InUse, InvalidOption, NotFound
+from .._model.info import VolumeInfo
+from .._model.names import check_name
+from .._model.options import MAX_DISK, MAX_VOLUMES, MIN_DISK, Mount, check_size
+from .._model.records import Disk, Manifest, Volume
+from .._store import files, folders
+from .._store.home import Home, blocking
+from . import layers
+
+
+def folder_of(home: Home, name: str) -> Path:
+    return home.volumes / check_name(name, "volume")
+
+
+def holder(home: Home, volume: Volume) -> str | None:
+    """Return the id of the sandbox that has the volume's lease, if that sandbox still exists."""
+    places = (home.sandboxes, home.trash)
+    held = volume.lease is not None and any((place / volume.lease).exists() for place in places)
+    return volume.lease if held else None
+
+
+def describe(home: Home, volume: Volume) -> VolumeInfo:
+    try:
+        used = files.allocated(folder_of(home, volume.name) / name for name in volume.layers)
+    except FileNotFoundError:
+        used = 0
+    return VolumeInfo(
+        name=volume.name,
+        size=volume.size,
+        used=used,
+        sandbox=holder(home, volume),
+        created_at=volume.created_at,
+    )
+
+
+def require_free(home: Home, name: str) -> Volume:
+    """Return a volume that no sandbox is writing to. Call this under the home's lock."""
+    volume = folders.read(Volume, folder_of(home, name))
+    if volume is None:
+        raise NotFound(f"there is no volume named {name!r}", hint="host.volumes.create makes one")
+    if sandbox := holder(home, volume):
+        raise InUse(
+            f"the volume {name} is attached, writable, to the sandbox {sandbox}",
+            hint="it is free again once that sandbox is destroyed",
+        )
+    return volume
+
+
+async def create(home: Home, name: str, size: int) -> Volume:
+    check_size("size", size, MIN_DISK, MAX_DISK)
+    check_name(name, "volume")
+    async with home.draft() as draft:
+        await debian.format_empty(draft / "disk", size)
+        layer = await blocking(files.seal, draft / "disk", "raw")
+        volume = Volume(name=name, size=size, layers=(layer,), created_at=time.time())
+        return await publish(home, draft, volume)
+
+
+async def publish(home: Home, draft: Path, volume: Volume) -> Volume:
+    try:
+        await blocking(folders.publish, draft, volume, folder_of(home, volume.name))
+    except FileExistsError:
+        raise AlreadyExists(f"there is a volume named {volume.name!r} already") from None
+    return volume
+
+
+async def remove(home: Home, name: str) -> None:
+    async with home.lock():
+        require_free(home, name)
+        await home.discard(folder_of(home, name))
+
+
+async def attach(
+    home: Home, sandbox: str, disks: tuple[Disk, ...], mounts: Mapping[str, Mount], draft: Path
+) -> tuple[Disk, ...]:
+    """Add volumes to the disks of a sandbox that is being made in `draft`.
+
+    Call this under the home's lock, and publish the sandbox before releasing it.
+    """
+    slots = sorted(set(range(1, MAX_VOLUMES + 1)) - {disk.slot for disk in disks})
+    if len(mounts) > len(slots):
+        raise InvalidOption(f"a sandbox takes {MAX_VOLUMES} volumes, counting the checkpoint's")
+    added = []
+    for slot, (path, mount) in zip(slots, mounts.items(), strict=False):
+        if any(disk.path == path for disk in disks):
+            raise InvalidOption(f"the checkpoint has a volume at {path} already")
+        volume, folder = require_free(home, mount.volume), folder_of(home, mount.volume)
+        files.link_all(volume.layers, folder, draft)
+        if not mount.read_only:
+            leased = attrs.evolve(volume, lease=sandbox)
+            await blocking(lambda: folders.commit(folder, leased, durable=True))  # noqa: B023
+        added.append(
+            Disk(
+                slot=slot,
+                size=volume.size,
+                layers=volume.layers,
+                path=path,
+                read_only=mount.read_only,
+                volume=volume.name,
+                keep=mount.keep,
+            )
+        )
+    return (*disks, *layers.with_new_tops(draft, added))
+
+
+async def hand_back(home: Home, manifest: Manifest, folder: Path) -> tuple[list[str], list[str]]:
+    """End the leases of a sandbox that has no process. Return the volumes removed, and kept."""
+    removed, kept = [], []
+    for disk in manifest.disks:
+        if disk.volume is None:
+            continue
+        (kept if disk.keep else removed).append(f"volume {disk.volume}")
+        target = folder_of(home, disk.volume)
+        volume = folders.read(Volume, target)
+        if not disk.leased or volume is None or volume.lease != manifest.id:
+            continue
+        if disk.keep:
+            returned = attrs.evolve(volume, layers=disk.layers, lease=None)
+            await blocking(folders.replace, target, returned, folder)
+        else:
+            await home.discard(target)
+    return removed, kept

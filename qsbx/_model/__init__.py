@@ -1,0 +1,1 @@
+"""Requests, events, options, records and errors. Nothing here does I/O."""

@@ -1,0 +1,124 @@
+"""Every error that qsbx raises, split by what the caller does next."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, ClassVar
+
+if TYPE_CHECKING:
+    from .results import Result
+
+
+class Error(Exception):
+    """The base of all qsbx errors.
+
+    Attributes:
+        message: What went wrong, in one line.
+        hint: What to do about it, or "".
+        stderr: The last output of the host program that failed, or "".
+        console: The last output on the guest's console, or "".
+        retryable: Whether the same call, unchanged, is safe to repeat and may then succeed.
+    """
+
+    retryable: ClassVar[bool] = False
+
+    def __init__(self, message: str, *, hint: str = "", stderr: str = "", console: str = ""):
+        super().__init__(message)
+        self.message = message
+        self.hint = hint
+        self.stderr = printable(stderr)
+        self.console = printable(console)
+
+    def __str__(self) -> str:
+        parts = [printable(self.message)]
+        for title, text in (("stderr", self.stderr), ("console", self.console)):
+            if text.strip():
+                parts.append(f"{title}:\n  " + "\n  ".join(text.strip().splitlines()))
+        if self.hint:
+            parts.append(f"hint: {self.hint}")
+        return "\n".join(parts)
+
+
+class InvalidOption(Error, ValueError):
+    """An argument is malformed, or names something that cannot be used."""
+
+
+class NotFound(Error):
+    """No sandbox, image, checkpoint, volume or process has that name."""
+
+
+class AlreadyExists(Error):
+    """The name is taken."""
+
+
+class PermissionDenied(Error):
+    """The caller's scopes do not cover the request."""
+
+
+class InUse(Error):
+    """A sandbox holds the volume."""
+
+    retryable = True
+
+
+class CapacityError(Error):
+    """The host or the guest has no room for this now."""
+
+    retryable = True
+
+
+class StorageError(Error):
+    """The home cannot be used, or something stored in it is damaged or too new."""
+
+
+class BuildError(Error):
+    """An image could not be built."""
+
+
+class BootError(Error):
+    """A VM could not be started or woken."""
+
+
+class NotRunning(Error):
+    """The sandbox has stopped or failed. Its disk is kept, and `start` boots from it."""
+
+
+class SandboxGone(Error):
+    """The sandbox was destroyed, or its host closed."""
+
+
+class StaleHandle(Error):
+    """The process, shell or transfer dates from before a restore, reboot or stop."""
+
+
+class OutcomeUnknown(Error):
+    """Contact was lost during the call, which may or may not have taken effect."""
+
+
+class ProtocolError(Error):
+    """The guest or a peer sent something that the protocol does not allow."""
+
+
+class LimitExceeded(Error):
+    """The guest has more data than the call's size limit allows."""
+
+
+class OutputLost(Error):
+    """Output that nobody was reading has been overwritten. The next read continues after it."""
+
+
+class CommandFailed(Error):
+    """A command run with `check=True` failed or timed out. `result` has the details."""
+
+    result: Result
+
+
+class EmulationWarning(UserWarning):
+    """KVM is not available, so guests are emulated, which is slow and no security boundary."""
+
+
+def printable(text: str) -> str:
+    """Return `text` with everything that a terminal would act on spelled as an escape."""
+    return "".join(
+        char if char.isprintable() or char in "\n\t" else char.encode("unicode_escape").decode()
+        for char in text.replace("\r\n", "\n")
+    )

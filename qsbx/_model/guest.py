@@ -1,0 +1,345 @@
+"""Requests that the owner passes on to the agent, and the agent's replies.
+
+A request's `op` and fields are the agent's handler and its arguments. The agent remembers
+`call_id`, so each of these can be sent again without taking effect twice.
+"""
+
+import attrs
+
+from .names import new_id
+from .records import Defaults
+from .requests import SandboxRequest
+from .results import Exit, Output, ProcessInfo
+from .seam import Done, R, Scope, Use, request, request_base
+
+EXEC = Scope.EXEC
+
+
+@request_base
+class GuestRequest(SandboxRequest[R]):
+    """With `epoch`, it is refused if the guest has since been restored or booted."""
+
+    call_id: str = attrs.field(factory=new_id)
+    epoch: str | None = None
+
+
+ENVELOPE = ("sandbox", "call_id", "epoch")
+
+
+@attrs.frozen(kw_only=True)
+class Command:
+    """A command: `argv`, or else a `script` for a shell. `pty` is rows and columns."""
+
+    id: str
+    argv: tuple[bytes, ...]
+    script: bytes | None
+    env: dict[str, str]
+    cwd: bytes | None
+    user: str | None
+    login: bool
+    merge_stderr: bool
+    timeout: float | None
+    stdin: bytes = b""
+    stdin_open: bool = False
+    pty: tuple[int, ...] | None = None
+    name: str | None = None
+    keep_awake: bool = False
+    shell: str | None = None
+
+    def __str__(self) -> str:
+        return (self.script or b" ".join(self.argv))[:4096].decode(errors="replace")
+
+
+@attrs.frozen(kw_only=True)
+class Polled:
+    """Data for each of stdout and stderr that was asked for."""
+
+    epoch: str
+    chunks: tuple[Output | None, ...] = attrs.field(
+        validator=[attrs.validators.min_len(2), attrs.validators.max_len(2)]
+    )
+    exit: Exit | None
+
+
+@attrs.frozen(kw_only=True)
+class Spawned(ProcessInfo):
+    epoch: str
+
+
+@attrs.frozen(kw_only=True)
+class Processes:
+    epoch: str
+    processes: tuple[ProcessInfo, ...]
+
+
+@attrs.frozen(kw_only=True)
+class Opened:
+    epoch: str
+
+
+@attrs.frozen(kw_only=True)
+class Written:
+    broken: bool
+
+
+@request("run", EXEC, audit="spec")
+class Run(GuestRequest[Polled]):
+    """Start a command and poll it, which for a short one is the only round trip."""
+
+    spec: Command
+    reader: str
+    eager: bool
+
+
+@request("spawn", EXEC, audit="spec")
+class Spawn(GuestRequest[Spawned]):
+    spec: Command
+
+
+@request("poll", EXEC)
+class Poll(GuestRequest[Polled]):
+    """Read from `offsets`. Unless `eager`, wait for a full chunk or the end."""
+
+    id: str
+    reader: str | None
+    offsets: tuple[int | None, ...]
+    wait: bool
+    eager: bool
+
+
+@request("listen", EXEC, use=Use.PASSIVE)
+class Listen(GuestRequest[Polled]):
+    """A `Poll` of a spawned process, whose silence lets the sandbox sleep."""
+
+    id: str
+    reader: str | None
+    offsets: tuple[int | None, ...]
+    wait: bool
+
+
+@request("wait", EXEC)
+class Wait(GuestRequest[Exit]):
+    id: str
+
+
+@request("write", EXEC)
+class Write(GuestRequest[Written]):
+    id: str
+    data: bytes
+
+
+@request("close_stdin", EXEC, use=Use.POSTED)
+class CloseStdin(GuestRequest[Done]):
+    id: str
+
+
+@request("signal", EXEC, audit="id number")
+class Signal(GuestRequest[Done]):
+    id: str
+    number: int
+
+
+@request("resize", EXEC)
+class Resize(GuestRequest[Done]):
+    id: str
+    rows: int
+    columns: int
+
+
+@request("kill", EXEC, audit="id")
+class Kill(GuestRequest[Done]):
+    id: str
+    forget: bool
+
+
+@request("abandon", EXEC, use=Use.POSTED)
+class Abandon(GuestRequest[Done]):
+    """Kill and forget a command, when the guest cannot be waited for."""
+
+    id: str
+
+
+@request("forget", EXEC, use=Use.POSTED)
+class Forget(GuestRequest[Done]):
+    id: str
+
+
+@request("release", EXEC, use=Use.POSTED)
+class Release(GuestRequest[Done]):
+    """Let go of the readers, shells and transfers whose ids start with `prefix`."""
+
+    prefix: str
+
+
+@request("processes", EXEC)
+class ListProcesses(GuestRequest[Processes]):
+    key: str | None
+
+
+@request("open_shell", EXEC, audit="user")
+class OpenShell(GuestRequest[Opened]):
+    id: str
+    env: dict[str, str]
+    cwd: bytes | None
+    user: str | None
+    login: bool
+
+
+@request_base
+class FileRequest(GuestRequest[R]):
+    """Its failures in the guest are raised as OSError."""
+
+    path: bytes
+    user: str | None
+
+
+@attrs.frozen(kw_only=True)
+class FileChunk:
+    data: bytes
+    size: int
+
+
+@attrs.frozen(kw_only=True)
+class Entry:
+    name: bytes
+    kind: str
+    size: int
+    mode: int
+    uid: int
+    gid: int
+    mtime: float
+    target: bytes | None
+
+
+@attrs.frozen(kw_only=True)
+class Entries:
+    entries: tuple[Entry, ...]
+    next: bytes | None
+
+
+@request("open_file", EXEC, audit="path user")
+class OpenFile(FileRequest[FileChunk]):
+    """Read a first chunk. If it is a full one, the file stays open as `id`."""
+
+    id: str
+    offset: int
+    length: int
+
+
+@request("read_file", EXEC)
+class ReadFile(FileRequest[FileChunk]):
+    id: str
+    offset: int
+    length: int
+
+
+@request("create_file", EXEC, audit="path user")
+class CreateFile(FileRequest[Done]):
+    """Begin a file's new contents. Unless `last`, the file stays open as `id`."""
+
+    id: str
+    data: bytes
+    mode: int | None
+    last: bool
+    sync: bool
+
+
+@request("write_file", EXEC)
+class WriteFile(FileRequest[Done]):
+    """Go on with a file's new contents. `last` puts them in place."""
+
+    id: str
+    offset: int
+    data: bytes
+    last: bool
+    sync: bool
+
+
+@request("stat", EXEC, audit="path user")
+class Stat(FileRequest[Entry]):
+    follow: bool
+
+
+@request("list", EXEC, audit="path user")
+class ListFolder(FileRequest[Entries]):
+    after: bytes
+
+
+@request("mkdir", EXEC, audit="path user")
+class MakeFolder(FileRequest[Done]):
+    mode: int | None
+    parents: bool
+    exist_ok: bool
+
+
+@request("remove", EXEC, audit="path user")
+class Remove(FileRequest[Done]):
+    recursive: bool
+    missing_ok: bool
+
+
+@request("move", EXEC, audit="path destination user")
+class Move(FileRequest[Done]):
+    destination: bytes
+
+
+@request("copy", EXEC, audit="path destination user")
+class Copy(FileRequest[Done]):
+    destination: bytes
+
+
+@request("chmod", EXEC, audit="path mode user")
+class Chmod(FileRequest[Done]):
+    mode: int
+
+
+@request("symlink", EXEC, audit="path target user")
+class Symlink(FileRequest[Done]):
+    target: bytes
+    replace: bool
+
+
+@request("sync", EXEC)
+class Sync(GuestRequest[Done]): ...
+
+
+@attrs.frozen(kw_only=True)
+class Greeting:
+    """The agent's answer to a hello: how it was last configured."""
+
+    configured: str
+    disk_sizes: dict[str, int]
+
+
+@attrs.frozen(kw_only=True)
+class Status:
+    cpu_seconds: float
+    keep_awake: bool
+
+
+@attrs.frozen(kw_only=True)
+class GuestDisk:
+    slot: int
+    size: int
+    path: str
+    read_only: bool
+
+
+@attrs.frozen(kw_only=True)
+class Configuration:
+    """What the owner makes of a guest before anyone may use it."""
+
+    hostname: str
+    machine_id: str
+    defaults: Defaults
+    disks: tuple[GuestDisk, ...]
+
+
+@attrs.frozen(kw_only=True)
+class Failure:
+    """Why the agent could not do something. With `kind` "os", it is an OSError."""
+
+    kind: str
+    message: str
+    errno: int = 0
+    filename: bytes | None = None

@@ -1,0 +1,152 @@
+"""What a host tells its callers about the things in it. Sizes are bytes; times are Unix times."""
+
+import attrs
+
+from .records import Image, Manifest, Snapshot
+from .states import State
+
+
+@attrs.frozen(kw_only=True)
+class MountInfo:
+    """A disk besides the root. `volume` is None for a clone's private copy of a volume."""
+
+    path: str
+    volume: str | None
+    read_only: bool
+    size: int
+
+
+@attrs.frozen(kw_only=True)
+class SandboxInfo:
+    """A sandbox as it was at one moment.
+
+    Attributes:
+        reason: Why it is in `state`, when nobody asked for that.
+        pid: The QEMU process, if there is one.
+        accel: "kvm" or "tcg".
+    """
+
+    id: str
+    name: str
+    state: State
+    reason: str
+    image: str
+    cpus: int
+    memory: int
+    disk: int
+    accel: str
+    user: str
+    workdir: str
+    labels: dict[str, str]
+    persistent: bool
+    created_at: float
+    expires_at: float | None
+    idle: float | None
+    pause_after: float | None
+    volumes: tuple[MountInfo, ...]
+    pid: int | None
+
+
+@attrs.frozen(kw_only=True)
+class ImageInfo:
+    """An image. `digest` covers its root filesystem."""
+
+    name: str
+    digest: str
+    arch: str
+    size: int
+    created_at: float
+
+
+@attrs.frozen(kw_only=True)
+class Checkpoint:
+    """A checkpoint. One without a name goes when its `sandbox` is destroyed."""
+
+    id: str
+    name: str | None
+    sandbox: str | None
+    image: str
+    memory: int
+    created_at: float
+
+
+@attrs.frozen(kw_only=True)
+class VolumeInfo:
+    """A volume. `used` is what it takes on the host, and `sandbox` the id of its writer."""
+
+    name: str
+    size: int
+    used: int
+    sandbox: str | None
+    created_at: float
+
+
+@attrs.frozen(kw_only=True)
+class Removal:
+    """What `destroy` or `gc` removed and kept, as entries such as "volume data".
+
+    Attributes:
+        freed: The host disk space that was given back.
+    """
+
+    removed: tuple[str, ...] = ()
+    kept: tuple[str, ...] = ()
+    freed: int = 0
+
+
+@attrs.frozen(kw_only=True)
+class Check:
+    """One finding of `qsbx.diagnose`. `status` is "ok", "warning" or "error"."""
+
+    name: str
+    status: str
+    detail: str
+    fix: str = ""
+
+
+def sandbox_info(manifest: Manifest, pid: int | None) -> SandboxInfo:
+    return SandboxInfo(
+        id=manifest.id,
+        name=manifest.name,
+        state=manifest.state,
+        reason=manifest.reason,
+        image=manifest.image,
+        cpus=manifest.hardware.cpus,
+        memory=manifest.hardware.memory,
+        disk=manifest.disks[0].size,
+        accel=manifest.hardware.accel,
+        user=manifest.defaults.user,
+        workdir=manifest.defaults.workdir,
+        labels=dict(manifest.labels),
+        persistent=manifest.persistent,
+        created_at=manifest.created_at,
+        expires_at=manifest.expires_at,
+        idle=manifest.idle,
+        pause_after=manifest.pause_after,
+        volumes=tuple(
+            MountInfo(path=disk.path, volume=disk.volume, read_only=disk.read_only, size=disk.size)
+            for disk in manifest.disks[1:]
+        ),
+        pid=pid,
+    )
+
+
+def image_info(image: Image) -> ImageInfo:
+    return ImageInfo(
+        name=image.name,
+        digest=image.disk.partition("-")[2],
+        arch=image.arch,
+        size=image.size,
+        created_at=image.created_at,
+    )
+
+
+def checkpoint_info(snapshot: Snapshot) -> Checkpoint:
+    return Checkpoint(
+        id=snapshot.id,
+        name=snapshot.name,
+        sandbox=snapshot.sandbox,
+        image=snapshot.image,
+        memory=snapshot.hardware.memory,
+        created_at=snapshot.created_at,
+    )

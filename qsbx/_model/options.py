@@ -1,0 +1,231 @@
+"""The options of a sandbox: as callers give them, and checked."""
+
+import difflib
+import math
+import posixpath
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Literal, TypedDict
+
+import attrs
+
+from .errors import InvalidOption
+from .names import check_name
+from .units import Duration, GiB, KiB, MiB, TiB, format_size, parse_duration, parse_size
+
+DEFAULT_IMAGE = "base"
+DEFAULT_CPUS = 1
+DEFAULT_MEMORY = 1 * GiB
+DEFAULT_DISK = 10 * GiB
+DEFAULT_TTL = 24 * 3600.0
+DEFAULT_IDLE = 300.0
+
+MAX_CPUS = 255  # More need x2APIC and an IOMMU in the guest.
+MIN_MEMORY = 256 * MiB  # The kernel, the agent and its reserve take about half of this.
+MAX_MEMORY = 1 * TiB
+MIN_DISK = 16 * MiB
+MAX_DISK = 2 * TiB
+MAX_VOLUMES = 4  # Every VM has this many spare disk slots.
+MAX_TEXT = 128 * KiB  # For env and for labels: both are stored in every manifest.
+MAX_FORKS = 256
+
+NEVER = math.inf
+"""What `None` means for a time, since `None` in `Options` means "not given"."""
+
+
+@attrs.frozen
+class Mount:
+    """How a named volume is attached.
+
+    Attributes:
+        volume: The volume's name.
+        read_only: Whether the guest only reads it. Many sandboxes can then share it.
+        keep: Whether the volume outlives the sandbox.
+    """
+
+    volume: str = attrs.field(validator=lambda _, __, value: check_name(value, "volume"))
+    read_only: bool = attrs.field(default=False, kw_only=True)
+    keep: bool = attrs.field(default=True, kw_only=True)
+
+    def __attrs_post_init__(self) -> None:
+        if self.read_only and not self.keep:
+            raise InvalidOption(
+                f"volume {self.volume!r} is read-only, so it cannot go with the sandbox",
+                hint="drop keep=False",
+            )
+
+
+class UpdateOptions(TypedDict, total=False):
+    """What `Sandbox.update` can change."""
+
+    ttl: Duration | None
+    idle: Duration | None
+    pause_after: Duration | None
+    labels: Mapping[str, str]
+    disk: str
+
+
+class ForkOptions(UpdateOptions, total=False):
+    """What a fork can have that differs from its parent."""
+
+    name: str
+    env: Mapping[str, str]
+    user: str
+    workdir: str
+    persistent: bool
+
+
+class SandboxOptions(ForkOptions, total=False):
+    """The options of `Host.create`. docs/sandboxes.md describes each."""
+
+    image: str
+    cpus: int
+    memory: str
+    accel: Literal["auto", "kvm", "tcg"]
+    checkpoint: Any
+    volumes: Mapping[str, str | Mount]
+
+
+@attrs.frozen(kw_only=True)
+class Options:
+    """Checked options, in bytes and seconds. `None` is "not given"."""
+
+    image: str | None = None
+    checkpoint: str | None = None
+    name: str | None = None
+    cpus: int | None = None
+    memory: int | None = None
+    disk: int | None = None
+    accel: str | None = None
+    env: dict[str, str] | None = None
+    user: str | None = None
+    workdir: str | None = None
+    labels: dict[str, str] | None = None
+    persistent: bool | None = None
+    ttl: float | None = None
+    idle: float | None = None
+    pause_after: float | None = None
+    volumes: dict[str, Mount] | None = None
+
+    def __attrs_post_init__(self) -> None:
+        for what in ("image", "checkpoint", "name"):
+            if (value := getattr(self, what)) is not None:
+                check_name(value, "sandbox" if what == "name" else what)
+        check_range("cpus", self.cpus, 1, MAX_CPUS)
+        check_size("memory", self.memory, MIN_MEMORY, MAX_MEMORY)
+        check_size("disk", self.disk, MIN_DISK, MAX_DISK)
+        if self.accel not in (None, "auto", "kvm", "tcg"):
+            raise InvalidOption(f"accel={self.accel!r} is unknown", hint="use auto, kvm or tcg")
+        if not isinstance(self.persistent, bool | None):
+            raise InvalidOption(f"persistent={self.persistent!r} is not True or False")
+        for what in ("ttl", "idle", "pause_after"):
+            if (value := getattr(self, what)) not in (None, NEVER):
+                parse_duration(value, what)
+        check_env(self.env or {})
+        _check_text_map("labels", self.labels or {})
+        if self.user is not None:
+            check_text("user", self.user)
+        if self.workdir is not None:
+            _check_absolute("workdir", self.workdir)
+        _check_volumes(self.volumes or {})
+
+
+def parse_options(given: Mapping[str, Any], allowed: Iterable[str]) -> Options:
+    """Check keyword arguments, of which only those in `allowed` are known."""
+    known = sorted(allowed)
+    values = {}
+    for key, value in given.items():
+        if key not in known:
+            close = difflib.get_close_matches(key, known, n=1)
+            hint = f"did you mean {close[0]}?" if close else f"the options are {', '.join(known)}"
+            raise InvalidOption(f"{key} is not an option here", hint=hint)
+        if key in ("ttl", "idle", "pause_after"):
+            values[key] = NEVER if value is None else parse_duration(value, key)
+        elif value is not None:
+            values[key] = _PARSERS[key](value, key) if key in _PARSERS else value
+    return Options(**values)
+
+
+def check_range(option: str, value: object, low: int, high: int) -> None:
+    if value is not None and not (type(value) is int and low <= value <= high):
+        raise InvalidOption(
+            f"{option}={value!r} is out of range", hint=f"give a whole number from {low} to {high}"
+        )
+
+
+def check_size(option: str, size: int | None, low: int, high: int) -> None:
+    if size is not None and not (low <= size <= high and size % MiB == 0):
+        raise InvalidOption(
+            f"{option} cannot be {format_size(size)}",
+            hint=f"give whole MiB, from {format_size(low)} to {format_size(high)}",
+        )
+
+
+def check_text(option: str, value: object, *, empty: bool = False) -> str:
+    """Return `value` if it is text that can be stored and passed to a program."""
+    if not isinstance(value, str) or not (value or empty):
+        raise InvalidOption(f"{option} must be {'' if empty else 'non-empty '}text, not {value!r}")
+    if "\0" in value or value.encode(errors="replace").decode() != value:
+        raise InvalidOption(f"{option} has a NUL or is not valid Unicode: {value[:80]!r}")
+    return value
+
+
+def check_env(env: Mapping[str, str]) -> None:
+    _check_text_map("env", env)
+    for key in env:
+        if "=" in key:
+            raise InvalidOption(f"the env name {key!r} contains '='")
+
+
+def as_dict(value: object, option: str) -> dict[Any, Any]:
+    if not isinstance(value, Mapping):
+        raise InvalidOption(f"{option} must be a mapping, not {type(value).__name__}")
+    return dict(value)
+
+
+def _check_text_map(option: str, items: Mapping[str, str]) -> None:
+    size = 0
+    for key, value in items.items():
+        size += len(check_text(f"a name in {option}", key).encode())
+        size += len(check_text(f"{option}[{key!r}]", value, empty=True).encode())
+    if size > MAX_TEXT:
+        raise InvalidOption(f"{option} is larger than {format_size(MAX_TEXT)}")
+
+
+def _check_absolute(option: str, path: object) -> None:
+    if not check_text(option, path).startswith("/"):
+        raise InvalidOption(f"{option} {path!r} is not absolute", hint="start it with /")
+
+
+def _check_volumes(volumes: Mapping[str, Mount]) -> None:
+    if len(volumes) > MAX_VOLUMES:
+        raise InvalidOption(f"a sandbox takes at most {MAX_VOLUMES} volumes")
+    for path in volumes:
+        _check_absolute("the volume path", path)
+        if not posixpath.normpath(path).strip("/"):
+            raise InvalidOption("a volume cannot be attached at /")
+    if len({posixpath.normpath(path) for path in volumes}) < len(volumes):
+        raise InvalidOption("two volumes have the same path")
+    if len({mount.volume for mount in volumes.values()}) < len(volumes):
+        raise InvalidOption("a volume can be attached to a sandbox only once")
+
+
+def parse_whole_mib(value: object, option: str) -> int:
+    """Like `parse_size`, rounded up to whole MiB."""
+    return -(-parse_size(value, option) // MiB) * MiB
+
+
+def _parse_volumes(value: object, option: str) -> dict[str, Mount]:
+    return {
+        path: mount if isinstance(mount, Mount) else Mount(mount)
+        for path, mount in as_dict(value, option).items()
+    }
+
+
+_PARSERS: dict[str, Callable[[Any, str], Any]] = {
+    "memory": parse_whole_mib,
+    "disk": parse_whole_mib,
+    "env": as_dict,
+    "labels": as_dict,
+    "volumes": _parse_volumes,
+    "checkpoint": lambda value, _: getattr(value, "id", value),
+}

@@ -1,0 +1,208 @@
+"""What is stored in a home. docs/storage.md describes the format.
+
+A record may come from an imported archive, so each field that becomes a file name or a QEMU
+option is matched against a pattern here.
+"""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+
+from .names import check_name
+from .options import MAX_CPUS, MAX_DISK, MAX_MEMORY, MAX_VOLUMES
+from .states import State
+
+FORMAT = 1
+MAX_LAYERS = 64  # Chains are merged long before this.
+
+
+def _matching(pattern: str) -> Callable[[Any, Any, Any], None]:
+    compiled = re.compile(pattern)
+
+    def check(_: object, field: Any, value: str | tuple[str, ...] | None) -> None:
+        for item in (value,) if isinstance(value, str) else value or ():
+            if not compiled.fullmatch(item):
+                raise ValueError(f"{field.name} cannot be {item!r}")
+
+    return check
+
+
+def _between(low: int, high: int) -> list[Any]:
+    return [attrs.validators.ge(low), attrs.validators.le(high)]
+
+
+def _name(_: object, field: Any, value: str | None) -> None:
+    if value is not None:
+        check_name(value, field.name)
+
+
+_FILE = _matching(r"(kernel|initrd|raw|state)-[0-9a-f]{64}|(layer|memory)-[0-9a-f]{16}")
+_WORD = _matching(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
+
+
+@attrs.frozen(kw_only=True)
+class Defaults:
+    """What a command gets unless it asks for something else."""
+
+    user: str = "root"
+    workdir: str = "/"
+    env: dict[str, str] = attrs.Factory(dict)
+
+
+@attrs.frozen(kw_only=True)
+class Runtime:
+    """The kernel, and the read-only system that the agent runs from."""
+
+    key: str = attrs.field(validator=_WORD)
+    kernel: str = attrs.field(validator=_FILE)
+    initrd: str = attrs.field(validator=_FILE)
+    disk: str = attrs.field(validator=_FILE)
+
+    def files(self) -> list[str]:
+        return [self.kernel, self.initrd, self.disk]
+
+
+@attrs.frozen(kw_only=True)
+class Image:
+    """A root filesystem. It keeps the runtime of its time, so an export needs no builder."""
+
+    name: str = attrs.field(validator=_name)
+    arch: str = attrs.field(validator=_WORD)
+    disk: str = attrs.field(validator=_FILE)
+    size: int
+    recipe: str | None
+    created_at: float
+    defaults: Defaults
+    runtime: Runtime
+
+    def files(self) -> list[str]:
+        return [self.disk, *self.runtime.files()]
+
+
+@attrs.frozen(kw_only=True)
+class Hardware:
+    """All that decides QEMU's virtual hardware. A guest is always resumed on what it recorded."""
+
+    arch: str = attrs.field(validator=_WORD)
+    machine_type: str = attrs.field(validator=_WORD)
+    accel: str = attrs.field(validator=_matching("kvm|tcg"))
+    cpu_model: str = attrs.field(validator=_WORD)
+    host_cpu: str | None
+    cpus: int = attrs.field(validator=_between(1, MAX_CPUS))
+    memory: int = attrs.field(validator=_between(1, MAX_MEMORY))
+    devices: tuple[str, ...] = attrs.field(validator=_WORD)
+    cmdline: str = attrs.field(validator=_matching(r"[ -~]{0,2000}"))
+    kernel: str = attrs.field(validator=_FILE)
+    initrd: str = attrs.field(validator=_FILE)
+    runtime: str = attrs.field(validator=_FILE)
+
+    def files(self) -> list[str]:
+        return [self.kernel, self.initrd, self.runtime]
+
+
+@attrs.frozen(kw_only=True)
+class Disk:
+    """A chain of layers, oldest first. Slot 0 is the root disk; the others hold volumes."""
+
+    slot: int = attrs.field(validator=_between(0, MAX_VOLUMES))
+    size: int = attrs.field(validator=_between(1, MAX_DISK))
+    layers: tuple[str, ...] = attrs.field(
+        validator=[_FILE, attrs.validators.min_len(1), attrs.validators.max_len(MAX_LAYERS)]
+    )
+    path: str = "/"
+    read_only: bool = False
+    volume: str | None = attrs.field(default=None, validator=_name)
+    keep: bool = True
+
+    @property
+    def leased(self) -> bool:
+        """Whether this is the one writable copy of a named volume."""
+        return self.volume is not None and not self.read_only
+
+
+def _layers(disks: tuple[Disk, ...]) -> list[str]:
+    return [layer for disk in disks for layer in disk.layers]
+
+
+@attrs.frozen(kw_only=True)
+class Snapshot:
+    """A VM at one instant, immutable. Templates and checkpoints are both snapshots."""
+
+    id: str = attrs.field(validator=_name)
+    name: str | None = attrs.field(validator=_name)
+    sandbox: str | None
+    created_at: float
+    image: str
+    defaults: Defaults
+    hardware: Hardware
+    disks: tuple[Disk, ...]
+    memory: str = attrs.field(validator=_FILE)
+    saved: str = attrs.field(validator=_FILE)
+
+    def __attrs_post_init__(self) -> None:
+        slots = [disk.slot for disk in self.disks]
+        if slots[:1] != [0] or len(set(slots)) < len(slots):
+            raise ValueError("the disks must start with slot 0 and each have their own slot")
+
+    def files(self) -> list[str]:
+        return [*self.hardware.files(), *_layers(self.disks), self.saved, self.memory]
+
+
+@attrs.frozen(kw_only=True)
+class Manifest:
+    """One sandbox. The last layer of each disk, and the memory, are its own and writable."""
+
+    id: str = attrs.field(validator=_name)
+    name: str = attrs.field(validator=_name)
+    owner: str = attrs.field(validator=_WORD)
+    state: State
+    reason: str = ""
+    epoch: str
+    created_at: float
+    expires_at: float | None
+    persistent: bool
+    idle: float | None
+    pause_after: float | None
+    labels: dict[str, str]
+    image: str
+    accel: str
+    defaults: Defaults
+    hardware: Hardware
+    disks: tuple[Disk, ...]
+    memory: str | None = attrs.field(validator=_FILE)
+    memory_digest: str | None = None
+    saved: str | None = attrs.field(validator=_FILE)
+
+    @property
+    def has_leases(self) -> bool:
+        return any(disk.leased for disk in self.disks)
+
+    @property
+    def durable(self) -> bool:
+        """Whether it holds data that must survive a power loss."""
+        return self.persistent or self.has_leases
+
+    def expired(self, now: float) -> bool:
+        return self.expires_at is not None and now >= self.expires_at
+
+    def files(self) -> list[str]:
+        saved = [name for name in (self.memory, self.saved) if name is not None]
+        return [*self.hardware.files(), *_layers(self.disks), *saved]
+
+
+@attrs.frozen(kw_only=True)
+class Volume:
+    """A named filesystem. While `lease` names a sandbox, the newest data is in that sandbox."""
+
+    name: str = attrs.field(validator=_name)
+    size: int = attrs.field(validator=_between(1, MAX_DISK))
+    layers: tuple[str, ...] = attrs.field(
+        validator=[_FILE, attrs.validators.min_len(1), attrs.validators.max_len(MAX_LAYERS)]
+    )
+    created_at: float
+    lease: str | None = attrs.field(default=None, validator=_name)
+
+    def files(self) -> list[str]:
+        return list(self.layers)

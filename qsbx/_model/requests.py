@@ -1,0 +1,172 @@
+"""Requests that the host itself answers. Those that go on to the guest are in `guest`."""
+
+from .events import Event
+from .info import Checkpoint, ImageInfo, Removal, SandboxInfo, VolumeInfo
+from .options import Options
+from .seam import Done, R, Request, Scope, request, request_base
+from .states import State
+
+READ, MANAGE, ADMIN = Scope.READ, Scope.MANAGE, Scope.ADMIN
+
+
+@request_base
+class SandboxRequest(Request[R]):
+    """A request that only the sandbox's owner can answer."""
+
+    sandbox: str
+
+
+@request("create", MANAGE, audit="", repeatable=False)
+class Create(Request[SandboxInfo]):
+    options: Options
+
+
+@request("find", READ)
+class Find(Request[SandboxInfo]):
+    key: str
+
+
+@request("list_sandboxes", READ)
+class ListSandboxes(Request[tuple[SandboxInfo, ...]]):
+    labels: dict[str, str]
+    state: State | None
+
+
+@request("info", READ)
+class Info(SandboxRequest[SandboxInfo]): ...
+
+
+@request("pause", MANAGE, audit="")
+class Pause(SandboxRequest[Done]): ...
+
+
+@request("sleep", MANAGE, audit="")
+class Sleep(SandboxRequest[Done]): ...
+
+
+@request("wake", Scope.EXEC, audit="")
+class Wake(SandboxRequest[Done]): ...
+
+
+@request("stop", MANAGE, audit="")
+class Stop(SandboxRequest[Done]): ...
+
+
+@request("start", MANAGE, audit="")
+class Start(SandboxRequest[Done]): ...
+
+
+@request("reboot", MANAGE, audit="", repeatable=False)
+class Reboot(SandboxRequest[Done]): ...
+
+
+@request("destroy", MANAGE, audit="")
+class Destroy(SandboxRequest[Removal]): ...
+
+
+@request("update", MANAGE, audit="")
+class Update(SandboxRequest[Done]):
+    options: Options
+
+
+@request("checkpoint", MANAGE, audit="name", repeatable=False)
+class TakeCheckpoint(SandboxRequest[Checkpoint]):
+    name: str | None
+
+
+@request("restore", MANAGE, audit="checkpoint", repeatable=False)
+class Restore(SandboxRequest[Done]):
+    checkpoint: str
+
+
+@request("fork", MANAGE, audit="count", repeatable=False)
+class Fork(SandboxRequest[tuple[SandboxInfo, ...]]):
+    count: int
+    options: Options
+
+
+@request("list_checkpoints", READ)
+class ListCheckpoints(Request[tuple[Checkpoint, ...]]):
+    sandbox: str | None
+
+
+@request("remove_checkpoint", MANAGE, audit="key", repeatable=False)
+class RemoveCheckpoint(Request[Done]):
+    key: str
+
+
+@request("build_image", ADMIN, audit="name")
+class BuildImage(Request[ImageInfo]):
+    name: str
+    force: bool
+
+
+@request("list_images", READ)
+class ListImages(Request[tuple[ImageInfo, ...]]): ...
+
+
+@request("remove_image", ADMIN, audit="name", repeatable=False)
+class RemoveImage(Request[Done]):
+    name: str
+
+
+@request("create_volume", MANAGE, audit="name size", repeatable=False)
+class CreateVolume(Request[VolumeInfo]):
+    name: str
+    size: int
+
+
+@request("list_volumes", READ)
+class ListVolumes(Request[tuple[VolumeInfo, ...]]): ...
+
+
+@request("remove_volume", MANAGE, audit="name", repeatable=False)
+class RemoveVolume(Request[Done]):
+    name: str
+
+
+@request("export", MANAGE, audit="kind key")
+class Export(Request[bytes]):
+    """A stream: the archive of an "image", "checkpoint" or "volume"."""
+
+    kind: str
+    key: str
+
+
+@request("upload", ADMIN)
+class Upload(Request[Done]):
+    """Part of an archive, which the host holds under `id` for an import. No data discards it."""
+
+    id: str
+    offset: int
+    data: bytes | None
+
+
+@request("import_image", ADMIN, audit="name", repeatable=False)
+class ImportImage(Request[ImageInfo]):
+    upload: str
+    name: str | None
+
+
+@request("import_checkpoint", ADMIN, audit="name", repeatable=False)
+class ImportCheckpoint(Request[Checkpoint]):
+    upload: str
+    name: str | None
+
+
+@request("import_volume", ADMIN, audit="name", repeatable=False)
+class ImportVolume(Request[VolumeInfo]):
+    upload: str
+    name: str | None
+
+
+@request("gc", ADMIN, audit="")
+class Collect(Request[Removal]):
+    template_limit: int | None
+
+
+@request("events", READ)
+class Events(Request[Event]):
+    """A stream: what happens from now on, in one sandbox or in all."""
+
+    sandbox: str | None

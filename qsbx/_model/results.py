@@ -1,0 +1,152 @@
+"""What commands and file operations give back."""
+
+import os
+
+import attrs
+
+
+@attrs.frozen(kw_only=True)
+class Exit:
+    """How a command ended.
+
+    Attributes:
+        exit_code: Its status, which is 128+N after signal N.
+        signal: The signal that ended it, or None.
+        timed_out: Whether its timeout ended it.
+        oom_killed: Whether the guest killed it, or a process of it, for lack of memory.
+        process_limit_hit: Whether it tried to have more processes than it may.
+        duration: Seconds that it ran, not counting time asleep.
+    """
+
+    exit_code: int
+    signal: int | None
+    timed_out: bool
+    oom_killed: bool
+    process_limit_hit: bool
+    duration: float
+
+    @property
+    def ok(self) -> bool:
+        """Whether it exited with status 0 in time."""
+        return self.exit_code == 0 and not self.timed_out
+
+    def describe(self) -> str:
+        """Return how it ended in words, such as "exited with status 1"."""
+        if self.timed_out:
+            return f"timed out after {self.duration:.1f} s"
+        text = f"exited with status {self.exit_code}"
+        if self.signal is not None:
+            text = f"was killed by signal {self.signal}"
+        if self.oom_killed:
+            text += ", having run out of memory"
+        if self.process_limit_hit:
+            text += ", having reached the limit on processes"
+        return text
+
+
+def _brief(data: bytes) -> str:
+    return repr(data) if len(data) <= 200 else f"<{len(data)} bytes>"
+
+
+@attrs.frozen(kw_only=True)
+class Result(Exit):
+    """A finished command with its output.
+
+    Attributes:
+        truncated: Whether a stream passed `max_output`, so that its middle was left out.
+        omitted: How many bytes were left out of stdout, and of stderr.
+    """
+
+    stdout_bytes: bytes = attrs.field(repr=_brief)
+    stderr_bytes: bytes = attrs.field(repr=_brief)
+    omitted: tuple[int, int] = (0, 0)
+
+    @property
+    def truncated(self) -> bool:
+        return any(self.omitted)
+
+    @property
+    def stdout(self) -> str:
+        """Standard output as UTF-8, with U+FFFD for what is not."""
+        return self.stdout_bytes.decode(errors="replace")
+
+    @property
+    def stderr(self) -> str:
+        """Standard error as UTF-8, with U+FFFD for what is not."""
+        return self.stderr_bytes.decode(errors="replace")
+
+
+@attrs.frozen(kw_only=True)
+class Output:
+    """A piece of a process's output.
+
+    Attributes:
+        offset: Where `data` starts in the stream.
+        lost: How many bytes before `offset` were asked for but have been overwritten.
+        eof: Whether the stream ends with `data`.
+    """
+
+    offset: int
+    data: bytes
+    eof: bool
+    lost: int = 0
+
+    @property
+    def next_offset(self) -> int:
+        """Where to read next."""
+        return self.offset + len(self.data)
+
+
+@attrs.frozen(kw_only=True)
+class ProcessInfo:
+    """A spawned process. `exit` is None while it runs; `pid` is None if it never ran."""
+
+    id: str
+    name: str | None
+    pid: int | None
+    command: str
+    pty: bool
+    started_at: float
+    exit: Exit | None
+
+
+@attrs.frozen(kw_only=True)
+class FileInfo:
+    """A file in the guest. Names that are not UTF-8 are spelled as `os.fsdecode` spells them.
+
+    Attributes:
+        kind: "file", "dir", "symlink", "fifo", "socket" or "device".
+        mode: The permission bits.
+        target: Where a symbolic link points, or None.
+    """
+
+    name: str
+    kind: str
+    size: int
+    mode: int
+    uid: int
+    gid: int
+    mtime: float
+    target: str | None
+
+    @property
+    def is_dir(self) -> bool:
+        return self.kind == "dir"
+
+
+@attrs.frozen(kw_only=True)
+class Transfer:
+    """How far an upload or download has come.
+
+    Attributes:
+        files: Regular files and links that are complete.
+        bytes: Bytes of file contents that have moved.
+        skipped: The FIFOs, sockets and devices that were met, relative to the source.
+    """
+
+    files: int = 0
+    bytes: int = 0
+    skipped: tuple[str, ...] = ()
+
+
+GuestPath = str | bytes | os.PathLike[str]

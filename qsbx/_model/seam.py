@@ -1,0 +1,110 @@
+"""The one way in which handles reach a host: `call` and `open_stream`, each taking a request.
+
+A request is plain data, with no host path, callback or live object in it, so an embedded host and
+one across a socket can be given the same thing.
+"""
+
+import enum
+import typing
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager
+from typing import Any, ClassVar, Generic, Protocol, TypeVar, dataclass_transform
+
+import attrs
+
+from .errors import Error
+
+R = TypeVar("R")
+C = TypeVar("C", bound=type)
+
+
+class Scope(enum.StrEnum):
+    """What a principal must be allowed, to make a request."""
+
+    READ = "read"  # Look at the host's records.
+    EXEC = "exec"  # Commands and files in a sandbox.
+    MANAGE = "manage"  # Make, change and remove sandboxes, checkpoints and volumes.
+    ADMIN = "admin"  # What concerns the whole home.
+
+
+class Use(enum.Enum):
+    """How a request to the guest bears on the sandbox's sleep."""
+
+    ACTIVE = enum.auto()  # Wakes it, and keeps it awake until answered.
+    PASSIVE = enum.auto()  # Wakes it, but it may sleep again while this waits.
+    POSTED = enum.auto()  # Never wakes it, and returns at once: delivered when it next runs.
+
+
+@attrs.frozen
+class Principal:
+    """Who is asking. `client` is the `Transport.client` that it asks through."""
+
+    name: str
+    client: str
+    scopes: frozenset[Scope] = frozenset(Scope)
+
+
+@attrs.frozen
+class Done:
+    """The reply to a request that has nothing to tell."""
+
+
+class Request(Generic[R]):
+    """A request whose reply, or each item of whose stream, is an `R`."""
+
+    op: ClassVar[str]
+    scope: ClassVar[Scope]
+    reply: ClassVar[Any]
+    audited: ClassVar[tuple[str, ...] | None]
+    repeatable: ClassVar[bool]
+    use: ClassVar[Use]
+
+
+REQUESTS: dict[str, type[Request[Any]]] = {}
+
+
+@dataclass_transform(frozen_default=True, kw_only_default=True, field_specifiers=(attrs.field,))
+def request_base(plain: C) -> C:
+    """Declare fields that several requests share."""
+    return attrs.frozen(plain, kw_only=True, slots=False)
+
+
+@dataclass_transform(frozen_default=True, kw_only_default=True, field_specifiers=(attrs.field,))
+def request(
+    op: str,
+    scope: Scope,
+    *,
+    audit: str | None = None,
+    repeatable: bool = True,
+    use: Use = Use.ACTIVE,
+) -> Callable[[C], C]:
+    """Declare a frozen request class.
+
+    Args:
+        audit: The fields to put in its `Requested` event, separated by spaces; None for no event.
+        repeatable: Whether it can be sent again when its reply was lost.
+    """
+
+    def declare(plain: Any) -> Any:
+        kind = request_base(plain)
+        (kind.reply,) = typing.get_args(kind.__orig_bases__[0])
+        kind.op, kind.scope, kind.repeatable, kind.use = op, scope, repeatable, use
+        kind.audited = None if audit is None else tuple(audit.split())
+        REQUESTS[op] = kind
+        return kind
+
+    return declare
+
+
+class Moved(Error):
+    """Another process owns the sandbox. The message is the path of that owner's socket."""
+
+
+class Transport(Protocol):
+    """A way to a host. `client` starts the id of all that the caller holds open in a guest."""
+
+    client: str
+
+    async def call(self, request: Request[R]) -> R: ...
+
+    def open_stream(self, request: Request[R]) -> AbstractAsyncContextManager[AsyncIterator[R]]: ...

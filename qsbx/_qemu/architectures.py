@@ -1,0 +1,47 @@
+"""What differs between the architectures that qsbx runs on. The guest's is the host's."""
+
+import platform
+
+import attrs
+
+from .._model.errors import BootError
+
+
+@attrs.frozen(kw_only=True)
+class Architecture:
+    name: str
+    package: str
+    machine: str
+    machine_options: str
+    console: str
+    # Spelled out, since what `-cpu max` means changes with QEMU's version.
+    emulated_cpu: str
+
+
+ARCHITECTURES = {
+    "x86_64": Architecture(
+        name="x86_64",
+        package="qemu-system-x86",
+        machine="q35",
+        machine_options="smm=off,vmport=off,sata=off,smbus=off,usb=off",
+        console="ttyS0",
+        emulated_cpu="qemu64,+ssse3,+sse4.1,+sse4.2,+popcnt,+aes,+pclmulqdq,+rdrand,-svm",
+    ),
+    "aarch64": Architecture(
+        name="aarch64",
+        package="qemu-system-arm",
+        machine="virt",
+        machine_options="gic-version=3",
+        console="ttyAMA0",
+        emulated_cpu="cortex-a72",
+    ),
+}
+
+
+def native() -> Architecture:
+    if platform.system() != "Linux" or platform.machine() not in ARCHITECTURES:
+        raise BootError(
+            f"qsbx runs on Linux on {' or '.join(ARCHITECTURES)}, "
+            f"not on {platform.system()} on {platform.machine()}"
+        )
+    return ARCHITECTURES[platform.machine()]

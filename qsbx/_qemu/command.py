@@ -1,0 +1,145 @@
+"""QEMU's command line, as a pure function of a record.
+
+QEMU runs in the sandbox's folder and is given bare file names, so no path or other text from a
+user ever becomes part of an option.
+"""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from .._model.errors import BootError
+from .._model.options import MAX_VOLUMES
+from .._model.records import Disk, Hardware
+from .architectures import ARCHITECTURES, Architecture
+
+PROCESS_NAME = "qsbx-vm"
+CHANNEL = "agent"
+
+_PCI = "disable-legacy=on"
+_BLOCK = f"virtio-blk-pci,{_PCI},num-queues=1"
+
+# Saved guests depend on these to the letter. To change one, add another under a new name.
+DEVICES = {
+    "serial-1": [
+        f"virtio-serial-pci,{_PCI},addr=2,max_ports=2",
+        f"virtserialport,chardev={CHANNEL},name=qsbx.agent",
+    ],
+    "runtime-1": [f"{_BLOCK},addr=3,drive=runtime"],
+    **{
+        f"disk{slot}-1": [f"{_BLOCK},addr={4 + slot},drive={{disk{slot}}},id=disk{slot}"]
+        for slot in range(MAX_VOLUMES + 1)
+    },
+    "balloon-1": [f"virtio-balloon-pci,{_PCI},addr=10,free-page-reporting=on"],
+}
+DEFAULT_DEVICES = tuple(DEVICES)
+
+
+def kernel_options(arch: Architecture, accel: str) -> str:
+    return " ".join(
+        [
+            *(f"console={arch.console}", "quiet", "panic=-1"),
+            # One tenant has the guest, so these only cost time. Their absence exposes no host.
+            *("mitigations=off", "init_on_alloc=0", "audit=0", "apparmor=0"),
+            # Keeps the memory file small, and so create, fork and checkpoint quick.
+            "transparent_hugepage=madvise",
+            "page_reporting.page_reporting_order=5",
+            # Makes moving a process between cgroups take microseconds.
+            "cgroup_favordynmods=true",
+            # Timing checks fail at random on a busy or emulated host.
+            *("no_timer_check", "nowatchdog", "rcupdate.rcu_cpu_stall_suppress=1"),
+            *(["tsc=reliable"] if accel == "tcg" else []),
+        ]
+    )
+
+
+def node_name(slot: int, layer: str) -> str:
+    return f"d{slot}-{layer[-16:]}"
+
+
+def layer_node(
+    slot: int, layer: str, backing: str | None, *, top: bool, durable: bool
+) -> dict[str, Any]:
+    """Describe one layer to QEMU. Unless `durable`, a guest's flush does not wait for the host."""
+    node: dict[str, Any] = {
+        "node-name": node_name(slot, layer),
+        "driver": "raw" if layer.startswith("raw-") else "qcow2",
+        "read-only": not top,
+        "discard": "unmap",
+        "cache": {"no-flush": not durable},
+        # By default, loading a saved guest would empty the host's cache of every layer.
+        "file": {"driver": "file", "filename": layer, "drop-cache": False},
+    }
+    if node["driver"] == "qcow2":
+        node["backing"] = backing and node_name(slot, backing)
+    return node
+
+
+def arguments(
+    hardware: Hardware,
+    disks: Sequence[Disk],
+    memory: str,
+    *,
+    durable: bool,
+    incoming: bool,
+    qmp_fd: int,
+    channel_fd: int,
+) -> list[str]:
+    """Return the arguments for a QEMU that waits, stopped, for its first QMP command."""
+    arch = ARCHITECTURES[hardware.arch]
+    nodes, drives = _block_nodes(hardware, disks, durable)
+    options: list[tuple[str, ...]] = [
+        ("-name", PROCESS_NAME),
+        ("-nodefaults",),
+        ("-no-user-config",),
+        ("-no-reboot",),
+        ("-S",),
+        ("-display", "none"),
+        ("-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny"),
+        ("-machine", f"{hardware.machine_type},{arch.machine_options},memory-backend=ram"),
+        ("-accel", "kvm" if hardware.accel == "kvm" else "tcg,tb-size=256"),
+        ("-cpu", "host" if hardware.cpu_model == "host" else arch.emulated_cpu),
+        ("-smp", str(hardware.cpus)),
+        ("-m", f"{hardware.memory}B"),
+        (
+            "-object",
+            f"memory-backend-file,id=ram,size={hardware.memory},mem-path={memory},share=on",
+        ),
+        ("-kernel", hardware.kernel),
+        ("-initrd", hardware.initrd),
+        ("-append", hardware.cmdline),
+        ("-chardev", "stdio,id=console,signal=off"),
+        ("-serial", "chardev:console"),
+        ("-chardev", f"socket,id=qmp,fd={qmp_fd},server=on,wait=off"),
+        ("-mon", "chardev=qmp,mode=control"),
+        ("-chardev", f"socket,id={CHANNEL},fd={channel_fd},server=on,wait=off"),
+        *(("-blockdev", json.dumps(node)) for node in nodes),
+        *(("-device", device.format(**drives)) for device in _devices(hardware)),
+        *([("-incoming", "defer")] if incoming else []),
+    ]
+    return [word for option in options for word in option]
+
+
+def _devices(hardware: Hardware) -> list[str]:
+    if unknown := [name for name in hardware.devices if name not in DEVICES]:
+        raise BootError(f"this qsbx does not know the device {unknown[0]}", hint="upgrade qsbx")
+    return [device for name in hardware.devices for device in DEVICES[name]]
+
+
+def _block_nodes(
+    hardware: Hardware, disks: Sequence[Disk], durable: bool
+) -> tuple[list[dict[str, Any]], dict[str, str]]:
+    runtime = layer_node(0, hardware.runtime, None, top=False, durable=False)
+    nodes, drives = [{**runtime, "node-name": "runtime"}], {}
+    for disk in disks:
+        for backing, layer in zip((None, *disk.layers), disk.layers, strict=False):
+            top = layer == disk.layers[-1]
+            nodes.append(
+                layer_node(disk.slot, layer, backing, top=top, durable=durable or disk.leased)
+            )
+        drives[f"disk{disk.slot}"] = nodes[-1]["node-name"]
+    for slot in range(MAX_VOLUMES + 1):
+        if f"disk{slot}" not in drives:
+            nodes.append({"node-name": f"empty{slot}", "driver": "null-co", "size": 0})
+            drives[f"disk{slot}"] = f"empty{slot}"
+    return nodes, drives

@@ -1,0 +1,143 @@
+"""What this host offers: which QEMU, whether KVM, and which CPU."""
+
+import functools
+import hashlib
+import os
+import re
+import shutil
+import subprocess
+import warnings
+
+import attrs
+import trio
+
+from .._model.errors import BootError, EmulationWarning
+from . import architectures
+
+MIN_VERSION = (7, 2)
+KVM_DEVICE = "/dev/kvm"
+_PROBE_SECONDS = 20
+
+
+@attrs.frozen(kw_only=True)
+class Binary:
+    """A QEMU. `machine_type` is the newest of its versioned `machine_types` that suits us."""
+
+    path: str
+    version: str
+    machine_type: str
+    machine_types: frozenset[str]
+
+
+_probed: dict[tuple[str, int], Binary] = {}
+
+
+def locate() -> str:
+    """Return the path of the QEMU to run: $QSBX_QEMU, or else the one on the PATH."""
+    arch = architectures.native()
+    chosen = os.environ.get("QSBX_QEMU")
+    path = shutil.which(chosen or f"qemu-system-{arch.name}")
+    if path is None and chosen:
+        raise BootError(
+            f"QSBX_QEMU names {chosen}, which is not a program", hint="correct it, or unset it"
+        )
+    if path is None:
+        raise BootError(
+            f"QEMU is not installed: qemu-system-{arch.name} is not on the PATH",
+            hint=f"sudo apt-get install {arch.package}",
+        )
+    return os.path.abspath(path)
+
+
+async def find() -> Binary:
+    """Return the QEMU to run, or raise BootError if there is none that is new enough."""
+    path = locate()
+    key = (path, os.stat(path).st_mtime_ns)
+    if key not in _probed:
+        _probed[key] = _parse(path, await _ask(path, "-version"), await _ask(path, "-M", "help"))
+    return _probed[key]
+
+
+async def _ask(path: str, *args: str) -> str:
+    try:
+        with trio.fail_after(_PROBE_SECONDS):
+            done = await trio.run_process(
+                [path, *args], capture_stdout=True, stderr=subprocess.STDOUT, check=False
+            )
+    except (OSError, trio.TooSlowError) as error:
+        raise BootError(f"cannot run {path}: {error!r}", hint="run `qsbx doctor`") from None
+    text = done.stdout.decode(errors="replace")
+    if done.returncode:
+        raise BootError(
+            f"{path} exited with status {done.returncode}",
+            stderr=text[-2000:],
+            hint="run `qsbx doctor`",
+        )
+    return text
+
+
+def _parse(path: str, version_text: str, machines: str) -> Binary:
+    arch = architectures.native()
+    version = re.search(r"version ((\d+)\.(\d+)\S*)", version_text)
+    newest = re.search(rf"^{arch.machine} .*\(alias of (\S+)\)", machines, re.MULTILINE)
+    if version is None or newest is None:
+        raise BootError(
+            f"{path} is not a QEMU for {arch.name}", hint=f"sudo apt-get install {arch.package}"
+        )
+    if (int(version[2]), int(version[3])) < MIN_VERSION:
+        raise BootError(
+            f"{path} is QEMU {version[1]}, and qsbx needs {'.'.join(map(str, MIN_VERSION))}",
+            hint="install a newer one, and name it in QSBX_QEMU if it is not on the PATH",
+        )
+    types = frozenset(re.findall(r"^(\S+)  ", machines, re.MULTILINE))
+    return Binary(path=path, version=version[1], machine_type=newest[1], machine_types=types)
+
+
+def kvm_problem() -> tuple[str, str] | None:
+    """Return why KVM cannot be used and the fix, or None if it can."""
+    enable = "turn on virtualisation in the firmware, or nested virtualisation in a VM"
+    # A software KVM, such as PVM, offers /dev/kvm too, but boots only kernels built for it.
+    if architectures.native().name == "x86_64" and not re.search(rb"\b(vmx|svm)\b", _cpuinfo()):
+        return "the CPU offers no hardware virtualisation for KVM", enable
+    try:
+        os.close(os.open(KVM_DEVICE, os.O_RDWR))
+    except PermissionError:
+        return "/dev/kvm cannot be opened", 'sudo usermod -aG kvm "$USER", then log in again'
+    except OSError:
+        return "there is no /dev/kvm", f"{enable}; give a container --device /dev/kvm"
+    return None
+
+
+def choose_accel(wanted: str) -> str:
+    """Return "kvm" or "tcg" for "auto", "kvm" or "tcg"."""
+    if wanted == "tcg":
+        return "tcg"
+    if (problem := kvm_problem()) is None:
+        return "kvm"
+    if wanted == "kvm":
+        raise BootError(f"KVM is required, but {problem[0]}", hint=problem[1])
+    _warn_of_emulation(problem[0])
+    return "tcg"
+
+
+@functools.cache
+def _warn_of_emulation(why: str) -> None:
+    warnings.warn(
+        f"{why}, so guests are emulated: that is slow, and not a security boundary",
+        EmulationWarning,
+        stacklevel=1,
+    )
+
+
+@functools.cache
+def host_cpu() -> str:
+    """Return a digest of this CPU's model and features, on which a KVM guest comes to depend."""
+    wanted = (b"vendor_id", b"cpu family", b"model\t", b"CPU implementer", b"CPU part", b"Features")
+    lines = [line for line in _cpuinfo().splitlines() if line.startswith(wanted)]
+    return hashlib.sha256(b"\n".join(lines)).hexdigest()[:16]
+
+
+@functools.cache
+def _cpuinfo() -> bytes:
+    with open("/proc/cpuinfo", "rb") as file:
+        return file.read(1 << 16).split(b"\n\n")[0]

@@ -1,0 +1,1 @@
+"""The seam across a WebSocket, by which a process reaches sandboxes that another owns."""

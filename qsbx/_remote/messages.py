@@ -1,0 +1,45 @@
+"""What the two ends send: msgpack arrays of a kind, a call's number, and the rest."""
+
+import os
+from typing import Any
+
+import msgpack
+
+from .._model import errors
+
+VERSION = 1
+HELLO, CALL, CANCEL, RESULT, ERROR = "hello", "call", "cancel", "result", "error"
+
+MAX_MESSAGE = 8 << 20
+MAX_CALLS = 8192  # In flight on one connection.
+HANDSHAKE_SECONDS = 30
+SOCKET_OPTIONS: dict[str, Any] = {"max_message_size": MAX_MESSAGE, "receive_buffer_size": 1 << 18}
+
+
+def pack(*message: object) -> bytes:
+    return msgpack.packb(message, unicode_errors="surrogateescape")
+
+
+def unpack(data: bytes | str) -> Any:
+    try:
+        return msgpack.unpackb(data, unicode_errors="surrogateescape")  # type: ignore[arg-type]
+    except (ValueError, TypeError, msgpack.UnpackException) as error:
+        raise errors.ProtocolError(f"a message is not valid msgpack: {error!r}") from None
+
+
+def dump_error(error: errors.Error | OSError) -> dict[str, object]:
+    if isinstance(error, OSError):
+        name = error.filename and os.fsencode(error.filename)
+        return {"type": "OSError", "errno": error.errno, "message": error.strerror, "name": name}
+    public = next(kind for kind in type(error).__mro__ if kind.__module__ == errors.__name__)
+    evidence = {key: getattr(error, key) for key in ("hint", "stderr", "console")}
+    return {"type": public.__name__, "message": error.message, **evidence}
+
+
+def load_error(data: dict[str, Any]) -> errors.Error | OSError:
+    if data["type"] == "OSError":
+        return OSError(data["errno"], data["message"], data["name"] and os.fsdecode(data["name"]))
+    kind = getattr(errors, data["type"], None)
+    if not (isinstance(kind, type) and issubclass(kind, errors.Error)):
+        kind = errors.Error
+    return kind(data["message"], hint=data["hint"], stderr=data["stderr"], console=data["console"])  # type: ignore[no-any-return]

@@ -1,0 +1,43 @@
+"""Unix sockets in a folder whose path may be longer than a socket's address can be."""
+
+import contextlib
+import os
+import socket
+from collections.abc import Iterator
+from pathlib import Path
+
+
+@contextlib.contextmanager
+def _new_socket(path: Path) -> Iterator[tuple[socket.socket, str]]:
+    with contextlib.ExitStack() as always, contextlib.ExitStack() as on_error:
+        folder = os.open(path.parent, os.O_PATH)
+        always.callback(os.close, folder)
+        sock = on_error.enter_context(socket.socket(socket.AF_UNIX))
+        yield sock, f"/proc/self/fd/{folder}/{path.name}"
+        on_error.pop_all()
+
+
+def listen(path: Path) -> socket.socket:
+    path.unlink(missing_ok=True)
+    with _new_socket(path) as (sock, address):
+        sock.bind(address)
+        sock.listen(128)
+        return sock
+
+
+def connect(path: Path) -> socket.socket:
+    """Connect without blocking: the listener need not have accepted yet."""
+    with _new_socket(path) as (sock, address):
+        sock.setblocking(False)
+        sock.connect(address)
+        return sock
+
+
+def is_listening(path: Path) -> bool:
+    try:
+        connect(path).close()
+    except (FileNotFoundError, ConnectionRefusedError):
+        return False
+    except BlockingIOError:
+        pass
+    return True

@@ -1,0 +1,76 @@
+"""Structured concurrency in which an exception comes out as itself."""
+
+import contextlib
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from typing import ParamSpec, TypeVar
+
+import trio
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+@contextlib.asynccontextmanager
+async def open_nursery() -> AsyncIterator[trio.Nursery]:
+    """Like `trio.open_nursery`, but raise the first exception alone. Others are its echoes."""
+    try:
+        async with trio.open_nursery() as nursery:
+            yield nursery
+        return
+    except BaseExceptionGroup as group:
+        errors = group.exceptions
+        first = next(
+            (error for error in errors if not isinstance(error, trio.Cancelled)), errors[0]
+        )
+    raise first
+
+
+async def shielded(function: Callable[P, Awaitable[T]], *args: P.args, **kwargs: P.kwargs) -> T:
+    """Await a call to its end, even if cancelled."""
+    with trio.CancelScope(shield=True):
+        result = await function(*args, **kwargs)
+    return result  # noqa: RET504 - type checkers take it that a cancel scope may swallow
+
+
+async def gather(jobs: Iterable[Callable[[], Awaitable[T]]]) -> list[T]:
+    """Run jobs at once and return their results in order. One that fails cancels the rest."""
+    results: dict[int, T] = {}
+    jobs = list(jobs)
+    if len(jobs) == 1:
+        return [await jobs[0]()]
+
+    async def run(index: int) -> None:
+        results[index] = await jobs[index]()
+
+    async with open_nursery() as nursery:
+        for index in range(len(jobs)):
+            nursery.start_soon(run, index)
+    return [results[index] for index in range(len(jobs))]
+
+
+@contextlib.asynccontextmanager
+async def open_services() -> AsyncIterator[Callable[[Callable[[], Awaitable[object]]], None]]:
+    """Yield a function that starts background tasks, which run until the block has ended.
+
+    Neither cancellation nor Ctrl-C reaches them sooner, so the block's clean-up can rely on them.
+    """
+
+    @trio.lowlevel.enable_ki_protection
+    async def protected(job: Callable[[], Awaitable[object]]) -> None:
+        await job()
+
+    @trio.lowlevel.enable_ki_protection
+    async def keep_open(task_status: trio.TaskStatus[trio.Nursery]) -> None:
+        async with open_nursery() as services:
+            services.cancel_scope.shield = True
+            task_status.started(services)
+            await trio.sleep_forever()
+
+    async with open_nursery() as outer:
+        with trio.CancelScope(shield=True):
+            services = await outer.start(keep_open)
+        assert isinstance(services, trio.Nursery)
+        try:
+            yield lambda job: services.start_soon(protected, job)
+        finally:
+            services.cancel_scope.cancel()

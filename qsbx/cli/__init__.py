@@ -1,0 +1,5 @@
+"""The `qsbx` command."""
+
+from .app import main
+
+__all__ = ["main"]

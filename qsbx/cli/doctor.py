@@ -1,0 +1,35 @@
+"""`qsbx doctor`: whether this host can run sandboxes, and how to mend it."""
+
+import argparse
+
+from rich.text import Text
+
+import qsbx
+
+from .output import Commands, add_json_flag, print_json, print_table
+
+_STYLES = {"ok": "green", "warning": "yellow", "error": "bold red"}
+
+
+def register(commands: Commands) -> None:
+    parser = commands.add_parser(
+        "doctor",
+        help="check QEMU, KVM, the builder's tools and disk space",
+        description="Check this host, and give the fix for each fault. Exits with 1 on an error.",
+    )
+    add_json_flag(parser)
+    parser.set_defaults(command=_doctor)
+
+
+async def _doctor(args: argparse.Namespace) -> int:
+    checks = await qsbx.diagnose(args.home)
+    if args.json:
+        print_json(checks)
+    else:
+        rows: list[tuple[str | Text, ...]] = []
+        for check in checks:
+            rows.append((check.name, Text(check.status, _STYLES[check.status]), check.detail))
+            if check.fix:
+                rows.append(("", "", f"fix: {check.fix}"))
+        print_table(("CHECK", "STATUS", "DETAIL"), rows)
+    return int(any(check.status == "error" for check in checks))

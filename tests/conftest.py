@@ -1,0 +1,78 @@
+"""Fixtures. A test that takes `home`, `host` or `sb` runs real VMs, and must leave none behind."""
+
+import os
+import shutil
+import signal
+
+import hypothesis
+import pytest
+import trio
+
+import qsbx
+from tests.support import homes, processes
+
+hypothesis.settings.register_profile("qsbx", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("qsbx")
+
+_FAILED = pytest.StashKey[bool]()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    report = yield
+    item.stash[_FAILED] = item.stash.get(_FAILED, False) or report.failed
+    return report
+
+
+@pytest.fixture(scope="session")
+def cached_home():
+    """Build the image and boot the default template, unless an earlier run did."""
+
+    async def prepare():
+        async with qsbx.open_sandbox(home=homes.CACHED_HOME):
+            pass
+
+    trio.run(prepare)
+    return homes.CACHED_HOME
+
+
+@pytest.fixture
+def scratch():
+    """An empty folder. No VM or keeper may be running in it when the test ends."""
+    folder = homes.scratch()
+    yield folder
+    leaked = processes.vms_in(folder) + processes.keepers_in(folder)
+    for pid in leaked:
+        os.kill(pid, signal.SIGKILL)
+    shutil.rmtree(folder)
+    assert not leaked
+
+
+@pytest.fixture
+def home(cached_home, scratch, monkeypatch, request):
+    """A new home that has the image and the templates. It is also $QSBX_HOME."""
+    path = homes.stock(scratch / "home")
+    monkeypatch.setenv("QSBX_HOME", str(path))
+    yield path
+    if not request.node.stash.get(_FAILED, False):
+        homes.keep_templates(path)
+
+
+@pytest.fixture
+async def host(home):
+    """An open host. Its guests' consoles are printed at the end, which a failure's report shows."""
+    async with qsbx.open_host(home) as opened:
+        try:
+            yield opened
+        finally:
+            for log in home.glob("sandboxes/*/*.log"):
+                os.write(2, f"{log}:\n".encode() + log.read_bytes()[-4000:])
+        for info in await opened.list():
+            await (await opened.get(info.id)).destroy()
+    assert homes.leftovers(home) == []
+
+
+@pytest.fixture
+async def sb(host):
+    """A new sandbox with the default options."""
+    return await host.create()

@@ -1,0 +1,38 @@
+"""Homes for tests: each is new, and shares images and templates with one cache by hard links."""
+
+import contextlib
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+CACHE = Path(os.environ.get("QSBX_TEST_CACHE", Path(__file__).parents[2] / ".cache")).absolute()
+CACHED_HOME = CACHE / "home"
+
+
+def scratch(prefix="test-"):
+    """Return a new folder on the cache's filesystem."""
+    (CACHE / "tmp").mkdir(parents=True, exist_ok=True)
+    return Path(tempfile.mkdtemp(prefix=prefix, dir=CACHE / "tmp"))
+
+
+def stock(home, *, copy=os.link):
+    """Give a home the cached images and templates."""
+    home.mkdir(0o700, parents=True, exist_ok=True)
+    for part in ("images", "runtimes", "templates"):
+        (home / part).mkdir(0o700, exist_ok=True)
+        for folder in (CACHED_HOME / part).iterdir():
+            shutil.copytree(folder, home / part / folder.name, copy_function=copy)
+    return home
+
+
+def keep_templates(home):
+    """Move templates that a test booted into the cache, so that no other test boots them again."""
+    for folder in (home / "templates").glob("*"):
+        with contextlib.suppress(OSError):
+            folder.rename(CACHED_HOME / "templates" / folder.name)
+
+
+def leftovers(home):
+    """Return what a closed host must not leave, when it had no persistent sandbox."""
+    return [p for part in ("sandboxes", "trash", "owners", "names") for p in home.glob(f"{part}/*")]

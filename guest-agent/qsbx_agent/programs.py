@@ -73,4 +73,5 @@ def _open_terminal(
     modes = termios.tcgetattr(slave)
     modes[0] |= _IUTF8
     termios.tcsetattr(slave, termios.TCSANOW, modes)
-    return master, b"/dev/pts/%d" % struct.unpack("I", fcntl.ioctl(master, _TIOCGPTN, bytes(4)))
+    (number,) = struct.unpack("I", fcntl.ioctl(master, _TIOCGPTN, bytes(4)))
+    return master, b"/dev/pts/%d" % number

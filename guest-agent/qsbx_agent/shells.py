@@ -147,7 +147,8 @@ class Shell:
 
     def _command_ended(self) -> None:
         if self._current is not None:
-            self._current.cgroup = self._current = None
+            self._current.cgroup = None
+            self._current = None
 
     def _adopt(self, bash: _Bash) -> None:
         self._bash = bash

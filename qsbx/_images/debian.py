@@ -49,7 +49,7 @@ async def extract(packages: list[str], tree: Path, report: Report) -> None:
             *("fakeroot", "mmdebstrap", "--mode=chrootless", "--variant=extract"),
             *("--skip=check/chrootless", "--format=directory", f"--keyring={tools.KEYRING}"),
             f"--include={','.join(packages)}",
-            *(qsbx_images.SUITE, tree, *_mirrors()),
+            *(qsbx_images.SUITE, str(tree), *_mirrors()),
         ],
         report,
     )

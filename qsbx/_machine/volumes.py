@@ -119,7 +119,8 @@ async def attach(
 
 async def hand_back(home: Home, manifest: Manifest, folder: Path) -> tuple[list[str], list[str]]:
     """End the leases of a sandbox that has no process. Return the volumes removed, and kept."""
-    removed, kept = [], []
+    removed: list[str] = []
+    kept: list[str] = []
     for disk in manifest.disks:
         if disk.volume is None:
             continue

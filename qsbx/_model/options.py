@@ -132,7 +132,7 @@ class Options:
 def parse_options(given: Mapping[str, Any], allowed: Iterable[str]) -> Options:
     """Check keyword arguments, of which only those in `allowed` are known."""
     known = sorted(allowed)
-    values = {}
+    values: dict[str, Any] = {}
     for key, value in given.items():
         if key not in known:
             close = difflib.get_close_matches(key, known, n=1)

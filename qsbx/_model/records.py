@@ -33,7 +33,7 @@ def _between(low: int, high: int) -> list[Any]:
     return [attrs.validators.ge(low), attrs.validators.le(high)]
 
 
-def _name(_: object, field: Any, value: str | None) -> None:
+def _name(_: object, field: Any, value: Any) -> None:
     if value is not None:
         check_name(value, field.name)
 

@@ -42,4 +42,4 @@ def load_error(data: dict[str, Any]) -> errors.Error | OSError:
     kind = getattr(errors, data["type"], None)
     if not (isinstance(kind, type) and issubclass(kind, errors.Error)):
         kind = errors.Error
-    return kind(data["message"], hint=data["hint"], stderr=data["stderr"], console=data["console"])  # type: ignore[no-any-return]
+    return kind(data["message"], hint=data["hint"], stderr=data["stderr"], console=data["console"])

@@ -1,6 +1,7 @@
 """The owner's end: a private Unix socket that answers requests about its sandboxes."""
 
 import contextlib
+import functools
 import math
 import socket
 import struct
@@ -35,7 +36,7 @@ async def serving(
 
     async def serve() -> None:
         with scope:
-            await trio.serve_listeners(lambda stream: _serve_one(stream, host), [listener])
+            await trio.serve_listeners(functools.partial(_serve_one, host=host), [listener])
         stopped.set()
 
     with trio.socket.from_stdlib_socket(_sockets.listen(path)) as sock:

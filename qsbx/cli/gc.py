@@ -11,8 +11,8 @@ def register(commands: Commands) -> None:
     parser = commands.add_parser(
         "gc",
         help="remove what nothing refers to",
-        description="Remove what dead processes left, expired sandboxes, outdated runtimes, and the "
-        "least recently used templates beyond a size.",
+        description="Remove what dead processes left, expired sandboxes, outdated runtimes, "
+        "and the least recently used templates beyond a size.",
     )
     parser.add_argument("--template-limit", metavar="SIZE", help="default: 2G; 0B removes all")
     add_json_flag(parser)

@@ -1,0 +1,167 @@
+"""Reading and following the audit log. It reads the files, so it sees every owner's entries."""
+
+import contextlib
+import heapq
+import itertools
+import time
+from collections import deque
+from collections.abc import Iterator
+from pathlib import Path
+
+import trio
+
+from .._model.audit import AuditEntry, ReadAudit
+from .._model.errors import InvalidOption
+from .._model.events import Event
+from .._model.seam import REQUESTS
+from .._store.home import storage_errors
+from . import folder, lines
+
+POLL_SECONDS = 0.2
+_BATCH = 1000  # Entries for one trip to a thread, which is as long as a cancellation waits.
+_CHUNK = 32 * 1024  # Bytes held for each lane while merging. No descriptor is held.
+
+
+class Reading:
+    """The entries that a request asks for: each chain in its order, and the chains by time."""
+
+    def __init__(self, root: Path, request: ReadAudit) -> None:
+        self._root = root
+        self._request = request
+        self._types = _check_types(request.types)
+        self._heads: dict[Path, bytes] = {}
+        self._sizes: dict[Path, dict[str, int]] = {}
+        self._source: Iterator[AuditEntry] | None = None
+        self._ready: deque[AuditEntry] = deque()
+        self._pause = POLL_SECONDS
+
+    async def start(self) -> "Reading":
+        """Fix the line between past entries and those to come. Raise NotFound for a wrong key."""
+        with storage_errors():
+            found = await trio.to_thread.run_sync(folder.find, self._root, self._request.key)
+            past = await trio.to_thread.run_sync(self._news, found)
+        self._source = None if self._request.last == 0 else past
+        if self._request.last:
+            self._ready = deque(maxlen=self._request.last)
+            while self._source is not None:
+                await self._fill()
+            self._ready = deque(self._ready)
+        return self
+
+    def __aiter__(self) -> "Reading":
+        return self
+
+    async def __anext__(self) -> AuditEntry:
+        await trio.lowlevel.checkpoint()
+        while not self._ready:
+            if self._source is None:
+                if not self._request.follow:
+                    raise StopAsyncIteration
+                await trio.sleep(self._pause)
+            await self._fill()
+        return self._ready.popleft()
+
+    async def _fill(self) -> None:
+        with storage_errors():
+            await trio.to_thread.run_sync(self._read_batch)
+
+    def _read_batch(self) -> None:
+        if self._source is None:
+            began = time.monotonic()
+            self._source = self._news(folder.matching(self._root, self._request.key))
+            # In a home with very many chains, looking takes a tenth of the time at most.
+            self._pause = max(POLL_SECONDS, 10 * (time.monotonic() - began))
+        batch = list(itertools.islice(self._source, _BATCH))
+        self._ready.extend(filter(self._matches, batch))
+        if len(batch) < _BATCH:
+            self._source = None
+
+    def _matches(self, entry: AuditEntry) -> bool:
+        since, types = self._request.since, self._types
+        if (since is not None and entry.at < since) or (self._request.denied and not entry.denied):
+            return False
+        if not types or entry.type.lower() in types:
+            return True
+        return entry.type == "Requested" and str(entry.data.get("operation")) in types
+
+    def _news(self, chains: list[Path]) -> Iterator[AuditEntry]:
+        """Return what has been added to these chains since the last call, up to now."""
+        sources = []
+        for path in chains:
+            if folder.peek_head(path) != self._heads.get(path):
+                with contextlib.suppress(FileNotFoundError):  # Somebody has removed the log.
+                    sources.append(self._news_of(path))
+        return iter(heapq.merge(*sources, key=lambda entry: entry.at))
+
+    def _news_of(self, path: Path) -> Iterator[AuditEntry]:
+        old, spans = self._sizes.get(path, {}), []
+        new: dict[str, int] = {}
+        with folder.held_still(path) as stored:
+            for lane in folder.LANES:
+                names = [folder.segment_name(lane, n) for n in folder.segments(path, lane)]
+                new |= {name: (path / name).stat().st_size for name in names}
+                spans.append([(path / name, old.get(name, 0), new[name]) for name in names])
+        self._heads[path], self._sizes[path] = stored, new
+        lanes = (_entries(lane, folder.name_in(stored)) for lane in spans)
+        return iter(heapq.merge(*lanes, key=lambda entry: entry.seq))
+
+
+def _entries(spans: list[tuple[Path, int, int]], name: str) -> Iterator[AuditEntry]:
+    """Yield a lane's entries, with an Unreadable one in the place of each line that is none."""
+    seq, at = 0, None
+    for path, start, end in spans:
+        chain = path.parent.name
+        for offset, line in _lines(path, start, end):
+            try:
+                entry = lines.parse(line)
+            except ValueError as error:
+                if line == lines.TORN_MARK:  # The rest of a line that has been told of.
+                    continue
+                at = time.time() if at is None else at
+                kind, denied = lines.UNREADABLE, False
+                data = {"file": path.name, "offset": offset, "why": str(error)}
+                text = lines.to_json(
+                    {"chain": chain, "seq": seq, "at": at, "type": kind, "data": data}
+                )
+            else:
+                seq, at, kind = entry.seq, entry.at, entry.type
+                denied, text = lines.is_denial(entry.data), line.decode().rstrip()
+            yield AuditEntry(
+                chain=chain, name=name, seq=seq, at=at, type=kind, denied=denied, line=text
+            )
+
+
+def _lines(path: Path, offset: int, end: int) -> Iterator[tuple[int, bytes]]:
+    while offset < end:
+        try:
+            with open(path, "rb") as file:
+                file.seek(offset)
+                chunk = file.readlines(_CHUNK)
+        except FileNotFoundError:  # Rotated away, which a LogRotated entry further on tells.
+            return
+        if not chunk:
+            return
+        for line in chunk:
+            if offset < end:
+                yield offset, line[: end - offset]
+            offset += len(line)
+
+
+def _check_types(types: tuple[str, ...]) -> frozenset[str]:
+    kinds = {*_event_names(Event), *lines.OWN_TYPES} - {"Progress", "EventsLost"}
+    operations = {op for op, request in REQUESTS.items() if request.audited is not None}
+    known = {kind.lower() for kind in kinds} | operations
+    for name in types:
+        if name.lower() not in known:
+            raise InvalidOption(
+                f"{name!r} is not a type of audit entry",
+                hint=f"types: {', '.join(sorted(kinds))}; or an operation, such as run or destroy",
+            )
+    return frozenset(name.lower() for name in types)
+
+
+def _event_names(base: type) -> Iterator[str]:
+    kinds: list[type] = base.__subclasses__()
+    for kind in kinds:
+        yield kind.__name__
+        yield from _event_names(kind)

@@ -1,0 +1,1 @@
+"""The audit log. None of these tests starts a VM."""

@@ -1,0 +1,46 @@
+#!/bin/sh
+# Installs what is missing on Debian or Ubuntu, then qsbx and its test tools into .venv.
+set -eu
+cd "$(dirname "$0")/.."
+PATH=$PATH:/usr/sbin:/sbin
+PYTHON=${PYTHON:-python3}
+
+missing=
+need() { command -v "$1" >/dev/null || missing="$missing $2"; }
+case $(uname -m) in
+    aarch64) need qemu-system-aarch64 qemu-system-arm ;;
+    *) need qemu-system-x86_64 qemu-system-x86 ;;
+esac
+need mmdebstrap mmdebstrap
+need mke2fs e2fsprogs
+need fakeroot fakeroot
+need newuidmap uidmap
+need qemu-img qemu-utils # The tests check disk layers with it.
+need git git
+[ -e /usr/share/keyrings/debian-archive-keyring.gpg ] || missing="$missing debian-archive-keyring"
+"$PYTHON" -c 'import ensurepip' 2>/dev/null || missing="$missing python3 python3-venv"
+
+if [ -n "$missing" ]; then
+    if ! command -v apt-get >/dev/null; then
+        echo "Install your system's equivalents of these Debian packages:$missing" >&2
+        exit 1
+    fi
+    echo "Installing$missing"
+    sudo=
+    [ "$(id -u)" = 0 ] || sudo=sudo
+    # One unreachable source must not stop the others from being used.
+    $sudo apt-get update -qq || true
+    # shellcheck disable=SC2086
+    $sudo env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends $missing
+fi
+
+if ! cmp -s pyproject.toml .venv/installed.toml; then
+    if ! "$PYTHON" -c 'import sys; sys.exit(sys.version_info < (3, 11))'; then
+        echo "qsbx needs Python 3.11 or later. Name one: make PYTHON=python3.12" >&2
+        exit 1
+    fi
+    echo "Installing qsbx into .venv"
+    [ -x .venv/bin/pip ] || "$PYTHON" -m venv .venv
+    .venv/bin/pip install --quiet --editable '.[dev]'
+    cp pyproject.toml .venv/installed.toml
+fi

@@ -1,0 +1,200 @@
+"""Several processes in one home, and what outlives them."""
+
+import json
+import os
+import signal
+import subprocess
+
+import pytest
+import trio
+
+import qsbx
+from tests.support import guests, homes, owners, processes
+from tests.support.guests import output, state
+from tests.support.processes import eventually
+
+PERSISTENT = """
+    sb = await host.create(name="kept", persistent=True)
+    await guests.start_counter(sb)
+    await sb.run("echo unsynced >file")
+"""
+
+
+async def test_a_sandbox_dies_with_its_killed_owner_and_its_files_go_at_the_next_start(home):
+    async with owners.running("await host.create(name='mine')") as owner:
+        assert len(processes.vms_in(home)) == 1
+        await owners.kill(owner)
+    await eventually(lambda: not processes.vms_in(home) and not processes.keepers_in(home))
+    assert homes.leftovers(home)
+    async with qsbx.open_host() as host:
+        assert await host.list() == []
+    assert homes.leftovers(home) == []
+
+
+async def test_a_forked_child_of_the_owner_does_not_keep_its_sandboxes_alive(home):
+    body = """
+        await host.create()
+        if os.fork() == 0:
+            os.read(0, 1)
+            os._exit(0)
+    """
+    async with owners.running(body) as owner:
+        await owners.kill(owner)
+        await eventually(lambda: not processes.vms_in(home))
+
+
+async def test_another_process_uses_a_sandbox_through_its_owner(home, host):
+    async with owners.running("await host.create(name='theirs')"):
+        assert [info.name for info in await host.list()] == ["theirs"]
+        sb = await host.get("theirs")
+        await sb.files.write("file", data := os.urandom(1 << 20))
+        await sb.sleep()
+        async with trio.open_nursery() as nursery:
+            for verb in (sb.wake, sb.wake, sb.sleep, lambda: sb.run("true", check=True)):
+                nursery.start_soon(verb)
+        assert await sb.files.read_bytes("file") == data
+        assert len(processes.vms_in(home)) == 1
+        with pytest.raises(FileNotFoundError) as missing:
+            await sb.files.read_bytes("nothing")
+        assert missing.value.filename == "/workspace/nothing"
+        with pytest.raises(qsbx.InvalidOption, match="not shrink"):
+            await sb.update(disk="1G")
+    with pytest.raises(qsbx.SandboxGone):
+        await sb.run("true")
+
+
+async def test_a_persistent_sandbox_sleeps_when_its_host_closes_and_goes_on_in_another(home, host):
+    await trio.run_process(owners.argv(PERSISTENT))
+    assert processes.vms_in(home) == []
+    sb = await host.get("kept")
+    assert await state(sb) == "asleep"
+    assert await guests.count(sb)
+    assert await sb.files.read_text("file") == "unsynced\n"
+
+
+@pytest.mark.parametrize("ending", ["killed", "closed"])
+async def test_a_command_outlives_the_owner_that_started_it(home, host, ending):
+    async with owners.running(PERSISTENT) as owner:
+        sb, (pid,) = await host.get("kept"), processes.vms_in(home)
+
+        async def end_owner(_):
+            if owner.returncode is None:
+                await (owners.kill(owner) if ending == "killed" else owner.stdin.aclose())
+                await owner.wait()
+                await sb.files.write("go", "")
+
+        command = "echo once >>runs; echo a; until [ -e go ]; do sleep 0.1; done; echo b"
+        assert (await sb.run(command, on_stdout=end_owner)).stdout == "a\nb\n"
+    assert ((await sb.info()).pid == pid) == (ending == "killed")
+    assert await sb.files.read_text("runs") == "once\n"
+    assert await guests.count(sb)
+
+
+async def test_a_running_sandbox_stops_at_its_deadline_with_no_owner(home):
+    body = PERSISTENT + "    await sb.update(ttl=3)\n"
+    async with owners.running(body) as owner:
+        await owners.kill(owner)
+    await eventually(lambda: not processes.vms_in(home))
+    async with qsbx.open_host() as host:
+        assert await host.list() == []
+    assert homes.leftovers(home) == []
+
+
+async def test_after_a_power_loss_the_error_says_so_and_reboot_boots_the_disk(home, host):
+    async with owners.running(PERSISTENT + "    await sb.files.write('synced', 'kept')\n") as owner:
+        await owners.kill(owner)
+    (pid,) = processes.vms_in(home)
+    os.killpg(os.getpgid(pid), signal.SIGKILL)
+    await eventually(lambda: not processes.is_alive(pid))
+    # No pid is stored, and a process that merely sits in the sandbox's folder is not its QEMU.
+    (folder,) = home.glob("sandboxes/*")
+    with subprocess.Popen(["sleep", "1000"], cwd=folder) as bystander:
+        assert [info.state for info in await host.list()] == ["failed"]
+        sb = await host.get("kept")
+        with pytest.raises(qsbx.NotRunning, match="power loss"):
+            await sb.run("true")
+        assert list(folder.glob("memory-*"))
+        await sb.reboot()
+        assert await sb.files.read_text("synced") == "kept"
+        await sb.destroy()
+        assert bystander.poll() is None
+        bystander.kill()
+
+
+def overwrite(folder, kind):
+    (path,) = folder.glob(f"{kind}-*")
+    path.chmod(0o600)
+    with open(path, "r+b") as file:
+        file.seek(4096)
+        file.write(b"garbage")
+
+
+def edit_hardware(folder, **changes):
+    record = json.loads((folder / "record.json").read_text())
+    record["hardware"].update(changes)
+    (folder / "record.json").write_text(json.dumps(record))
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause", "reboots"),
+    [
+        (lambda folder: overwrite(folder, "memory"), "memory-.* has changed", True),
+        (lambda folder: overwrite(folder, "state"), "state-.* has changed", False),
+        (lambda folder: edit_hardware(folder, host_cpu="other"), "another model of CPU", False),
+        (
+            lambda folder: edit_hardware(folder, machine_type="pc-99"),
+            "lacks its machine type",
+            False,
+        ),
+        (lambda folder: edit_hardware(folder, devices=["serial-1"]), "cannot load it", False),
+    ],
+    ids=["memory", "state", "cpu", "machine-type", "refused-by-qemu"],
+)
+async def test_unusable_memory_is_explained_and_nothing_is_deleted(
+    home, host, damage, cause, reboots
+):
+    await trio.run_process(owners.argv(PERSISTENT))
+    (folder,) = home.glob("sandboxes/*")
+    damage(folder)
+    before = sorted(folder.glob("*-*"))
+    sb = await host.get("kept")
+    with pytest.raises(qsbx.BootError, match=f"saved memory of kept(.|\n)*{cause}(.|\n)*reboot"):
+        await sb.run("true")
+    assert (await state(sb), sorted(folder.glob("*-*"))) == ("asleep", before)
+    if reboots:
+        await sb.reboot()
+        assert await output(sb, "cat file") == "unsynced"
+
+
+async def test_a_newer_format_is_refused_and_left_alone(home):
+    (folder := home / "sandboxes/future").mkdir(parents=True)
+    (folder / "record.json").write_text('{"format": 2}')
+    async with qsbx.open_host() as host:
+        with pytest.raises(qsbx.StorageError, match="has format 2"):
+            await host.get("future")
+        await host.gc()
+    assert (folder / "record.json").exists()
+
+
+@pytest.mark.parametrize("count", [3, pytest.param(20, marks=pytest.mark.slow)])
+async def test_saves_during_traffic_are_restored_by_new_processes(host, count):
+    chatty = (
+        'await sb.spawn("echo once >>runs; while :; do seq 1000; sleep 0.05; done", name="chatty")'
+    )
+    await trio.run_process(owners.argv(f"{PERSISTENT}    {chatty}\n"))
+    body = """
+        sb = await host.get("kept")
+        chatty = await sb.attach("chatty")
+        await sb.files.write("upload", b"old")
+        with trio.move_on_after(0.5):
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(sb.files.write, "upload", iter(lambda: bytes(1 << 20), None))
+                while True:
+                    await chatty.stdout.receive_some()
+                    await sb.sleep()
+    """
+    for _ in range(count):
+        await trio.run_process(owners.argv(body))
+    sb = await host.get("kept")
+    assert await output(sb, "cat runs upload") == "once\nold"
+    assert await guests.count(sb)

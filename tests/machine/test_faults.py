@@ -1,0 +1,165 @@
+import os
+import shutil
+import signal
+import subprocess
+
+import attrs
+import pytest
+import trio
+
+import qsbx
+from qsbx._machine import activity, hardware, room
+from qsbx._qemu import probe
+from tests.support import guests, homes, processes
+from tests.support.guests import is_in, output, state
+from tests.support.processes import eventually
+
+
+async def test_no_qemu_is_an_error_with_the_fix(host, monkeypatch):
+    monkeypatch.setenv("PATH", "/nowhere")
+    monkeypatch.delenv("QSBX_QEMU", raising=False)
+    with pytest.raises(qsbx.BootError, match=r"not installed(.|\n)*apt-get install qemu-system"):
+        await host.create()
+
+
+async def test_required_kvm_does_not_fall_back(host, monkeypatch, scratch):
+    monkeypatch.setattr(probe, "KVM_DEVICE", str(scratch / "no-kvm"))
+    with pytest.raises(qsbx.BootError, match="KVM is required"):
+        await host.create(accel="kvm")
+
+
+@pytest.mark.parametrize(
+    ("change", "evidence"),
+    [
+        (lambda h: attrs.evolve(h, kernel=h.initrd), r"QEMU exited with status 1\nstderr:\n.*qemu"),
+        (
+            lambda h: attrs.evolve(h, cmdline=h.cmdline + " rdinit=/no"),
+            r"panicked\nconsole:(.|\n)*VFS",
+        ),
+    ],
+    ids=["not-a-kernel", "panic"],
+)
+async def test_a_guest_that_cannot_boot_says_why(host, monkeypatch, change, evidence):
+    async def changed(**options):
+        return change(await for_boot(**options))
+
+    for_boot = hardware.for_boot
+    monkeypatch.setattr(hardware, "for_boot", changed)
+    with pytest.raises(qsbx.BootError, match=evidence):
+        await host.create()
+
+
+@pytest.mark.parametrize(
+    ("command", "reason", "ends"),
+    [
+        ("echo o >/proc/sysrq-trigger", "powered off", "stopped"),
+        ("echo b >/proc/sysrq-trigger", "rebooted", "stopped"),
+        ("echo c >/proc/sysrq-trigger", "kernel panicked", "failed"),
+        ("kill -9 $PPID", "agent was killed", "failed"),
+    ],
+)
+async def test_a_guest_that_ends_during_a_command_fails_it_with_the_reason(
+    sb, command, reason, ends
+):
+    with pytest.raises(qsbx.OutcomeUnknown, match=reason):
+        await sb.run(f"{command}; sleep 1000", user="root")
+    assert await state(sb) == ends
+    with pytest.raises(qsbx.NotRunning, match=reason):
+        await sb.run("true")
+
+
+async def test_a_killed_qemu_fails_its_calls_and_keeps_its_disk(host, sb):
+    other = await host.create()
+    await sb.files.write("file", "acknowledged")
+    pid = (await sb.info()).pid
+    with pytest.raises(qsbx.OutcomeUnknown, match="killed by signal 9"):
+        await sb.run("echo; sleep 1000", on_stdout=lambda _: os.kill(pid, signal.SIGKILL))
+    assert [info.state for info in await host.list()] == ["failed", "running"]
+    await other.run("true", check=True)
+    await sb.start()
+    assert await sb.files.read_text("file") == "acknowledged"
+
+
+async def test_a_stopped_qemu_fails_its_calls_in_time_and_can_recover(host, monkeypatch):
+    sb, other = await host.create(), await host.create()
+    pid = (await sb.info()).pid
+
+    def freeze(_):
+        monkeypatch.setattr(activity, "SILENCE_SECONDS", 2)
+        os.kill(pid, signal.SIGSTOP)
+
+    with pytest.raises(qsbx.OutcomeUnknown, match="has not answered"):
+        await sb.run("echo; sleep 1000", on_stdout=freeze)
+    monkeypatch.setattr(activity, "SILENCE_SECONDS", 30)
+    assert len(await host.list()) == 2
+    await other.run("true", check=True)
+
+    os.kill(pid, signal.SIGCONT)
+    assert await output(sb, "echo back") == "back"
+    os.kill(pid, signal.SIGSTOP)
+    async with trio.open_nursery() as nursery:
+
+        async def stuck():
+            with pytest.raises(qsbx.SandboxGone):
+                await sb.sleep()
+
+        nursery.start_soon(stuck)
+        await trio.sleep(0.2)
+        await sb.destroy()
+    assert not processes.is_alive(pid)
+
+
+async def test_a_flooded_console_takes_bounded_room(home, sb):
+    await sb.run("head -c 400K /dev/zero | tr '\\0' x >/dev/console", user="root", check=True)
+    assert 0 < (guests.folder(home, sb) / "console.log").stat().st_size <= 128 << 10
+
+
+async def test_a_nearly_full_disk_pauses_guests_until_there_is_room(host, sb, monkeypatch):
+    doomed = await host.create()
+    await guests.start_counter(sb)
+    with pytest.raises(qsbx.OutcomeUnknown, match="disk is full"):
+        fill = lambda _: monkeypatch.setattr(room, "DISK_FLOOR", 1 << 60)  # noqa: E731
+        await sb.run("echo; sleep 1000", on_stdout=fill)
+    info = await sb.info()
+    assert (info.state, info.reason) == ("paused", "the host's disk is full")
+    for refused in (lambda: sb.run("true"), host.create):
+        with pytest.raises(qsbx.CapacityError, match="host's disk"):
+            await refused()
+    await doomed.destroy()
+
+    monkeypatch.setattr(room, "DISK_FLOOR", 1 << 20)
+    await eventually(is_in(sb, "running"))
+    assert await guests.count(sb)
+
+
+@pytest.fixture
+def small_disk(cached_home, scratch):
+    """A real filesystem of 1.5 GiB."""
+    sudo = [] if os.geteuid() == 0 else ["sudo"]
+    options = f"size=1536m,uid={os.geteuid()}"
+    subprocess.run([*sudo, "mount", "-t", "tmpfs", "-o", options, "small", scratch], check=True)
+    yield scratch
+    subprocess.run([*sudo, "umount", scratch], check=True)
+
+
+@pytest.mark.slow
+async def test_a_disk_that_really_fills_loses_nothing_acknowledged(small_disk):
+    home = small_disk / "home"
+    for part in ("images", "runtimes"):
+        home.mkdir(0o700, exist_ok=True)
+        subprocess.run(["cp", "-a", homes.CACHED_HOME / part, home], check=True)
+    async with qsbx.open_host(home) as host:
+        sb, doomed = await host.create(**guests.SMALL), await host.create(**guests.SMALL)
+        await sb.files.write("file", "acknowledged")
+        with open(small_disk / "filler", "wb") as filler:
+            os.posix_fallocate(filler.fileno(), 0, shutil.disk_usage(small_disk).free - (4 << 20))
+        with pytest.raises((qsbx.OutcomeUnknown, qsbx.CapacityError), match="host's disk"):
+            await sb.run("cat /dev/zero >large")
+        assert "host's disk is full" in (await sb.info()).reason
+        subprocess.run(["sh", "-c", "cat /dev/zero >>filler"], cwd=small_disk, capture_output=True)
+        await doomed.destroy()
+
+        (small_disk / "filler").unlink()
+        await sb.start()
+        assert await sb.files.read_text("file") == "acknowledged"
+    assert homes.leftovers(home) == []

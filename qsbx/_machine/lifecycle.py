@@ -130,8 +130,7 @@ async def pause(machine: Machine, reason: str = "", due: Callable[[], bool] = la
         if not machine.state.has_memory:
             raise power.not_running(machine.manifest)
         if machine.state is State.RUNNING and due():
-            async with power.frozen(machine):
-                await machine.note(state=State.PAUSED, reason=reason)
+            await power.pause(machine, reason)
             if reason != DISK_FULL:
                 _wake_for_waiting_calls(machine)
 

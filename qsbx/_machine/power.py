@@ -177,6 +177,11 @@ async def frozen(machine: Machine) -> AsyncIterator[Vm]:
         raise
 
 
+async def pause(machine: Machine, reason: str) -> None:
+    async with frozen(machine):
+        await machine.note(state=State.PAUSED, reason=reason)
+
+
 async def save(machine: Machine, reason: str = "") -> None:
     """Put a guest that has a process to sleep."""
     manifest = machine.manifest

@@ -52,7 +52,7 @@ async def require_resumable(snapshot: Snapshot, folder: Path) -> None:
 async def capture(machine: Machine, draft: Path, name: str | None) -> Snapshot:
     """Put a snapshot's files in `draft`. A cancelled caller waits for the work to end.
 
-    A sleeping guest stays asleep, unless its chains are due for merging.
+    The guest ends in the state that it was in, though one at rest may run for a moment.
     """
 
     def must_wake() -> bool:
@@ -61,10 +61,16 @@ async def capture(machine: Machine, draft: Path, name: str | None) -> Snapshot:
     async def work() -> Snapshot:
         if not machine.state.has_memory:
             raise power.not_running(machine.manifest)
-        if machine.state is State.PAUSED or must_wake():
-            await power.resume(machine)
+        before = machine.manifest
+        if before.state is State.PAUSED or must_wake():
+            await power.resume(machine)  # Merging needs QEMU, and it saves only a guest that ran.
         await shorten_chains(machine)
-        return await _capture(machine, draft, name)
+        snapshot = await _capture(machine, draft, name)
+        if machine.state is not before.state and not machine.users:
+            await (power.pause if before.state is State.PAUSED else power.save)(
+                machine, before.reason
+            )
+        return snapshot
 
     return await lifecycle.run_transition(machine, work, needs_room=must_wake, wait_out=True)
 

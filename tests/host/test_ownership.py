@@ -104,11 +104,13 @@ async def test_after_a_power_loss_the_error_says_so_and_reboot_boots_the_disk(ho
     async with owners.running(PERSISTENT + "    await sb.files.write('synced', 'kept')\n") as owner:
         await owners.kill(owner)
     (pid,) = processes.vms_in(home)
+    pidfd = os.pidfd_open(pid)
     os.killpg(os.getpgid(pid), signal.SIGKILL)
-    await eventually(lambda: not processes.is_alive(pid))
+    await trio.lowlevel.wait_readable(pidfd)
+    os.close(pidfd)
     # No pid is stored, and a process that merely sits in the sandbox's folder is not its QEMU.
     (folder,) = home.glob("sandboxes/*")
-    with subprocess.Popen(["sleep", "1000"], cwd=folder) as bystander:
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE, cwd=folder) as bystander:
         assert [info.state for info in await host.list()] == ["failed"]
         sb = await host.get("kept")
         with pytest.raises(qsbx.NotRunning, match="power loss"):
@@ -118,7 +120,6 @@ async def test_after_a_power_loss_the_error_says_so_and_reboot_boots_the_disk(ho
         assert await sb.files.read_text("synced") == "kept"
         await sb.destroy()
         assert bystander.poll() is None
-        bystander.kill()
 
 
 def overwrite(folder, kind):

@@ -46,12 +46,13 @@ async def extract(packages: list[str], tree: Path, report: Report) -> None:
     """Unpack packages and what they depend on, running none of their scripts."""
     await tools.run(
         [
-            *("fakeroot", "mmdebstrap", "--mode=chrootless", "--variant=extract"),
+            *("mmdebstrap", "--mode=chrootless", "--variant=extract"),
             *("--skip=check/chrootless", "--format=directory", f"--keyring={tools.KEYRING}"),
             f"--include={','.join(packages)}",
             *(qsbx_images.SUITE, str(tree), *_mirrors()),
         ],
-        report,
+        # Its warning that this mode endangers the host is about the scripts, which do not run.
+        lambda line: None if "chrootless" in line else report(line),
     )
 
 

@@ -122,11 +122,9 @@ def choose_accel(wanted: str) -> str:
 
 @functools.cache
 def _warn_of_emulation(why: str) -> None:
-    warnings.warn(
-        f"{why}, so guests are emulated: that is slow, and not a security boundary",
-        EmulationWarning,
-        stacklevel=1,
-    )
+    # No line of the caller's is to blame, so none is quoted.
+    message = f"{why}, so guests are emulated: that is slow, and not a security boundary"
+    warnings.warn_explicit(message, EmulationWarning, "qsbx", 0)
 
 
 @functools.cache

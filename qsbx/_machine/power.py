@@ -62,6 +62,9 @@ async def _wake(machine: Machine) -> None:
     await _check_saved_memory(machine, manifest.memory, manifest.saved)
     vm = await _launch(machine, manifest, incoming=True)
     try:
+        if manifest.memory_digest is not None:
+            # Loading may write to memory, as KVM's clock does. This overlaps with QEMU's start.
+            await machine.commit(memory_digest=None)
         async with vm.step("start QEMU"):
             await vm.connect()
         try:
@@ -69,7 +72,7 @@ async def _wake(machine: Machine) -> None:
                 await control.load_state(vm.monitor, (machine.folder / manifest.saved).read_bytes())
         except BootError as error:
             raise _unusable(manifest, error.message, stderr=error.stderr) from None
-        await machine.commit(state=State.RUNNING, saved=None, memory_digest=None)
+        await machine.commit(state=State.RUNNING, saved=None)
     except BaseException:
         await drop_vm(machine)
         raise

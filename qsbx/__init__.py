@@ -1,5 +1,6 @@
 """Real Linux VMs for AI agents. Start with `open_sandbox` or `open_host`."""
 
+from ._api.audit import Audit
 from ._api.contents import FileStream
 from ._api.files import Files
 from ._api.host import Host
@@ -8,6 +9,7 @@ from ._api.sandbox import Sandbox
 from ._api.shell import Shell
 from ._api.stored import Checkpoints, Images, Volumes
 from ._api.streams import InputStream, OutputStream
+from ._model.audit import AuditEntry, AuditFinding, AuditReport
 from ._model.errors import (
     AlreadyExists,
     BootError,
@@ -30,7 +32,15 @@ from ._model.errors import (
     StorageError,
     printable,
 )
-from ._model.events import Event, EventsLost, Progress, Requested, StateChanged
+from ._model.events import (
+    CommandEnded,
+    Event,
+    EventsLost,
+    Progress,
+    Requested,
+    RequestFailed,
+    StateChanged,
+)
 from ._model.info import Check, Checkpoint, ImageInfo, MountInfo, Removal, SandboxInfo, VolumeInfo
 from ._model.options import ForkOptions, Mount, SandboxOptions, UpdateOptions
 from ._model.results import Exit, FileInfo, Output, ProcessInfo, Result, Transfer
@@ -42,12 +52,17 @@ __version__ = "0.1.0"
 
 __all__ = [
     "AlreadyExists",
+    "Audit",
+    "AuditEntry",
+    "AuditFinding",
+    "AuditReport",
     "BootError",
     "BuildError",
     "CapacityError",
     "Check",
     "Checkpoint",
     "Checkpoints",
+    "CommandEnded",
     "CommandFailed",
     "EmulationWarning",
     "Error",
@@ -79,6 +94,7 @@ __all__ = [
     "Progress",
     "ProtocolError",
     "Removal",
+    "RequestFailed",
     "Requested",
     "Result",
     "Sandbox",

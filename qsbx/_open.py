@@ -25,6 +25,7 @@ async def open_host(
     *,
     max_running: int | None = None,
     max_memory: str | None = None,
+    syslog: str | os.PathLike[str] | None = None,
 ) -> AsyncIterator[Host]:
     """Run a host in this process. On exit its sandboxes are destroyed, or sleep if persistent.
 
@@ -33,11 +34,14 @@ async def open_host(
             Any number of processes can share one.
         max_running: The most VMs that this host runs at once. Callers queue for room.
         max_memory: The most guest memory that they have together.
+        syslog: Where to copy the audit log: a socket such as "/dev/log", or "udp://host:port".
+            By default $QSBX_SYSLOG; "" for nowhere.
     """
     check_range("max_running", max_running, 1, 1 << 20)
     memory = None if max_memory is None else parse_size(max_memory, "max_memory")
     principal = Principal(f"uid {os.geteuid()}, pid {os.getpid()}", new_id())
-    async with open_embedded(locate(home), max_running, memory) as (dispatcher, spawn, socket):
+    embedded = open_embedded(locate(home), max_running, memory, syslog)
+    async with embedded as (dispatcher, spawn, socket):
         try:
             async with serving(socket, dispatcher, spawn):
                 yield Host(Router(dispatcher, principal, spawn))

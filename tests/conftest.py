@@ -14,6 +14,8 @@ from tests.support import homes, processes
 hypothesis.settings.register_profile("qsbx", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("qsbx")
 
+os.environ.pop("QSBX_SYSLOG", None)
+
 _FAILED = pytest.StashKey[bool]()
 
 

@@ -13,6 +13,7 @@ from .._model.options import SandboxOptions, as_dict, parse_options
 from .._model.seam import Transport
 from .._model.states import State
 from .._model.units import parse_size
+from .audit import Audit
 from .sandbox import Sandbox
 from .stored import Checkpoints, Images, Volumes
 
@@ -25,6 +26,7 @@ class Host:
         self.images: Images = Images(transport)
         self.checkpoints: Checkpoints = Checkpoints(transport)
         self.volumes: Volumes = Volumes(transport)
+        self.audit: Audit = Audit(transport)
 
     async def create(self, **options: Unpack[SandboxOptions]) -> Sandbox:
         """Make a running sandbox. If this fails or is cancelled, nothing is left.

@@ -36,6 +36,7 @@ class _Waiter:
         self.done = trio.Event()
         self.reply: wire.Reply | None = None
         self.error: errors.Error | None = None
+        self.then: Callable[[], None] = self.done.set
 
 
 class Channel:
@@ -86,6 +87,29 @@ class Channel:
         if len(self._waiters) < wire.MAX_PENDING - _OWNER_RESERVE:
             self._submit(new_id(), op, args)
 
+    def post_for_reply(
+        self,
+        op: str,
+        args: object,
+        reply: type[R],
+        then: Callable[[R | errors.Error | OSError], None],
+    ) -> None:
+        """Like `post`, but give the reply or the failure to `then`. No task waits meanwhile."""
+        if len(self._waiters) >= wire.MAX_PENDING - _OWNER_RESERVE:
+            then(errors.CapacityError("too many calls are waiting for this sandbox"))
+            return
+        waiter = self._submit(new_id(), op, args)
+
+        def deliver() -> None:
+            try:
+                outcome = self._outcome(op, waiter, reply)
+            except (errors.Error, OSError) as error:
+                then(error)
+            else:
+                then(outcome)
+
+        waiter.then = deliver
+
     async def call(
         self, op: str, args: object, reply: type[R], *, id: str | None = None, own: bool = False
     ) -> R:
@@ -102,9 +126,7 @@ class Channel:
             if self._waiters.pop(id, None) is not None:
                 self._caller.cancel(id)
                 self._to_send.set()
-        if waiter.reply is None:
-            raise copy.copy(waiter.error) or AssertionError
-        return self._decode(op, waiter.reply, reply)
+        return self._outcome(op, waiter, reply)
 
     def fail_all(self, error: errors.Error) -> None:
         """Make every waiting call raise `error`."""
@@ -112,7 +134,7 @@ class Channel:
             id, waiter = self._waiters.popitem()
             self._caller.cancel(id)
             waiter.error = error
-            waiter.done.set()
+            waiter.then()
         self._to_send.set()
 
     def _submit(self, id: str, op: str, args: object) -> _Waiter:
@@ -123,7 +145,9 @@ class Channel:
         self._to_send.set()
         return self._waiters.setdefault(id, _Waiter())
 
-    def _decode(self, op: str, reply: wire.Reply, kind: type[R]) -> R:
+    def _outcome(self, op: str, waiter: _Waiter, kind: type[R]) -> R:
+        if (reply := waiter.reply) is None:
+            raise copy.copy(waiter.error) or AssertionError
         try:
             if reply.ok and kind is type(None):
                 return codec.load(kind, None)
@@ -198,7 +222,7 @@ class Channel:
             self._to_send.set()
         elif (waiter := self._waiters.pop(event.id, None)) is not None:
             waiter.reply = event
-            waiter.done.set()
+            waiter.then()
 
 
 def _read_greeting(version: int, body: Any) -> Greeting:

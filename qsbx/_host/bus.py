@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import trio
 
-from .._model.events import Event, EventsLost, Progress
+from .._model.events import Emit, Event, EventsLost, Progress
 
 _MAX_QUEUED = 4096  # For each subscriber. Beyond this its oldest events are dropped, and counted.
 
@@ -42,10 +42,12 @@ class Subscription:
 
 
 class Bus:
-    def __init__(self) -> None:
+    def __init__(self, record: Emit) -> None:
+        self._record = record
         self._subscriptions: set[Subscription] = set()
 
     def emit(self, event: Event) -> None:
+        self._record(event)
         if isinstance(event, Progress) and not event.done:
             _log.info("%s: %s", event.task, event.step)
         for subscription in self._subscriptions:

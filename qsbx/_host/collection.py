@@ -4,13 +4,13 @@ import contextlib
 
 from .._images import runtime
 from .._machine import templates
+from .._machine.context import Context
 from .._model.info import Removal
-from .._store.home import Home
 from . import recovery
 
 
-async def collect(home: Home, template_limit: int | None) -> Removal:
-    swept = await recovery.sweep(home)
+async def collect(context: Context, template_limit: int | None) -> Removal:
+    home, swept = context.home, await recovery.sweep(context)
     limit = templates.DEFAULT_LIMIT if template_limit is None else template_limit
     removed, freed = await templates.trim(home, limit)
     for folder in home.runtimes.iterdir():

@@ -107,7 +107,7 @@ class Creator:
             return [None] * count
         names = [f"{options.name}-{n + 1}" for n in range(count)] if count > 1 else [options.name]
         if any(self._registry.resolve(check_name(name, "sandbox")) for name in names):
-            await recovery.sweep(self._home)  # Its owner may have died.
+            await recovery.sweep(self._context)  # Its owner may have died.
         for name in names:
             self._require_free_name(name)
         return names
@@ -122,7 +122,7 @@ class Creator:
         try:
             volumes.require_free(self._home, name)
         except InUse:
-            await recovery.sweep(self._home)  # Its writer's owner may have died.
+            await recovery.sweep(self._context)  # Its writer's owner may have died.
             volumes.require_free(self._home, name)
 
     async def _from_checkpoint(self, options: Options, key: str, into: Path) -> Snapshot:
@@ -201,7 +201,7 @@ class Creator:
                     (home.names / name).symlink_to(id)
                 await blocking(_publish, draft, manifest, home.sandboxes / id, home.names)
                 self._registry.owned[id] = machine = Machine(self._context, manifest)
-        self._context.emit(StateChanged(sandbox=id, state=State.CREATING))
+        self._context.emit(StateChanged(sandbox=id, state=State.CREATING, name=manifest.name))
         return machine
 
 

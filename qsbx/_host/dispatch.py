@@ -1,25 +1,28 @@
 """Answering requests: who may ask, what is recorded, and which part of the host does the work."""
 
 import contextlib
+import functools
 from collections.abc import AsyncIterator, Iterator
 from typing import Any, cast
 
 import trio
 
+from .._audit.reader import Reading
+from .._audit.verify import verify
 from .._images.catalogue import Catalogue
 from .._machine import lifecycle, snapshots, templates, volumes
 from .._machine.context import Context
 from .._machine.machine import Machine
 from .._model import requests as r
+from .._model.audit import ReadAudit, VerifyAudit
 from .._model.errors import InvalidOption, PermissionDenied, SandboxGone
-from .._model.events import Requested
-from .._model.guest import GuestRequest, Release
-from .._model.info import Removal, checkpoint_info, image_info
+from .._model.guest import GuestRequest, Release, Run, Spawn
+from .._model.info import Removal, SandboxInfo, checkpoint_info, image_info
 from .._model.records import Volume
 from .._model.seam import Done, Principal, R, Request
 from .._store import folders
 from .._store.home import storage_errors
-from . import checkpoints, collection
+from . import checkpoints, collection, trail
 from .archives import Archives
 from .bus import Bus
 from .creation import Creator
@@ -28,6 +31,7 @@ from .registry import Registry
 
 class Dispatcher:
     def __init__(self, context: Context, bus: Bus) -> None:
+        self._context = context
         self._home = context.home
         self._bus = bus
         self._images = Catalogue(context.home, bus.emit)
@@ -45,21 +49,27 @@ class Dispatcher:
             if isinstance(request, r.SandboxRequest):
                 result = await self._call_sandbox(principal, request)
             else:
-                self._admit(principal, request)
-                with storage_errors():
+                with self._admitted(principal, request), storage_errors():
                     result = await self._call_host(request)
+            if isinstance(request, r.Create | r.Fork):
+                # A new sandbox's own trail also says who made it.
+                for info in result if isinstance(result, tuple) else [result]:
+                    self._bus.emit(trail.requested(principal, request, cast(SandboxInfo, info).id))
             return cast(R, Done() if result is None else result)
         raise SandboxGone("the host has closed")
 
     @contextlib.asynccontextmanager
     async def open_stream(self, principal: Principal, request: Request[R]) -> AsyncIterator[Any]:
-        self._admit(principal, request)
+        with self._admitted(principal, request):
+            pass
         if isinstance(request, r.Events):
             with self._bus.subscribe(request.sandbox) as subscription:
                 yield subscription
         elif isinstance(request, r.Export):
             async with self._archives.export(request.kind, request.key) as chunks:
                 yield chunks
+        elif isinstance(request, ReadAudit):
+            yield await Reading(self._home.audit, request).start()
         else:
             raise InvalidOption(f"{request.op} is not a stream")
 
@@ -92,19 +102,12 @@ class Dispatcher:
                 if self._closed and not self._calls:
                     self._drained.set()
 
-    def _admit(self, principal: Principal, request: Request[Any]) -> None:
-        if request.scope not in principal.scopes:
-            raise PermissionDenied(f"{principal.name} may not {request.op}")
-        if request.audited is not None:
-            values = {name: getattr(request, name) for name in request.audited}
-            self._bus.emit(
-                Requested(
-                    sandbox=getattr(request, "sandbox", None),
-                    principal=principal.name,
-                    operation=request.op,
-                    details={k: _text(v) for k, v in values.items() if v is not None},
-                )
-            )
+    @contextlib.contextmanager
+    def _admitted(self, principal: Principal, request: Request[Any]) -> Iterator[None]:
+        with trail.recorded(self._bus.emit, principal, request):
+            if request.scope not in principal.scopes:
+                raise PermissionDenied(f"{principal.name} may not {request.op}")
+            yield
 
     async def _machine(self, request: r.SandboxRequest[Any]) -> Machine:
         if self._closed:
@@ -119,12 +122,24 @@ class Dispatcher:
             if isinstance(request, r.Destroy):
                 return Removal()
             raise
-        self._admit(principal, request)
-        if isinstance(request, GuestRequest):
-            machine.clients.add(principal.client)
-            return await lifecycle.call(machine, request)
-        with storage_errors():
-            return await self._manage(machine, request)
+        with self._admitted(principal, request):
+            if isinstance(request, GuestRequest):
+                machine.clients.add(principal.client)
+                return await self._call_guest(machine, request)
+            with storage_errors():
+                return await self._manage(machine, request)
+
+    async def _call_guest(self, machine: Machine, request: GuestRequest[Any]) -> object:
+        send = functools.partial(lifecycle.call, machine, request)
+        if not isinstance(request, Run | Spawn):
+            return await send()
+        try:
+            reply = await send()
+        except trio.Cancelled:
+            trail.follow_command(machine, request, None)
+            raise
+        trail.follow_command(machine, request, reply)
+        return reply
 
     async def _manage(self, machine: Machine, request: r.SandboxRequest[Any]) -> object:
         match request:
@@ -201,11 +216,9 @@ class Dispatcher:
                 imported = await archives.import_volume(request.upload, request.name)
                 return volumes.describe(home, imported)
             case r.Collect():
-                return await collection.collect(home, request.template_limit)
+                return await collection.collect(self._context, request.template_limit)
+            case VerifyAudit():
+                return await verify(home.audit, request)
             case _:
                 raise InvalidOption(f"{request.op} is not a call")
         return None
-
-
-def _text(value: object) -> str:
-    return value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)

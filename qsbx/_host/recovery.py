@@ -7,10 +7,13 @@ from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
 
 from .._machine import teardown
+from .._machine.context import Context
 from .._model.errors import Error
+from .._model.events import StateChanged
 from .._model.info import Removal
 from .._model.names import new_id
 from .._model.records import Manifest
+from .._model.states import State
 from .._store import files, folders, locks
 from .._store.home import Home, blocking
 
@@ -34,11 +37,12 @@ async def all_or_nothing(home: Home, ids: Sequence[str], *, durable: bool) -> As
         await blocking(files.sync, home.scratch)
 
 
-async def sweep(home: Home) -> Removal:
+async def sweep(context: Context) -> Removal:
     """Remove all that dead owners left, but for persistent sandboxes that are whole and in date."""
+    home = context.home
     async with home.lock():
         dead = [folder for folder in home.owners.iterdir() if not locks.is_locked(folder)]
-        _condemn_orphans(home, dead)
+        _condemn_orphans(context, dead)
         trash = {}
         for folder in home.trash.iterdir():
             with contextlib.suppress(FileNotFoundError):
@@ -59,7 +63,8 @@ async def sweep(home: Home) -> Removal:
     return Removal(removed=tuple(removed), freed=freed)
 
 
-def _condemn_orphans(home: Home, dead: Sequence[Path]) -> None:
+def _condemn_orphans(context: Context, dead: Sequence[Path]) -> None:
+    home = context.home
     unfinished = {
         id for owner in dead for mark in owner.glob(f"{_MARK}*") for id in mark.read_text().split()
     }
@@ -72,3 +77,9 @@ def _condemn_orphans(home: Home, dead: Sequence[Path]) -> None:
             held = teardown.condemn(home, folder, unfinished=manifest.id in unfinished)
             if held is not None:
                 locks.close(held)
+            why = "its time to live ran out" if manifest.expired(time.time()) else "its owner died"
+            context.emit(
+                StateChanged(
+                    sandbox=manifest.id, name=manifest.name, state=State.DESTROYED, reason=why
+                )
+            )

@@ -141,7 +141,7 @@ class Registry:
         if (manifest := folders.read(Manifest, folder)) and not self._home.is_alive(manifest.owner):
             unswept = (self._home.owners / manifest.owner).exists()
             if unswept or not manifest.persistent or manifest.expired(time.time()):
-                await recovery.sweep(self._home)
+                await recovery.sweep(self._context)
         async with self._home.lock():
             if (manifest := folders.read(Manifest, folder)) is None:
                 raise SandboxGone(self._gone.get(id, f"the sandbox {id} has been destroyed"))

@@ -8,6 +8,8 @@ from pathlib import Path
 import trio
 
 from .. import _tasks
+from .._audit.syslog import open_syslog
+from .._audit.writer import Writer
 from .._channel.channel import Spawn
 from .._machine.context import Context
 from .._machine.room import Room
@@ -22,7 +24,10 @@ from .registry import SOCKET
 
 @contextlib.asynccontextmanager
 async def open_embedded(
-    path: Path, max_running: int | None, max_memory: int | None
+    path: Path,
+    max_running: int | None,
+    max_memory: int | None,
+    syslog: str | os.PathLike[str] | None,
 ) -> AsyncIterator[tuple[Dispatcher, Spawn, Path]]:
     """Yield a host's dispatcher, a way to start tasks in it, and where its socket belongs."""
     async with contextlib.AsyncExitStack() as stack:
@@ -30,17 +35,20 @@ async def open_embedded(
         lifeline, held_end = os.pipe()
         stack.callback(os.close, lifeline)
         stack.callback(locks.close, locks.keep_from_forks(held_end))
-        bridge, bus = Bridge(), Bus()
+        audit = Writer(home.audit, home.owner, await open_syslog(syslog))
+        stack.callback(audit.close)
+        bridge, bus = Bridge(), Bus(audit.record)
         stack.push_async_callback(bridge.aclose)
-        with storage_errors():
-            await recovery.sweep(home)
         async with _tasks.open_services() as spawn:
             room = Room(max_running, max_memory)
             context = Context(
                 home=home, spawn=spawn, emit=bus.emit, bridge=bridge, room=room, lifeline=lifeline
             )
+            with storage_errors():
+                await recovery.sweep(context)
             dispatcher = Dispatcher(context, bus)
             spawn(dispatcher.registry.keep_house)
+            spawn(audit.keep_settled)
             try:
                 yield dispatcher, spawn, home.scratch / SOCKET
             finally:

@@ -175,7 +175,9 @@ class Machine:
     def _adopt(self, new: Manifest) -> None:
         old, self.manifest = self.manifest, new
         if (old.state, old.reason) != (new.state, new.reason):
-            self.context.emit(StateChanged(sandbox=new.id, state=new.state, reason=new.reason))
+            self.context.emit(
+                StateChanged(sandbox=new.id, state=new.state, reason=new.reason, name=new.name)
+            )
 
     def _release(self) -> None:
         if self.vm is None and self.ticket is not None:

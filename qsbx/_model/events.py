@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import attrs
 
+from .results import Exit
 from .states import State
 
 
@@ -22,6 +23,7 @@ class StateChanged(Event):
 
     state: State
     reason: str = ""
+    name: str = ""
 
 
 @attrs.frozen(kw_only=True)
@@ -31,6 +33,25 @@ class Requested(Event):
     principal: str
     operation: str
     details: dict[str, str]
+
+
+@attrs.frozen(kw_only=True)
+class RequestFailed(Event):
+    """The request with this `operation` and these `details` raised `error`."""
+
+    operation: str
+    details: dict[str, str]
+    error: str
+
+
+@attrs.frozen(kw_only=True)
+class CommandEnded(Event):
+    """The command requested with this `id` ended. If `exit` is None, `unknown` says why."""
+
+    id: str
+    command: str
+    exit: Exit | None
+    unknown: str = ""
 
 
 @attrs.frozen(kw_only=True)
@@ -52,5 +73,6 @@ class EventsLost(Event):
 Emit = Callable[[Event], None]
 
 EVENTS: dict[str, type[Event]] = {
-    kind.__name__: kind for kind in (StateChanged, Requested, Progress, EventsLost)
+    kind.__name__: kind
+    for kind in (StateChanged, Requested, RequestFailed, CommandEnded, Progress, EventsLost)
 }

@@ -16,7 +16,7 @@ class SandboxRequest(Request[R]):
     sandbox: str
 
 
-@request("create", MANAGE, audit="", repeatable=False)
+@request("create", MANAGE, audit="options", repeatable=False)
 class Create(Request[SandboxInfo]):
     options: Options
 
@@ -64,7 +64,7 @@ class Reboot(SandboxRequest[Done]): ...
 class Destroy(SandboxRequest[Removal]): ...
 
 
-@request("update", MANAGE, audit="")
+@request("update", MANAGE, audit="options")
 class Update(SandboxRequest[Done]):
     options: Options
 
@@ -79,7 +79,7 @@ class Restore(SandboxRequest[Done]):
     checkpoint: str
 
 
-@request("fork", MANAGE, audit="count", repeatable=False)
+@request("fork", MANAGE, audit="sandbox count options", repeatable=False)
 class Fork(SandboxRequest[tuple[SandboxInfo, ...]]):
     count: int
     options: Options

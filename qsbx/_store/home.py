@@ -66,6 +66,7 @@ class Home:
         self.checkpoints = path / "checkpoints"
         self.volumes = path / "volumes"
         self.trash = path / "trash"
+        self.audit = path / "audit"
         self.scratch = self.owners / self.owner
 
     def lock(

@@ -12,7 +12,7 @@ import trio
 
 import qsbx
 
-from . import doctor, gc, images, run
+from . import audit, doctor, gc, images, run
 from .output import complain
 
 FAILED = 1
@@ -28,7 +28,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--home", help="where everything is stored (default: $QSBX_HOME, else XDG)")
     parser.set_defaults(failure=FAILED)
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in (run, images, doctor, gc):
+    for module in (run, images, audit, doctor, gc):
         module.register(commands)
     for entry in metadata.entry_points(group="qsbx.commands"):
         entry.load()(commands)

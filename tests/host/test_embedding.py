@@ -133,7 +133,8 @@ async def test_events_tell_who_asked_for_what(host, sb):
     async with host.events(sandbox=sb.id) as events:
         await sb.run("echo hi", env={"TOKEN": "hidden"})
         event = await anext(events)
-    assert (event.operation, event.details) == ("run", {"spec": "echo hi"})
+    assert (event.operation, event.details["command"]) == ("run", "echo hi")
+    assert "hidden" not in repr(event)
     assert str(os.getpid()) in event.principal
 
 

@@ -1,0 +1,79 @@
+"""The events that say who asked for what, and how it ended."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from .._machine.machine import Machine
+from .._model.errors import Error
+from .._model.events import CommandEnded, Emit, Requested, RequestFailed
+from .._model.guest import Command, Polled, Run, Spawn
+from .._model.options import Options
+from .._model.results import Exit
+from .._model.seam import Principal, Request
+
+# Named one by one, so that an option which holds a secret is never told by default.
+_TOLD_OPTIONS = (
+    *("image", "checkpoint", "name", "cpus", "memory", "disk", "accel", "user", "workdir"),
+    *("labels", "persistent", "ttl", "idle", "pause_after", "volumes"),
+)
+
+
+def requested(principal: Principal, request: Request[Any], sandbox: str | None) -> Requested:
+    values: dict[str, object] = {}
+    for name in request.audited or ():
+        value = getattr(request, name)
+        if isinstance(value, Command):
+            values.update(id=value.id, command=value, user=value.user, cwd=value.cwd)
+        elif isinstance(value, Options):
+            values.update({option: getattr(value, option) for option in _TOLD_OPTIONS})
+        else:
+            values[name] = value
+    details = {name: _text(value) for name, value in values.items() if value is not None}
+    return Requested(
+        sandbox=sandbox, principal=principal.name, operation=request.op, details=details
+    )
+
+
+@contextlib.contextmanager
+def recorded(emit: Emit, principal: Principal, request: Request[Any]) -> Iterator[None]:
+    """Tell of a request before the block handles it, and again if that fails."""
+    if request.audited is None:
+        yield
+        return
+    emit(event := requested(principal, request, getattr(request, "sandbox", None)))
+    try:
+        yield
+    except (Error, OSError) as error:
+        why = f"{type(error).__name__}: {getattr(error, 'message', error)}"
+        emit(
+            RequestFailed(
+                sandbox=event.sandbox, operation=request.op, details=event.details, error=why
+            )
+        )
+        raise
+
+
+def follow_command(machine: Machine, request: Run | Spawn, reply: object) -> None:
+    """Tell of a command's end, now or when it comes, whether or not its caller is still listening.
+
+    `reply` is the first about the command, or None if the caller gave up before that.
+    """
+    emit, sandbox, id = machine.context.emit, request.sandbox, request.spec.id
+    command = str(request.spec)[:200]
+
+    def ended(outcome: Exit | Error | OSError) -> None:
+        if isinstance(outcome, Exit):
+            emit(CommandEnded(sandbox=sandbox, id=id, command=command, exit=outcome))
+        else:
+            why = getattr(outcome, "message", str(outcome))
+            emit(CommandEnded(sandbox=sandbox, id=id, command=command, exit=None, unknown=why))
+
+    if isinstance(reply, Polled) and reply.exit is not None:
+        ended(reply.exit)
+    else:
+        machine.channel.post_for_reply("wait", {"id": id}, Exit, ended)
+
+
+def _text(value: object) -> str:
+    return value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)

@@ -1,6 +1,7 @@
 """The requests about files. Each runs on a worker thread, with the user's permissions."""
 
 import bisect
+import contextlib
 import errno
 import os
 import shutil
@@ -11,7 +12,7 @@ from typing import Any, TypeVar
 from . import users
 from .calls import Call, Refusal
 from .system import System
-from .transfers import Reading, Writing, make_parents, require_regular
+from .transfers import Reading, Writing, make_parents, require_regular, temporary_name
 from .wire import CHUNK
 from .workers import Workers
 
@@ -78,9 +79,16 @@ class Files:
         return {"data": reading.read(offset, length), "size": reading.size}
 
     def create(
-        self, id: str, path: bytes, data: bytes, mode: int | None, last: bool, sync: bool
+        self,
+        id: str,
+        path: bytes,
+        data: bytes,
+        mode: int | None,
+        last: bool,
+        sync: bool,
+        replace: bool = False,
     ) -> None:
-        self._keep(id, Writing(path, mode))
+        self._keep(id, Writing(path, mode, replace=replace))
         self.write(id, path, 0, data, last, sync)
 
     def write(self, id: str, path: bytes, offset: int, data: bytes, last: bool, sync: bool) -> None:
@@ -165,19 +173,33 @@ def move(path: bytes, destination: bytes) -> None:
     except OSError as error:
         if error.errno != errno.EXDEV:
             raise
-        _copy_tree(path, destination)
-        os.sync()
-        remove(path, recursive=True, missing_ok=False)
+        _move_by_copying(path, destination.rstrip(b"/"))
+
+
+def _move_by_copying(path: bytes, destination: bytes) -> None:
+    """Copy to beside `destination`, so that the last step is a rename, with a rename's rules."""
+    temporary = os.path.join(os.path.dirname(destination), temporary_name())
+    try:
+        _copy_tree(path, temporary, moving=True)
+        os.rename(temporary, destination)
+    except OSError as error:
+        with contextlib.suppress(OSError):
+            remove(temporary, recursive=True, missing_ok=True)
+        if isinstance(error.filename, bytes):
+            error.filename = error.filename.replace(temporary, destination)
+        raise
+    os.sync()
+    remove(path, recursive=True, missing_ok=False)
 
 
 def copy(path: bytes, destination: bytes) -> None:
     source, target = os.path.realpath(path, strict=True), os.path.realpath(destination)
     if os.path.commonpath([source, target]) == source:
         raise OSError(errno.EINVAL, "Cannot copy something onto or into itself", path)
-    _copy_tree(source, destination)
+    _copy_tree(source, target, moving=False)
 
 
-def _copy_tree(source: bytes, target: bytes) -> None:
+def _copy_tree(source: bytes, target: bytes, *, moving: bool) -> None:
     info = os.lstat(source)
     mode = stat.S_IMODE(info.st_mode)
     if stat.S_ISLNK(info.st_mode):
@@ -185,15 +207,21 @@ def _copy_tree(source: bytes, target: bytes) -> None:
     elif stat.S_ISDIR(info.st_mode):
         make_folder(target, None, parents=True, exist_ok=True)
         for name in os.listdir(source):
-            _copy_tree(os.path.join(source, name), os.path.join(target, name))
+            _copy_tree(os.path.join(source, name), os.path.join(target, name), moving=moving)
         os.chmod(target, mode)
     else:
         require_regular(info, source)
-        reading, writing, offset = Reading(source), Writing(target, mode), 0
+        reading, writing, offset = Reading(source), Writing(target, mode, replace=True), 0
         while data := reading.read(offset, 1 << 30):
             writing.write(offset, data)
             offset += len(data)
         writing.commit(sync=False)
+    if moving:
+        os.utime(target, ns=(info.st_atime_ns, info.st_mtime_ns), follow_symlinks=False)
+        if os.geteuid() == 0:
+            os.lchown(target, info.st_uid, info.st_gid)
+            if mode & (stat.S_ISUID | stat.S_ISGID):
+                os.chmod(target, mode)  # A change of owner clears these.
 
 
 def symlink(path: bytes, target: bytes, replace: bool) -> None:

@@ -27,6 +27,7 @@ class Loop:
     def __init__(self) -> None:
         self._epoll = select.epoll()
         self._watched: dict[int, Callback] = {}
+        self._fresh: set[int] = set()  # Watched since the last poll.
         self._timers: set[Timer] = set()
         self._posted: deque[Callback] = deque()
         self._wakeup = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
@@ -35,6 +36,7 @@ class Loop:
     def watch(self, fd: int, events: int, callback: Callback) -> None:
         """Call `callback` when `fd` may be ready. It must cope with a false alarm."""
         if fd not in self._watched:
+            self._fresh.add(fd)
             self._epoll.register(fd, events)
         self._watched[fd] = callback
 
@@ -60,8 +62,11 @@ class Loop:
             if self._timers:
                 soonest = min(timer.when for timer in self._timers)
                 timeout = min(max(0.0, soonest - time.monotonic()), 3600)
+            self._fresh.clear()
             for fd, _ in self._epoll.poll(timeout, 64):
-                if (callback := self._watched.get(fd)) is not None:
+                # An event for a number that has just been reused is its last holder's. A FIFO
+                # that is read before its writer has come would seem to have ended.
+                if fd not in self._fresh and (callback := self._watched.get(fd)) is not None:
                     _guarded(callback)
             if self._timers:
                 self._run_timers()

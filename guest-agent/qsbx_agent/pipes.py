@@ -15,6 +15,7 @@ from .wire import CHUNK
 _READ_SIZE = 64 << 10
 _MAX_READERS = 64
 _MAX_QUEUED_WRITES = 16
+_CTRL_D = b"\x04"
 
 # Whoever spawns a process needs a moment to start reading. So an unread stream that fills up
 # waits this long, once, before it starts to overwrite.
@@ -108,7 +109,7 @@ class Input:
         self._fd: int | None = None
         self._queue: deque[tuple[memoryview, bool, Call | None]] = deque()
         self._closed = False
-        self._terminal = False
+        self._terminal = self._mid_line = False
 
     def open(self, fd: int | None, *, terminal: bool = False) -> None:
         self._fd, self._terminal = fd, terminal
@@ -121,8 +122,11 @@ class Input:
     def send(self, data: bytes, eof: bool, call: Call | None) -> None:
         if len(self._queue) >= _MAX_QUEUED_WRITES + eof:
             raise Refusal("capacity", "too many writes are waiting for the process to read")
+        if data:
+            self._mid_line = not data.endswith((b"\n", b"\r", _CTRL_D))
         if eof and self._terminal:
-            data, eof = data + b"\x04", False  # A terminal cannot be half closed: type Ctrl-D.
+            # A terminal cannot be half closed. Within a line, the first Ctrl-D only ends the line.
+            data, eof = data + _CTRL_D * (1 + self._mid_line), False
         self._queue.append((memoryview(data), eof, call))
         if self._closed:
             self.close()

@@ -122,13 +122,14 @@ class Process:
         if self.pid and self.cgroup is not None:
             with contextlib.suppress(FileNotFoundError):
                 self.cgroup.kill()
-            self.send_signal(signal.SIGKILL)  # It may have moved itself to another cgroup.
+            # It may have moved itself to another cgroup. A shell's group holds its earlier jobs.
+            self.send_signal(signal.SIGKILL, group=self._spec.shell is None)
 
-    def send_signal(self, number: int) -> None:
+    def send_signal(self, number: int, *, group: bool = True) -> None:
         """Signal the process group, which holds a shell's pipeline as well as the shell."""
         if self.pid and not self._reaped:
             with contextlib.suppress(ProcessLookupError):
-                os.killpg(self.pid, number)
+                os.kill(-self.pid if group else self.pid, number)
 
     def when_empty(self, callback: Callable[[], object], waited: float = 0) -> None:
         try:

@@ -57,7 +57,7 @@ def _argv(spec: Spec, fds: dict[int, int], theirs: contextlib.ExitStack) -> list
     fds[_SCRIPT_FD] = os.memfd_create("script")
     theirs.callback(os.close, fds[_SCRIPT_FD])
     os.write(fds[_SCRIPT_FD], spec.script)
-    return [*shell, b"/proc/self/fd/%d" % _SCRIPT_FD]
+    return [*shell, b"-c", b". /proc/self/fd/%d" % _SCRIPT_FD]
 
 
 def _open_terminal(

@@ -60,7 +60,8 @@ class Replay:
 
     def acknowledge(self, reader: str, offset: int) -> None:
         """Attach `reader` if need be, and note that it has all before `offset`."""
-        self.readers[reader] = min(max(offset, self.start), self.end)
+        self.readers[reader] = max(offset, self.start)
+        self.trim()
 
     def trim(self) -> None:
         keep_from = min(self._acknowledged(), self.end - self._budget.capacity)
@@ -75,4 +76,4 @@ class Replay:
         self._budget.update(self, large=False)
 
     def _acknowledged(self) -> int:
-        return min(self.readers.values(), default=self.end)
+        return min([self.end, *self.readers.values()])

@@ -5,9 +5,10 @@ import fcntl
 import os
 import re
 import signal
+import threading
 from typing import NamedTuple
 
-from . import launch
+from . import launch, linux
 from .calls import Refusal
 from .cgroups import Cgroup, Cgroups
 from .launch import Defaults, Launcher, Setting
@@ -21,10 +22,14 @@ with open(os.path.join(os.path.dirname(__file__), "shell.bash"), "rb") as _file:
 _COMMANDS_FD, _STATUS_FD = 250, 251
 _MAX_STATE = 8 << 20
 
+# A filesystem of their own, so that shells go on working when a command has filled /run.
+_FOLDERS = "/run/qsbx/shells"
+_mounting = threading.Lock()
+
 # Variables that bash or the driver maintain, which a new shell must not be given.
 _OWN_VARIABLES = re.compile(
     rb"^declare -\S+ (?:BASH(?!_ENV)\w*|EUID|UID|PPID|SHELLOPTS|FUNCNAME|GROUPS|RANDOM|SRANDOM"
-    rb"|LINENO|SECONDS|EPOCH\w+|PIPESTATUS|DIRSTACK|HISTCMD|_|__qsbx_\w+)(?:=.*)?\n",
+    rb"|LINENO|SECONDS|EPOCH\w+|PIPESTATUS|DIRSTACK|HISTCMD|PWD|_|__qsbx_\w+)(?:=.*)?\n",
     re.MULTILINE,
 )
 
@@ -57,7 +62,7 @@ class Shell:
         launcher: Launcher,
         cgroups: Cgroups,
     ) -> None:
-        self._folder = f"/run/qsbx/shell-{id}"
+        self._folder = f"{_FOLDERS}/{id}"
         self._options = options
         self._loop = loop
         self._workers = workers
@@ -177,9 +182,8 @@ class Shell:
         """Lay out one command's files, and start bash if there is none. For a worker thread."""
         assert self._setting is not None
         self._keep_state()
-        os.makedirs(self._folder, exist_ok=True)
-        os.chown(self._folder, self._setting.user.uid, -1)
-        os.chmod(self._folder, 0o700)
+        if not os.path.exists(f"{self._folder}/state"):
+            self._make_folder()
         self._place("command", spec.script or b"")
         with contextlib.ExitStack() as opened:
             stdout = self._fifo("1", opened)
@@ -189,6 +193,14 @@ class Shell:
             bash = bash or self._start_bash(self._setting, cgroup)
             opened.pop_all()
         return bash, stdout, stderr
+
+    def _make_folder(self) -> None:
+        """The folder stays root's, so that its user cannot turn a name in it into a link."""
+        with _mounting:
+            if not os.path.ismount(_FOLDERS):
+                linux.mount("tmpfs", _FOLDERS, "tmpfs", linux.MS_NOSUID, "size=10%,mode=711")
+        os.makedirs(self._folder, exist_ok=True)
+        self._place("state", b"")
 
     def _keep_state(self) -> None:
         """Remember the last whole state, in case the next command is killed while saving its."""
@@ -225,14 +237,23 @@ class Shell:
         return f"{self._folder}/{name}"
 
     def _place(self, name: str, data: bytes) -> None:
-        with open(self._vacated(name), "xb") as file:
-            file.write(data)
+        fd = self._create(self._vacated(name), os.O_WRONLY | os.O_CREAT | os.O_EXCL)
+        try:
+            while data:
+                data = data[os.write(fd, data) :]
+        finally:
+            os.close(fd)
 
     def _fifo(self, name: str, opened: contextlib.ExitStack) -> int:
-        assert self._setting is not None
-        os.mkfifo(path := self._vacated(name))
-        fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        os.mkfifo(path := self._vacated(name), 0o600)
+        fd = self._create(path, os.O_RDONLY | os.O_NONBLOCK)
         opened.callback(os.close, fd)
+        return fd
+
+    def _create(self, path: str, flags: int) -> int:
+        """Open a new file, and give it to the shell's user alone."""
+        assert self._setting is not None
+        fd = os.open(path, flags, 0o600)
         os.fchown(fd, self._setting.user.uid, -1)
         return fd
 

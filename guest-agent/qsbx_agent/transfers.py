@@ -27,6 +27,18 @@ def make_parents(path: bytes) -> None:
         raise OSError(errno.ENOTDIR, os.strerror(errno.ENOTDIR), path) from None
 
 
+def temporary_name() -> bytes:
+    return b".qsbx-" + os.urandom(8).hex().encode()
+
+
+def _require_writable(path: bytes) -> None:
+    try:
+        os.close(os.open(path, os.O_WRONLY | os.O_NONBLOCK))
+    except OSError as error:
+        if error.errno != errno.ETXTBSY:  # A program that is running can still be replaced.
+            raise
+
+
 class _OpenFile:
     """Closed with its last reference, so never while another worker is using it."""
 
@@ -54,21 +66,28 @@ class Reading(_OpenFile):
 
 
 class Writing(_OpenFile):
-    """New contents in a file with no name, which takes the old file's place in one step."""
+    """New contents in a file with no name, which takes the old file's place in one step.
 
-    def __init__(self, path: bytes, mode: int | None) -> None:
+    With `replace`, what is replaced is the name: a link is not followed, and the user's own file
+    need not be writable.
+    """
+
+    def __init__(self, path: bytes, mode: int | None, *, replace: bool = False) -> None:
         if path.endswith(b"/"):
             raise OSError(errno.EISDIR, os.strerror(errno.EISDIR), path)
-        self._path = os.path.realpath(path)
+        self._path = path if replace else os.path.realpath(path)
         self._mode = mode
         self._old: os.stat_result | None = None
         try:
-            self._old = os.stat(path)
+            old = os.stat(path, follow_symlinks=not replace)
         except FileNotFoundError:
             make_parents(self._path)
         else:
-            require_regular(self._old, path)
-            os.close(os.open(path, os.O_WRONLY | os.O_NONBLOCK))
+            if not stat.S_ISLNK(old.st_mode):
+                require_regular(old, path)
+                if not (replace and old.st_uid == os.geteuid()):
+                    _require_writable(path)
+                self._old = old
         self._in_place = False
         try:
             self._fd = os.open(os.path.dirname(self._path), os.O_TMPFILE | os.O_RDWR, 0o644)
@@ -106,7 +125,7 @@ class Writing(_OpenFile):
         return os.fsync(self._fd) if sync else None
 
     def _install(self, folder: int) -> None:
-        temporary = b".qsbx-" + os.urandom(8).hex().encode()
+        temporary = temporary_name()
         os.link(f"/proc/self/fd/{self._fd}", temporary, dst_dir_fd=folder, follow_symlinks=True)
         try:
             self._set_metadata()

@@ -242,6 +242,7 @@ class CreateFile(FileRequest[Done]):
     mode: int | None
     last: bool
     sync: bool
+    replace: bool = False  # Take the place of a link, or of the user's own read-only file.
 
 
 @request("write_file", EXEC)

@@ -2,8 +2,9 @@
 
 import contextlib
 import functools
+import operator
 from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Callable
 
 import trio
 
@@ -14,7 +15,8 @@ from .._model import guest
 from .._model.errors import ProtocolError
 from .._model.seam import R
 from .link import Link
-from .sources import Chunks
+from .sources import Chunks, deliver
+from .streams import OneAtATime
 
 _WINDOW = 4
 
@@ -32,28 +34,44 @@ async def write(
     user: str | None,
     mode: int | None,
     sync: bool,
-    sent: Callable[[int], None] = lambda count: None,
+    replace: bool = False,
+    sent: Callable[[int], object] | None = None,
 ) -> None:
     """Replace a file in one step. If this fails or is cancelled, the old contents stay."""
-    id, data = link.mint(), await source.full(CHUNK)
-    common = {"sandbox": link.sandbox, "path": path, "user": user, "id": id, "sync": sync}
-    last, offset = source.exhausted, len(data)
+    id, first = link.mint(), await source.full(CHUNK)
+    only, offset = source.exhausted, len(first)
+    more = functools.partial(
+        guest.WriteFile, sandbox=link.sandbox, path=path, user=user, id=id, sync=sync
+    )
+    create = guest.CreateFile(
+        sandbox=link.sandbox,
+        path=path,
+        user=user,
+        id=id,
+        data=first,
+        mode=mode,
+        last=only,
+        sync=sync,
+        replace=replace,
+    )
+    window = trio.Semaphore(_WINDOW)
+
+    async def send(request: guest.CreateFile | guest.WriteFile) -> None:
+        await _bulk(link, request)
+        await deliver(sent, len(request.data))
+        window.release()
+
     try:
-        await _bulk(link, guest.CreateFile(**common, data=data, mode=mode, last=last))  # type: ignore[arg-type]
-        sent(offset)
-        more = functools.partial(guest.WriteFile, **common)  # type: ignore[arg-type]
-        while not source.exhausted:
-            batch: list[Callable[[], Awaitable[object]]] = []
-            start = offset
-            while len(batch) < _WINDOW and (data := await source.full(CHUNK)):
-                batch.append(
-                    functools.partial(_bulk, link, more(offset=offset, data=data, last=False))
-                )
+        await window.acquire()
+        await send(create)
+        if only:
+            return
+        async with _tasks.open_nursery() as nursery:
+            while data := await source.full(CHUNK):
+                await window.acquire()
+                nursery.start_soon(send, more(offset=offset, data=data, last=False))
                 offset += len(data)
-            await _tasks.gather(batch)
-            sent(offset - start)
-        if not last:
-            await link.call(more(offset=offset, data=b"", last=True))
+        await link.call(more(offset=offset, data=b"", last=True))
     except BaseException:
         await link.release(id)
         raise
@@ -72,7 +90,8 @@ class FileStream(trio.abc.ReceiveStream):
         self._offset = offset
         self._end = 1 << 62 if length is None else offset + length
         self._ready: deque[bytes] = deque()
-        self._held = self._closed = False
+        self._gate = OneAtATime()
+        self._held = False
         self._size = 0
 
     @property
@@ -87,24 +106,22 @@ class FileStream(trio.abc.ReceiveStream):
         self._accept(first)
 
     async def receive_some(self, max_bytes: int | None = None) -> bytes:
-        if self._closed:
-            raise trio.ClosedResourceError("the stream is closed")
-        if max_bytes is not None and max_bytes < 1:
+        if max_bytes is not None and operator.index(max_bytes) < 1:
             raise ValueError("max_bytes must be at least 1")
-        await trio.lowlevel.checkpoint()
-        if not self._ready and self._offset < self._end:
-            offsets = range(self._offset, self._end, CHUNK)[:_WINDOW]
-            jobs = (functools.partial(self._request, guest.ReadFile, at) for at in offsets)
-            for chunk in await _tasks.gather(jobs):
-                self._accept(chunk)
+        with self._gate.using():
+            await trio.lowlevel.checkpoint()
+            if not self._ready and self._offset < self._end:
+                offsets = range(self._offset, self._end, CHUNK)[:_WINDOW]
+                jobs = (functools.partial(self._request, guest.ReadFile, at) for at in offsets)
+                for chunk in await _tasks.gather(jobs):
+                    self._accept(chunk)
         data = self._ready.popleft() if self._ready else b""
         if max_bytes is not None and len(data) > max_bytes:
             self._ready.appendleft(data[max_bytes:])
         return data[:max_bytes]
 
     async def aclose(self) -> None:
-        held, self._held, self._closed = self._held, False, True
-        if held:
+        if self._gate.close() and self._held:
             await self._link.release(self._id)
         await trio.lowlevel.checkpoint()
 
@@ -112,8 +129,8 @@ class FileStream(trio.abc.ReceiveStream):
         self, kind: type[guest.OpenFile | guest.ReadFile], offset: int
     ) -> guest.FileChunk:
         link, length = self._link, min(CHUNK, self._end - offset)
-        where = {"path": self._path, "user": self._user, "id": self._id}
-        chunk = await _bulk(link, kind(sandbox=link.sandbox, offset=offset, length=length, **where))  # type: ignore[arg-type]
+        at = functools.partial(kind, sandbox=link.sandbox, path=self._path, user=self._user)
+        chunk = await _bulk(link, at(id=self._id, offset=offset, length=length))
         if len(chunk.data) > length:
             raise ProtocolError("the agent sent more of a file than was asked for")
         return chunk

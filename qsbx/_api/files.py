@@ -14,7 +14,7 @@ from .._model.results import FileInfo, GuestPath, Transfer
 from .._model.units import format_size, parse_size
 from . import contents, trees
 from .contents import FileStream
-from .link import Link, guest_bytes, guest_text
+from .link import Link, guest_bytes, guest_text, require_range
 from .local import LocalPath
 from .running import checked_user
 from .sources import Chunks, Source
@@ -55,7 +55,7 @@ class Files:
         user: str | None = None,
     ) -> AsyncIterator[FileStream]:
         """Open a regular file, or `length` bytes of it from `offset`, as a stream."""
-        check_range("offset", offset, 0, 1 << 61)
+        require_range("offset", offset, 0, 1 << 61)
         check_range("length", length, 0, 1 << 61)
         user = checked_user(user)
         async with contents.reading(self._link, _path(path), user, offset, length) as stream:
@@ -108,7 +108,7 @@ class Files:
         """Copy a local file or tree to become `destination`, merging into a folder that exists.
 
         Modes and links are kept. A file goes inside a `destination` that ends in "/". If this
-        fails or is cancelled, the files that were complete stay.
+        fails or is cancelled, the files that were complete stay. `progress` may be async.
         """
         upload = trees.Upload(self._link, checked_user(user), progress)
         return await upload.run(_path(source), _path(destination))
@@ -164,8 +164,10 @@ class Files:
     ) -> None:
         """Make a folder; by default as `mkdir -p` does."""
         check_range("mode", mode, 0, 0o7777)
-        flags = {"parents": bool(parents), "exist_ok": bool(exist_ok)}
-        await self._link.call(guest.MakeFolder(**self._at(path, user), mode=mode, **flags))  # type: ignore[arg-type]
+        request = guest.MakeFolder(
+            **self._at(path, user), mode=mode, parents=bool(parents), exist_ok=bool(exist_ok)
+        )
+        await self._link.call(request)
 
     async def remove(
         self,
@@ -196,7 +198,7 @@ class Files:
 
     async def chmod(self, path: GuestPath, mode: int, *, user: str | None = None) -> None:
         """Set a file's permission bits, such as 0o755."""
-        check_range("mode", mode, 0, 0o7777)
+        require_range("mode", mode, 0, 0o7777)
         await self._link.call(guest.Chmod(**self._at(path, user), mode=mode))
 
     async def symlink(self, target: GuestPath, path: GuestPath, *, user: str | None = None) -> None:

@@ -8,6 +8,7 @@ import trio
 from .._model.errors import Error, InvalidOption
 from .._model.guest import GuestRequest, Release
 from .._model.names import new_id
+from .._model.options import check_range
 from .._model.seam import Done, Transport
 
 _CHUNKS_IN_FLIGHT = 8  # Of all transfers together, so that a keystroke never queues behind more.
@@ -35,14 +36,22 @@ class Link:
 
 def guest_bytes(value: object, what: str) -> bytes:
     """Return a path or argument as the guest will see it."""
-    try:
-        data = os.fspath(value)  # type: ignore[call-overload]
-        data = data if isinstance(data, bytes) else data.encode(errors="surrogateescape")
-    except (TypeError, UnicodeError):
-        raise InvalidOption(f"{what} must be text, bytes or a path, not {value!r}") from None
+    data = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if isinstance(data, str):
+        with contextlib.suppress(UnicodeError):
+            data = data.encode(errors="surrogateescape")
+    if not isinstance(data, bytes):
+        raise InvalidOption(f"{what} must be text, bytes or a path, not {value!r}")
     if b"\0" in data:
         raise InvalidOption(f"{what} cannot contain a NUL byte")
-    return bytes(data)
+    return data
+
+
+def require_range(option: str, value: object, low: int, high: int) -> None:
+    """Like `check_range`, for a number that cannot be left out."""
+    if value is None:
+        raise InvalidOption(f"{option} cannot be None")
+    check_range(option, value, low, high)
 
 
 def guest_text(data: bytes) -> str:

@@ -5,17 +5,16 @@ from typing import Literal
 
 from .._model import guest
 from .._model.errors import InvalidOption
-from .._model.options import check_range
 from .._model.results import Exit, Output, ProcessInfo
-from .link import Link
+from .link import Link, require_range
 from .streams import InputStream, OutputStream, read_output
 
 _STREAMS = ("stdout", "stderr")
 
 
 def checked_size(rows: int, columns: int) -> tuple[int, int]:
-    check_range("rows", rows, 1, 65535)
-    check_range("columns", columns, 1, 65535)
+    require_range("rows", rows, 1, 65535)
+    require_range("columns", columns, 1, 65535)
     return rows, columns
 
 
@@ -55,7 +54,7 @@ class Process:
 
         With `wait`, return only when there is some, or the stream has ended.
         """
-        check_range("offset", offset, 0, 1 << 62)
+        require_range("offset", offset, 0, 1 << 62)
         if stream not in _STREAMS:
             raise InvalidOption(f"stream={stream!r} is not 'stdout' or 'stderr'")
         index = _STREAMS.index(stream)
@@ -70,7 +69,8 @@ class Process:
             if name not in signals.Signals.__members__:
                 raise InvalidOption(f"{signal!r} is not the name of a signal")
             signal = signals.Signals[name]
-        check_range("signal", number := int(signal), 1, 64)
+        number = signal.value if isinstance(signal, signals.Signals) else signal
+        require_range("signal", number, 1, 64)
         link = self._link
         await link.call(
             guest.Signal(sandbox=link.sandbox, epoch=self._epoch, id=self.id, number=number)

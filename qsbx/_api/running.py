@@ -1,7 +1,6 @@
 """Running a command to its end: feeding it, collecting its output, and ending it if cancelled."""
 
 import contextlib
-import inspect
 from collections.abc import Callable, Mapping, Sequence
 
 import attrs
@@ -17,7 +16,7 @@ from .._model.options import as_dict, check_env, check_text
 from .._model.results import GuestPath, Result
 from .._model.units import Duration, MiB, format_size, parse_duration, parse_size
 from .link import Link, guest_bytes
-from .sources import Chunks, Source
+from .sources import Chunks, Source, check_callback, deliver
 
 CommandLine = str | Sequence[GuestPath]
 OutputCallback = Callable[[bytes], object]
@@ -108,6 +107,8 @@ async def run(
     on_stderr: OutputCallback | None,
     epoch: str | None = None,
 ) -> Result:
+    check_callback("on_stdout", on_stdout)
+    check_callback("on_stderr", on_stderr)
     source = Chunks(b"" if stdin is None else stdin)
     spec = attrs.evolve(spec, stdin=source.take_ready(STDIN_CHUNK), stdin_open=not source.exhausted)
     running = _Running(link, spec, parse_size(max_output, "max_output"), (on_stdout, on_stderr))
@@ -145,13 +146,14 @@ class _Running:
         self._link = link
         self._spec = spec
         self._callbacks = callbacks
+        self._eager = any(callback is not None for callback in callbacks)
         self._reader = link.mint()
         self._captures = [Capture(limit), Capture(limit)]
         self._offsets = [0, 0]
         self.epoch: str | None = None
 
     async def to_end(self, source: Chunks, epoch: str | None) -> Result:
-        link, eager = self._link, any(self._callbacks)
+        link, eager = self._link, self._eager
         first = await link.call(
             guest.Run(
                 sandbox=link.sandbox, epoch=epoch, spec=self._spec, reader=self._reader, eager=eager
@@ -176,7 +178,7 @@ class _Running:
                     reader=self._reader,
                     offsets=tuple(self._offsets),
                     wait=True,
-                    eager=any(self._callbacks),
+                    eager=self._eager,
                 )
             )
         stdout, stderr = self._captures
@@ -195,9 +197,8 @@ class _Running:
             self._captures[index].omitted += chunk.offset - self._offsets[index]
             self._captures[index].add(chunk.data)
             self._offsets[index] = chunk.next_offset
-            callback = self._callbacks[index]
-            if chunk.data and callback and inspect.isawaitable(pending := callback(chunk.data)):
-                await pending
+            if chunk.data:
+                await deliver(self._callbacks[index], chunk.data)
         return all(chunk and chunk.eof for chunk in polled.chunks)
 
     async def _feed(self, source: Chunks) -> None:

@@ -1,21 +1,36 @@
-"""Data that callers supply, cut into chunks."""
+"""What callers supply: data, which is cut into chunks, and callbacks."""
 
+import inspect
 from collections.abc import AsyncIterable, Awaitable, Callable, Iterable
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 
 import trio
 
 from .._model.errors import InvalidOption
 
+T = TypeVar("T")
 Data = bytes | bytearray | memoryview | str
-Source = Data | AsyncIterable[bytes] | AsyncIterable[str] | Iterable[bytes] | IO[bytes]
+Source = (
+    Data | AsyncIterable[bytes] | AsyncIterable[str] | Iterable[bytes] | Iterable[str] | IO[bytes]
+)
 
 
-def as_bytes(data: object) -> memoryview:
+def check_callback(option: str, callback: object) -> None:
+    if callback is not None and not callable(callback):
+        raise InvalidOption(f"{option}={callback!r} is not a function")
+
+
+async def deliver(callback: Callable[[T], object] | None, value: T) -> None:
+    """Call `callback`, if there is one, and wait for it if it is async."""
+    if callback is not None and inspect.isawaitable(pending := callback(value)):
+        await pending
+
+
+def as_bytes(data: Any) -> memoryview:
     try:
         if isinstance(data, str):
             data = data.encode(errors="surrogateescape")
-        view = memoryview(data)  # type: ignore[arg-type]
+        view = memoryview(data)
     except (TypeError, UnicodeError):
         raise InvalidOption(f"expected bytes or valid text, not {type(data).__name__}") from None
     return view.cast("B") if view.c_contiguous else memoryview(view.tobytes())

@@ -15,7 +15,7 @@ from .link import Link
 from .sources import as_bytes
 
 
-class _OneAtATime:
+class OneAtATime:
     """Lets one task use a stream, and interrupts it when another closes the stream."""
 
     def __init__(self) -> None:
@@ -71,7 +71,7 @@ class OutputStream(trio.abc.ReceiveStream):
         self._link = link
         self._source = (link, epoch, id, index)
         self._reader: str | None = None
-        self._gate = _OneAtATime()
+        self._gate = OneAtATime()
         self._from_oldest = offset is None
         self._offset = offset or 0
         self._unread = b""
@@ -123,7 +123,7 @@ class InputStream(trio.abc.SendStream):
         self._link = link
         self._epoch = epoch
         self._id = id
-        self._gate = _OneAtATime()
+        self._gate = OneAtATime()
 
     async def send_all(self, data: bytes | bytearray | memoryview) -> None:
         """Wait until the process's pipe has taken `data`. If cancelled, some may yet arrive."""

@@ -20,7 +20,7 @@ from .._model.results import Transfer
 from .._model.units import format_size
 from . import contents, local
 from .link import Link, guest_text
-from .sources import Chunks
+from .sources import Chunks, check_callback, deliver
 
 ProgressCallback = Callable[[Transfer], object]
 
@@ -50,17 +50,20 @@ async def list_folder(link: Link, path: bytes, user: str | None) -> list[guest.E
 
 class _Tree:
     def __init__(self, link: Link, user: str | None, progress: ProgressCallback | None) -> None:
+        check_callback("progress", progress)
         self._link = link
         self._user = user
         self._progress = progress
         self._slots = trio.Semaphore(_FILES_AT_ONCE)
+        self._reporting = trio.Lock()
         self._done = Transfer()
         self._skipped: list[str] = []
 
-    def _count(self, size: int = 0, *, files: int = 0) -> None:
+    async def _count(self, size: int = 0, *, files: int = 0) -> None:
         self._done = Transfer(files=self._done.files + files, bytes=self._done.bytes + size)
         if self._progress is not None:
-            self._progress(self._done)
+            async with self._reporting:
+                await deliver(self._progress, self._done)
 
     def _result(self) -> Transfer:
         return attrs.evolve(self._done, skipped=tuple(self._skipped))
@@ -99,11 +102,12 @@ class Upload(_Tree):
         return self._result()
 
     async def _folder(self, source: bytes, target: bytes, relative: bytes, mode: int) -> None:
-        where = {"sandbox": self._link.sandbox, "user": self._user, "path": target}
-        mode &= 0o777
-        await self._link.call(
-            guest.MakeFolder(**where, mode=mode | 0o700, parents=True, exist_ok=True)  # type: ignore[arg-type]
-        )
+        link, user, mode = self._link, self._user, mode & 0o777
+        make = functools.partial(guest.MakeFolder, sandbox=link.sandbox, user=user, path=target)
+        chmod = functools.partial(guest.Chmod, sandbox=link.sandbox, user=user, path=target)
+        await link.call(make(mode=mode | 0o700, parents=True, exist_ok=True))
+        if locked := mode != mode | 0o700:
+            await link.call(chmod(mode=mode | 0o700))  # An earlier upload may have made it.
         folders = []
         async with self._in_parallel() as start:
             for name in await local.on_thread(source, lambda: sorted(os.listdir(source))):
@@ -115,13 +119,13 @@ class Upload(_Tree):
                 elif stat.S_ISLNK(kind):
                     await start(functools.partial(self._symlink, *paths))
                 elif stat.S_ISREG(kind):
-                    await start(functools.partial(self._file, *paths, kind))
+                    await start(functools.partial(self._file, *paths, kind, replace=True))
                 else:
                     self._skipped.append(guest_text(os.path.join(relative, name)))
         for folder in folders:
             await self._folder(*folder)
-        if mode != mode | 0o700:
-            await self._link.call(guest.Chmod(**where, mode=mode))  # type: ignore[arg-type]
+        if locked:
+            await link.call(chmod(mode=mode))
 
     async def _symlink(self, source: bytes, path: bytes) -> None:
         with local.errors(source):
@@ -131,9 +135,9 @@ class Upload(_Tree):
                 sandbox=self._link.sandbox, user=self._user, path=path, target=target, replace=True
             )
         )
-        self._count(files=1)
+        await self._count(files=1)
 
-    async def _file(self, source: bytes, path: bytes, mode: int) -> None:
+    async def _file(self, source: bytes, path: bytes, mode: int, *, replace: bool = False) -> None:
         with local.errors(source):
             file = open(source, "rb", buffering=0)  # noqa: SIM115
         with file:
@@ -142,9 +146,10 @@ class Upload(_Tree):
                 user=self._user,
                 mode=mode & 0o777,
                 sync=False,
+                replace=replace,
                 sent=self._count,
             )
-        self._count(files=1)
+        await self._count(files=1)
 
 
 class Download(_Tree):
@@ -194,7 +199,7 @@ class Download(_Tree):
                     elif entry.kind == "symlink" and entry.target and b"\0" not in entry.target:
                         with local.errors(path):
                             _place_symlink(fd, entry.name, entry.target)
-                        self._count(files=1)
+                        await self._count(files=1)
                     else:
                         self._skipped.append(guest_text(inner))
             for folder in folders:
@@ -208,9 +213,9 @@ class Download(_Tree):
             with local.replacing(parent, name, _safe(mode), shown) as file:
                 async for data in stream:
                     self._require_room(len(data))
-                    self._count(len(data))
+                    await self._count(len(data))
                     await local.on_thread(shown, local.write_all, file, data)
-        self._count(files=1)
+        await self._count(files=1)
 
     def _require_room(self, size: int) -> None:
         if self._done.bytes + size > self._limit:

@@ -1,0 +1,141 @@
+"""Waiting for the trio thread from asyncio."""
+
+import asyncio
+import contextlib
+import contextvars
+import functools
+import inspect
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable
+from contextlib import AbstractAsyncContextManager
+from typing import Any, Generic, ParamSpec, TypeVar
+
+from . import thread
+from .facades import Reads, prepare
+
+P = ParamSpec("P")
+T = TypeVar("T")
+F = TypeVar("F")
+
+_END = object()
+
+
+async def call(function: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs) -> T:
+    """Run `function` on the trio thread, and its callbacks and async sources in this loop.
+
+    Cancelling this cancels it and waits for it to tidy up. A second cancellation does not wait.
+    """
+    caller, finished, tidied = _Caller(), asyncio.Event(), asyncio.Event()
+    running = prepare(function, args, kwargs, caller.adapt)
+    running.start(lambda: caller.soon(finished.set))
+    try:
+        await finished.wait()
+        await caller.end_tasks()
+    except GeneratorExit:  # The loop was closed under this task, so it cannot wait.
+        running.abandon(lambda: None)
+        raise
+    except BaseException:
+        running.abandon(lambda: caller.soon(tidied.set))
+        try:
+            await tidied.wait()
+        finally:
+            await caller.end_tasks()
+        raise
+    return running.result()
+
+
+finish = call
+
+
+class _Caller:
+    """Runs the caller's code for one call, in tasks that end before the call does."""
+
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._context = contextvars.copy_context()
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self._ended = False
+
+    def soon(self, function: Callable[..., object], *args: object) -> None:
+        with contextlib.suppress(RuntimeError):  # The loop has closed.
+            self._loop.call_soon_threadsafe(function, *args)
+
+    def adapt(self, value: object) -> object:
+        if isinstance(value, AsyncIterable):
+            return _Source(functools.partial(self._relay, anext, aiter(value), _END))
+        return functools.partial(self._relay, value) if callable(value) else value
+
+    async def end_tasks(self) -> None:
+        self._ended = True
+        for task in self._tasks:
+            task.cancel()
+        if self._tasks:
+            await asyncio.wait(self._tasks)
+
+    async def _relay(self, function: Callable[..., object], *args: object) -> object:
+        """Have the caller's loop run `function`. For the trio thread."""
+        job = functools.partial(function, *args)
+        return await thread.ask(lambda answer: self.soon(self._start, job, answer))
+
+    def _start(
+        self, job: Callable[[], object], answer: Callable[[Callable[[], object]], None]
+    ) -> None:
+        async def run() -> object:
+            return await result if inspect.isawaitable(result := job()) else result
+
+        def done(task: asyncio.Task[object]) -> None:
+            self._tasks.remove(task)
+            answer(task.result)
+
+        if not self._ended:
+            self._tasks.add(task := self._loop.create_task(run(), context=self._context))
+            task.add_done_callback(done)
+
+
+class _Source(AsyncIterator[object]):
+    def __init__(self, pull: Callable[[], Awaitable[object]]) -> None:
+        self._pull = pull
+
+    async def __anext__(self) -> object:
+        if (item := await self._pull()) is _END:
+            raise StopAsyncIteration
+        return item
+
+
+class Context(Generic[F]):
+    """A trio context manager for asyncio. If it is never left, the process's exit does."""
+
+    def __init__(
+        self,
+        wrap: Callable[[Any], F],
+        opener: Callable[P, AbstractAsyncContextManager[Any]],
+        /,
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> None:
+        self._wrap = wrap
+        self._held = thread.Held(opener)
+        self._enter = [functools.partial(call, self._held.enter, *args, **kwargs)]
+
+    async def __aenter__(self) -> F:
+        if not self._enter:
+            raise RuntimeError("this context manager can be entered only once")
+        return self._wrap(await self._enter.pop()())
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await call(self._held.leave)
+
+
+class Items(Generic[F]):
+    """A trio async iterator for asyncio."""
+
+    def __init__(self, wrap: Callable[[Any], F], reads: Reads) -> None:
+        self._wrap = wrap
+        self._reads = reads
+
+    def __aiter__(self) -> "Items[F]":
+        return self
+
+    async def __anext__(self) -> F:
+        for item in await call(self._reads.next):
+            return self._wrap(item)
+        raise StopAsyncIteration

@@ -38,12 +38,14 @@ async def destroy(machine: Machine, why: str, *, unfinished: bool = False) -> Re
             return Removal()
         had_process = machine.vm is not None
         machine.channel.fail_all(machine.gone())
-        if keeps_data and machine.vm is not None:
-            await power.flush(machine, "shut_down")
-            if machine.vm is not None:
-                await machine.vm.quit()
-        await power.drop_vm(machine)
+        # Only what a crash could leave harmlessly half done comes before the rename.
+        answers = keeps_data and await power.flush(machine)
         held = condemn(machine.context.home, machine.folder, unfinished=unfinished)
+        if keeps_data and machine.vm is not None:
+            if answers:
+                await machine.vm.flush("shut_down")
+            await machine.vm.quit()
+        await power.drop_vm(machine)
         machine.mark_destroyed()
         return await finish(machine.context.home, machine.manifest.id, held, had_process)
 

@@ -1,6 +1,7 @@
 """The trio thread that all facades share, and the calls and contexts that run on it."""
 
 import atexit
+import contextlib
 import os
 import queue
 import threading
@@ -39,10 +40,16 @@ class _Portal:
 
     def close_all(self) -> None:
         """Leave the contexts that are still open, newest first, as their blocks would have."""
-        for held in self.held[::-1]:
-            left = threading.Event()
-            Call(held.leave).start(left.set)
+
+        def leave(held: Held[Any]) -> None:
+            left, leaving = threading.Event(), Call(held.leave)
+            leaving.start(left.set)
             left.wait()
+            leaving.result()
+
+        with contextlib.ExitStack() as stack:
+            for held in list(self.held):
+                stack.callback(leave, held)
 
 
 _Started = tuple[trio.lowlevel.TrioToken, trio.Nursery]

@@ -4,13 +4,15 @@ import contextlib
 
 from .._images import runtime
 from .._machine import templates
-from .._machine.context import Context
 from .._model.info import Removal
-from . import recovery
+from .._store.home import Home
+from .registry import Registry
 
 
-async def collect(context: Context, template_limit: int | None) -> Removal:
-    home, swept = context.home, await recovery.sweep(context)
+async def collect(home: Home, registry: Registry, template_limit: int | None) -> Removal:
+    """Collect, and report that with all that sweeps have removed since the last collection."""
+    await registry.sweep()
+    swept, registry.swept = registry.swept, Removal()
     limit = templates.DEFAULT_LIMIT if template_limit is None else template_limit
     removed, freed = await templates.trim(home, limit)
     for folder in home.runtimes.iterdir():

@@ -107,7 +107,7 @@ class Creator:
             return [None] * count
         names = [f"{options.name}-{n + 1}" for n in range(count)] if count > 1 else [options.name]
         if any(self._registry.resolve(check_name(name, "sandbox")) for name in names):
-            await recovery.sweep(self._context)  # Its owner may have died.
+            await self._registry.sweep()  # Its owner may have died.
         for name in names:
             self._require_free_name(name)
         return names
@@ -122,7 +122,7 @@ class Creator:
         try:
             volumes.require_free(self._home, name)
         except InUse:
-            await recovery.sweep(self._context)  # Its writer's owner may have died.
+            await self._registry.sweep()  # Its writer's owner may have died.
             volumes.require_free(self._home, name)
 
     async def _from_checkpoint(self, options: Options, key: str, into: Path) -> Snapshot:

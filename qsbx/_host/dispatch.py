@@ -31,7 +31,6 @@ from .registry import Registry
 
 class Dispatcher:
     def __init__(self, context: Context, bus: Bus) -> None:
-        self._context = context
         self._home = context.home
         self._bus = bus
         self._images = Catalogue(context.home, bus.emit)
@@ -216,7 +215,7 @@ class Dispatcher:
                 imported = await archives.import_volume(request.upload, request.name)
                 return volumes.describe(home, imported)
             case r.Collect():
-                return await collection.collect(self._context, request.template_limit)
+                return await collection.collect(home, self.registry, request.template_limit)
             case VerifyAudit():
                 return await verify(home.audit, request)
             case _:

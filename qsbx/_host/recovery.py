@@ -3,9 +3,10 @@
 import contextlib
 import logging
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Container, Sequence
 from pathlib import Path
 
+from .. import _tasks
 from .._machine import teardown
 from .._machine.context import Context
 from .._model.errors import Error
@@ -37,12 +38,15 @@ async def all_or_nothing(home: Home, ids: Sequence[str], *, durable: bool) -> As
         await blocking(files.sync, home.scratch)
 
 
-async def sweep(context: Context) -> Removal:
-    """Remove all that dead owners left, but for persistent sandboxes that are whole and in date."""
+async def sweep(context: Context, own: Container[str] = ()) -> Removal:
+    """Remove all that dead owners left, but for persistent sandboxes that are whole and in date.
+
+    `own` has the ids of this host's sandboxes, which need not be read.
+    """
     home = context.home
     async with home.lock():
         dead = [folder for folder in home.owners.iterdir() if not locks.is_locked(folder)]
-        _condemn_orphans(context, dead)
+        _condemn_orphans(context, dead, own)
         trash = {}
         for folder in home.trash.iterdir():
             with contextlib.suppress(FileNotFoundError):
@@ -51,6 +55,10 @@ async def sweep(context: Context) -> Removal:
         for folder in dead:
             with contextlib.suppress(FileNotFoundError):
                 folder.rename(home.scratch / f"dead-{folder.name}")
+    return await _tasks.shielded(_clear, home, dead, trash)
+
+
+async def _clear(home: Home, dead: Sequence[Path], trash: dict[str, int]) -> Removal:
     removed, freed = [], 0
     for folder in dead:
         freed += await home.discard(home.scratch / f"dead-{folder.name}")
@@ -63,13 +71,13 @@ async def sweep(context: Context) -> Removal:
     return Removal(removed=tuple(removed), freed=freed)
 
 
-def _condemn_orphans(context: Context, dead: Sequence[Path]) -> None:
+def _condemn_orphans(context: Context, dead: Sequence[Path], own: Container[str]) -> None:
     home = context.home
     unfinished = {
         id for owner in dead for mark in owner.glob(f"{_MARK}*") for id in mark.read_text().split()
     }
     alive: dict[str, bool] = {}
-    for folder, manifest in folders.read_all(Manifest, home.sandboxes):
+    for folder, manifest in folders.read_all(Manifest, home.sandboxes, own):
         if manifest.owner not in alive:
             alive[manifest.owner] = home.is_alive(manifest.owner)
         doomed = manifest.id in unfinished or manifest.expired(time.time())

@@ -26,6 +26,7 @@ from .._store.home import blocking
 from . import recovery
 
 SOCKET = "socket"
+SWEEP_SECONDS = 60
 _TICK_SECONDS = 0.5
 _MAX_REMEMBERED = 4096  # Reasons why sandboxes are gone, for the handles that outlive them.
 
@@ -39,6 +40,7 @@ class Registry:
         self._gone: OrderedDict[str, str] = OrderedDict()
         self._claiming = trio.Lock()
         self.owned: dict[str, Machine] = {}
+        self.swept = Removal()
 
     def resolve(self, key: str) -> str | None:
         """Return the id of the sandbox that has `key` as its id or name."""
@@ -95,6 +97,19 @@ class Registry:
                 if len(self._gone) > _MAX_REMEMBERED:
                     self._gone.popitem(last=False)
 
+    async def sweep(self) -> None:
+        """Clear up after dead owners, and keep the account of it for the next `gc`."""
+        swept, before = await recovery.sweep(self._context, self.owned), self.swept
+        removed = (*before.removed, *swept.removed)[-_MAX_REMEMBERED:]
+        self.swept = Removal(removed=removed, freed=before.freed + swept.freed)
+
+    async def keep_sweeping(self) -> None:
+        """Sweep now and then, so that sandboxes with no owner expire too."""
+        while True:
+            await trio.sleep(SWEEP_SECONDS)
+            with contextlib.suppress(OSError):  # A host in that state tells its callers.
+                await self.sweep()
+
     async def keep_house(self) -> None:
         """Destroy what has expired, and pause all guests while the disk is nearly full."""
         while True:
@@ -141,7 +156,7 @@ class Registry:
         if (manifest := folders.read(Manifest, folder)) and not self._home.is_alive(manifest.owner):
             unswept = (self._home.owners / manifest.owner).exists()
             if unswept or not manifest.persistent or manifest.expired(time.time()):
-                await recovery.sweep(self._context)
+                await self.sweep()
         async with self._home.lock():
             if (manifest := folders.read(Manifest, folder)) is None:
                 raise SandboxGone(self._gone.get(id, f"the sandbox {id} has been destroyed"))

@@ -16,7 +16,6 @@ from .._machine.room import Room
 from .._qemu.qmp import Bridge
 from .._store import locks
 from .._store.home import open_home, storage_errors
-from . import recovery
 from .bus import Bus
 from .dispatch import Dispatcher
 from .registry import SOCKET
@@ -44,9 +43,10 @@ async def open_embedded(
             context = Context(
                 home=home, spawn=spawn, emit=bus.emit, bridge=bridge, room=room, lifeline=lifeline
             )
-            with storage_errors():
-                await recovery.sweep(context)
             dispatcher = Dispatcher(context, bus)
+            with storage_errors():
+                await dispatcher.registry.sweep()
+            spawn(dispatcher.registry.keep_sweeping)
             spawn(dispatcher.registry.keep_house)
             spawn(audit.keep_settled)
             try:

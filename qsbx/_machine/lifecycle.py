@@ -106,7 +106,7 @@ async def call(machine: Machine, request: GuestRequest[R]) -> R:
 def _require_epoch(machine: Machine, request: GuestRequest[Any]) -> None:
     if request.epoch not in (None, machine.manifest.epoch):
         raise StaleHandle(
-            f"this handle dates from before {machine.manifest.name} was restored or rebooted",
+            f"this handle dates from before {machine.manifest.name} was restored or stopped",
             hint="make a new one; `processes` lists what is running now",
         )
 

@@ -236,7 +236,9 @@ async def halt(machine: Machine) -> None:
         await machine.vm.quit()
         await drop_vm(machine)
     machine.channel.fail_all(StaleHandle("the sandbox was stopped"))
-    await machine.note(state=State.STOPPED, memory=None, saved=None, memory_digest=None)
+    await machine.note(
+        state=State.STOPPED, epoch=new_id(), memory=None, saved=None, memory_digest=None
+    )
 
 
 async def drop_vm(machine: Machine) -> None:

@@ -9,6 +9,7 @@ import pytest
 import trio
 
 import qsbx
+from qsbx._host import registry
 from tests.support import guests, homes, owners, processes
 from tests.support.guests import output, state
 from tests.support.processes import eventually
@@ -28,7 +29,18 @@ async def test_a_sandbox_dies_with_its_killed_owner_and_its_files_go_at_the_next
     assert homes.leftovers(home)
     async with qsbx.open_host() as host:
         assert await host.list() == []
+        assert list(home.glob("sandboxes/*")) == []
+        removal = await host.gc()
+    assert removal.removed[0].startswith("sandbox ")
+    assert removal.freed > 10 << 20
     assert homes.leftovers(home) == []
+
+
+async def test_a_sleeping_sandbox_with_no_owner_expires_while_any_host_is_open(home, monkeypatch):
+    monkeypatch.setattr(registry, "SWEEP_SECONDS", 0.2)
+    async with qsbx.open_host():
+        await trio.run_process(owners.argv(PERSISTENT + "    await sb.update(ttl=4)\n"))
+        await eventually(lambda: not list(home.glob("sandboxes/*")))
 
 
 async def test_a_forked_child_of_the_owner_does_not_keep_its_sandboxes_alive(home):

@@ -182,6 +182,8 @@ async def test_stop_keeps_only_the_disk_with_its_unsynced_writes(home, sb):
     assert not list(guests.folder(home, sb).glob("memory-*"))
     with pytest.raises(qsbx.NotRunning, match="is stopped"):
         await sb.run("true")
+    with pytest.raises(qsbx.StaleHandle):
+        await process.wait()
 
     await sb.start()
     assert await output(sb, "cat file; ls /dev/shm; hostname") == f"kept\n{sb.name}"

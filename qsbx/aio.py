@@ -7,17 +7,21 @@ from __future__ import annotations
 import builtins
 import functools
 import os
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager
 from typing import Literal, Self, Unpack
 
 from . import (
     AlreadyExists,
+    AuditEntry,
+    AuditFinding,
+    AuditReport,
     BootError,
     BuildError,
     CapacityError,
     Check,
     Checkpoint,
+    CommandEnded,
     CommandFailed,
     EmulationWarning,
     Error,
@@ -43,6 +47,7 @@ from . import (
     ProtocolError,
     Removal,
     Requested,
+    RequestFailed,
     Result,
     SandboxGone,
     SandboxInfo,
@@ -57,6 +62,7 @@ from . import (
     format_size,
     printable,
 )
+from . import Audit as _Audit
 from . import Checkpoints as _Checkpoints
 from . import Files as _Files
 from . import FileStream as _FileStream
@@ -71,6 +77,7 @@ from . import Volumes as _Volumes
 from . import diagnose as _diagnose
 from . import open_host as _open_host
 from . import open_sandbox as _open_sandbox
+from ._api.audit import Since
 from ._api.local import LocalPath
 from ._api.running import DEFAULT_MAX_OUTPUT, CommandLine, OutputCallback
 from ._api.sources import Source
@@ -84,12 +91,17 @@ from ._portal.facades import Facade, Reads
 
 __all__ = [
     "AlreadyExists",
+    "Audit",
+    "AuditEntry",
+    "AuditFinding",
+    "AuditReport",
     "BootError",
     "BuildError",
     "CapacityError",
     "Check",
     "Checkpoint",
     "Checkpoints",
+    "CommandEnded",
     "CommandFailed",
     "EmulationWarning",
     "Error",
@@ -121,6 +133,7 @@ __all__ = [
     "Progress",
     "ProtocolError",
     "Removal",
+    "RequestFailed",
     "Requested",
     "Result",
     "Sandbox",
@@ -154,6 +167,7 @@ def open_host(
     *,
     max_running: int | None = None,
     max_memory: str | None = None,
+    syslog: str | os.PathLike[str] | None = None,
 ) -> AbstractAsyncContextManager[Host]:
     """Run a host in this process. On exit its sandboxes are destroyed, or sleep if persistent.
 
@@ -162,8 +176,12 @@ def open_host(
             Any number of processes can share one.
         max_running: The most VMs that this host runs at once. Callers queue for room.
         max_memory: The most guest memory that they have together.
+        syslog: Where to copy the audit log: a socket such as "/dev/log", or "udp://host:port".
+            By default $QSBX_SYSLOG; "" for nowhere.
     """
-    return _portal.Context(Host, _open_host, home, max_running=max_running, max_memory=max_memory)
+    return _portal.Context(
+        Host, _open_host, home, max_running=max_running, max_memory=max_memory, syslog=syslog
+    )
 
 
 def open_sandbox(
@@ -171,6 +189,66 @@ def open_sandbox(
 ) -> AbstractAsyncContextManager[Sandbox]:
     """Make one sandbox in a host of its own, and destroy it on exit. See `Host.create`."""
     return _portal.Context(Sandbox, _open_sandbox, home=home, **options)
+
+
+class Audit(Facade[_Audit]):
+    """What every owner of the home has recorded, about sandboxes that live or were destroyed.
+
+    `sandbox` is an id, or a name, which stands for every sandbox that has had it; None is the
+    whole home. One that has no log raises NotFound. No call wakes a sandbox.
+    """
+
+    async def read(
+        self,
+        sandbox: str | None = None,
+        *,
+        types: str | Iterable[str] = (),
+        since: Since | None = None,
+        denied: bool = False,
+        last: int | None = None,
+    ) -> list[AuditEntry]:
+        """Return the entries that pass all the filters, oldest first.
+
+        Args:
+            types: Types of entry, such as "StateChanged", or operations, such as "run".
+            since: A time, as a datetime or in ISO 8601, or how long ago, such as "10m".
+            denied: Only what was refused.
+            last: Only the newest so many.
+        """
+        return await _portal.call(
+            self._handle.read, sandbox, types=types, since=since, denied=denied, last=last
+        )
+
+    def follow(
+        self,
+        sandbox: str | None = None,
+        *,
+        types: str | Iterable[str] = (),
+        since: Since | None = None,
+        denied: bool = False,
+        last: int | None = None,
+    ) -> AbstractAsyncContextManager[AsyncIterator[AuditEntry]]:
+        """Stream what `read` would return, and then each new entry. `last=0` skips the past."""
+        return _portal.Context(
+            lambda value: _portal.Items(lambda value: value, Reads(value)),
+            self._handle.follow,
+            sandbox,
+            types=types,
+            since=since,
+            denied=denied,
+            last=last,
+        )
+
+    async def verify(
+        self, sandbox: str | None = None, *, head: str | None = None
+    ) -> list[AuditReport]:
+        """Check the hash chains, and return a report on each. Damage is reported, not raised.
+
+        Args:
+            head: A "SEQ:HASH" that the chain must contain, from syslog or an earlier report.
+                Without one, a log that was rewritten with new hashes passes.
+        """
+        return await _portal.call(self._handle.verify, sandbox, head=head)
 
 
 class Checkpoints(Facade[_Checkpoints]):
@@ -407,6 +485,10 @@ class Host(Facade[_Host]):
     @functools.cached_property
     def volumes(self) -> Volumes:
         return Volumes(self._handle.volumes)
+
+    @functools.cached_property
+    def audit(self) -> Audit:
+        return Audit(self._handle.audit)
 
     async def create(self, **options: Unpack[SandboxOptions]) -> Sandbox:
         """Make a running sandbox. If this fails or is cancelled, nothing is left.

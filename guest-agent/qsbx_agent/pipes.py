@@ -1,5 +1,6 @@
 """The agent's ends of a process's standard streams."""
 
+import contextlib
 import errno
 import fcntl
 import os
@@ -22,6 +23,11 @@ _CTRL_D = b"\x04"
 _FIRST_READER_SECONDS = 2.0
 _EXPECTED = ""
 
+# Programs write a few KiB at a time, and a turn of the loop for each would cost more than the
+# program does. So a stream that has carried much gets a larger pipe, and a moment to fill it.
+_BUSY_AFTER = 64 << 10
+_GATHER_SECONDS = 0.004
+
 
 class Output:
     """Moves a pipe's bytes into a replay buffer, pausing while an attached reader lags."""
@@ -31,6 +37,8 @@ class Output:
         self._changed = changed
         self._fd: int | None = None
         self._grace: Timer | None = None
+        self._carried = 0
+        self._busy = self._gathering = False
         self.buffer = Replay(budget)
         self.buffer.acknowledge(reader or _EXPECTED, 0)
         self.ended = False
@@ -70,11 +78,20 @@ class Output:
             (waiting,) = struct.unpack("i", fcntl.ioctl(self._fd, termios.FIONREAD, bytes(4)))
             if waiting:
                 self.buffer.append(os.read(self._fd, waiting))
+            else:
+                self._close_if_unheld(self._fd)
         self.ended = True
         self._adjust()
 
+    def _close_if_unheld(self, fd: int) -> None:
+        # A FIFO whose writer never came reports no hang-up.
+        with contextlib.suppress(OSError):
+            if not os.read(fd, 1):
+                self._loop.close(fd)
+                self._fd = None
+
     def _adjust(self) -> None:
-        if self._fd is None:
+        if self._fd is None or self._gathering:
             return
         if self.ended or self.buffer.room > 0:
             self._loop.watch(self._fd, READ, self._read)
@@ -87,7 +104,7 @@ class Output:
         if self._fd is None:
             return
         try:
-            data = os.read(self._fd, _READ_SIZE)
+            data = os.read(self._fd, max(_READ_SIZE, min(CHUNK, self.buffer.room)))
         except BlockingIOError:
             return
         except OSError:  # A terminal says EIO where a pipe would say EOF.
@@ -95,10 +112,27 @@ class Output:
         if not data:
             self._loop.close(self._fd)
             self._fd, self.ended = None, True
-        elif not self.ended:
-            self.buffer.append(data)
-            self._adjust()
+        else:
+            self._pace(self._fd, len(data))
+            if not self.ended:
+                self.buffer.append(data)
+                self._adjust()
         self._changed()
+
+    def _pace(self, fd: int, size: int) -> None:
+        if self._carried < _BUSY_AFTER <= self._carried + size:
+            with contextlib.suppress(OSError):  # A terminal's buffer cannot grow.
+                fcntl.fcntl(fd, fcntl.F_SETPIPE_SZ, CHUNK)
+                self._busy = True
+        self._carried += size
+        if self._busy and size < _READ_SIZE:
+            self._gathering = True
+            self._loop.unwatch(fd)
+            self._loop.later(_GATHER_SECONDS, self._stop_gathering)
+
+    def _stop_gathering(self) -> None:
+        self._gathering = False
+        self._adjust()
 
 
 class Input:

@@ -92,9 +92,9 @@ class Shell:
         if self._closed:
             process.could_not_start(Refusal("stale", "the shell is closed"))
             return
+        process.cgroup = cgroup = self._own_cgroup()
         self._current = process
         process.on_exit.insert(0, self._command_ended)
-        process.cgroup = cgroup = self._own_cgroup()
         bash = self._bash
 
         def prepared(result: tuple[_Bash, int, int | None], error: Exception | None) -> None:

@@ -324,6 +324,7 @@ async def test_commands_leave_no_descriptors_or_cgroups_in_the_agent(sb):
             await sb.run(["true"], cwd="/nowhere")
         async with sb.shell() as shell:
             await shell.run("exit")
+            await shell.run("sleep 9", timeout=0.001)
             await shell.run("true")
 
     await exercise()

@@ -88,7 +88,7 @@ class Files:
         sync: bool,
         replace: bool = False,
     ) -> None:
-        self._keep(id, Writing(path, mode, replace=replace))
+        self._keep(id, Writing(path, mode, replace=replace, small=last))
         self.write(id, path, 0, data, last, sync)
 
     def write(self, id: str, path: bytes, offset: int, data: bytes, last: bool, sync: bool) -> None:
@@ -211,7 +211,8 @@ def _copy_tree(source: bytes, target: bytes, *, moving: bool) -> None:
         os.chmod(target, mode)
     else:
         require_regular(info, source)
-        reading, writing, offset = Reading(source), Writing(target, mode, replace=True), 0
+        reading, offset = Reading(source), 0
+        writing = Writing(target, mode, replace=True, small=False)
         while data := reading.read(offset, 1 << 30):
             writing.write(offset, data)
             offset += len(data)

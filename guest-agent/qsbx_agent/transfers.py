@@ -39,6 +39,12 @@ def _require_writable(path: bytes) -> None:
             raise
 
 
+def _spool() -> int:
+    """Return a nameless file on the root disk, for what would not fit in the agent's memory."""
+    with _as_root():
+        return os.open("/", os.O_TMPFILE | os.O_RDWR, 0o600)
+
+
 class _OpenFile:
     """Closed with its last reference, so never while another worker is using it."""
 
@@ -69,10 +75,10 @@ class Writing(_OpenFile):
     """New contents in a file with no name, which takes the old file's place in one step.
 
     With `replace`, what is replaced is the name: a link is not followed, and the user's own file
-    need not be writable.
+    need not be writable. `small` promises no more than one chunk.
     """
 
-    def __init__(self, path: bytes, mode: int | None, *, replace: bool = False) -> None:
+    def __init__(self, path: bytes, mode: int | None, *, replace: bool, small: bool) -> None:
         if path.endswith(b"/"):
             raise OSError(errno.EISDIR, os.strerror(errno.EISDIR), path)
         self._path = path if replace else os.path.realpath(path)
@@ -96,7 +102,7 @@ class Writing(_OpenFile):
             if not (unsupported or (self._old and isinstance(error, PermissionError))):
                 raise OSError(error.errno, error.strerror, path) from None
             # As in /proc, or for a writable file in a folder that is not.
-            self._fd = os.memfd_create("upload")
+            self._fd = os.memfd_create("upload") if small else _spool()
             self._in_place = True
 
     def write(self, offset: int, data: bytes) -> None:

@@ -187,6 +187,21 @@ async def test_a_writable_file_can_be_written_wherever_it_is(sb):
     assert await output(sb, "ls -A . /tmp /etc | grep -c qsbx || true") == "0"
 
 
+async def test_a_large_overwrite_in_place_is_not_held_in_memory(sb):
+    async def shared_memory():
+        return int((await output(sb, ["grep", "^Shmem:", "/proc/meminfo"])).split()[1]) << 10
+
+    async def source():
+        before = await shared_memory()
+        yield data
+        assert await shared_memory() - before < MiB
+
+    data = noise(6 * MiB)
+    await sb.files.write("/etc/shared", "old", mode=0o666, user="root")
+    await sb.files.write("/etc/shared", source())
+    assert sha256(await sb.files.read_bytes("/etc/shared")) == sha256(data)
+
+
 async def test_operations_have_the_users_permissions(sb):
     files = sb.files
     await files.write("mine", "x", mode=0o400)

@@ -150,19 +150,22 @@ def test_exiting_without_closing_closes_the_host(home):
         assert [(info.name, info.state) for info in host.list()] == [("kept", "asleep")]
 
 
-def test_a_forked_process_cannot_use_or_close_its_parents_handles(home):
+def test_a_forked_process_needs_a_host_of_its_own_and_closes_no_other(home):
     source = """
         import os, sys, warnings, qsbx.sync
         warnings.simplefilter("ignore", DeprecationWarning)
         with qsbx.sync.open_sandbox() as sb:
+            sandbox_id = sb.id
             if os.fork() == 0:
                 try:
                     sb.run("true")
                 except qsbx.StaleHandle:
                     print("stale")
+                with qsbx.sync.open_host() as host:
+                    print(host.get(sandbox_id).run("echo found").stdout.strip())
                 sys.exit()
             os.wait()
             print(sb.run("echo fine").stdout.strip())
     """
     with start_script(source) as script:
-        assert script.communicate() == ("stale\nfine\n", "")
+        assert script.communicate() == ("stale\nfound\nfine\n", "")

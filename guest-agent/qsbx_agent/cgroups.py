@@ -82,7 +82,8 @@ class Cgroups:
         write("/proc/sys/kernel/pid_max", 1 << 22)
         write(f"{_ROOT}/cgroup.subtree_control", "+cpu +memory +pids")
         os.mkdir(f"{_ROOT}/qsbx-agent")
-        write(f"{_ROOT}/qsbx-agent/memory.min", "max")
+        # No firmer than this: the cache of every file that the agent moves is charged to it.
+        write(f"{_ROOT}/qsbx-agent/memory.low", self.output_budget + _HEADROOM)
         write(f"{_ROOT}/qsbx-agent/cpu.weight", 10000)
         write(f"{_ROOT}/qsbx-agent/cgroup.procs", 0)
         os.mkdir(_WORK)

@@ -73,6 +73,15 @@ async def test_memory_that_no_process_holds_can_be_freed(small):
     await assert_works(small)
 
 
+async def test_files_larger_than_memory_pass_through_the_agent(small):
+    bystander = await small.spawn(["sleep", "300"])
+    await small.run("truncate -s 200M large", check=True)
+    await small.files.copy("large", "copy")
+    assert (await small.files.stat("copy")).size == 200 * MiB
+    assert not (await small.run(["python3", "-c", HOG, "60", "0"])).oom_killed
+    assert await living(small, [bystander.pid]) == [bystander.pid]
+
+
 async def test_a_shell_works_when_run_is_full(small):
     async with small.shell() as shell:
         assert "No space" in (await shell.run("A=1; cat /dev/zero >/run/lock/a")).stderr

@@ -14,6 +14,7 @@ from ._model.errors import (
     BuildError,
     CapacityError,
     CommandFailed,
+    ConnectionRefused,
     EmulationWarning,
     Error,
     InUse,
@@ -30,12 +31,28 @@ from ._model.errors import (
     StorageError,
     printable,
 )
-from ._model.events import Event, EventsLost, Progress, Requested, StateChanged
+from ._model.events import (
+    ConnectionClosed,
+    ConnectionDenied,
+    ConnectionEvent,
+    ConnectionFailed,
+    ConnectionOpened,
+    Event,
+    EventsLost,
+    Lookup,
+    PolicyChanged,
+    Progress,
+    Requested,
+    SecretUsed,
+    StateChanged,
+)
 from ._model.info import Check, Checkpoint, ImageInfo, MountInfo, Removal, SandboxInfo, VolumeInfo
+from ._model.network import Secret
 from ._model.options import ForkOptions, Mount, SandboxOptions, UpdateOptions
 from ._model.results import Exit, FileInfo, Output, ProcessInfo, Result, Transfer
 from ._model.states import State
 from ._model.units import format_size
+from ._net.stream import Connection
 from ._open import diagnose, open_host, open_sandbox
 
 __version__ = "0.1.0"
@@ -49,6 +66,13 @@ __all__ = [
     "Checkpoint",
     "Checkpoints",
     "CommandFailed",
+    "Connection",
+    "ConnectionClosed",
+    "ConnectionDenied",
+    "ConnectionEvent",
+    "ConnectionFailed",
+    "ConnectionOpened",
+    "ConnectionRefused",
     "EmulationWarning",
     "Error",
     "Event",
@@ -65,6 +89,7 @@ __all__ = [
     "InputStream",
     "InvalidOption",
     "LimitExceeded",
+    "Lookup",
     "Mount",
     "MountInfo",
     "NotFound",
@@ -74,6 +99,7 @@ __all__ = [
     "OutputLost",
     "OutputStream",
     "PermissionDenied",
+    "PolicyChanged",
     "Process",
     "ProcessInfo",
     "Progress",
@@ -85,6 +111,8 @@ __all__ = [
     "SandboxGone",
     "SandboxInfo",
     "SandboxOptions",
+    "Secret",
+    "SecretUsed",
     "Shell",
     "StaleHandle",
     "State",

@@ -6,14 +6,17 @@ from collections.abc import AsyncIterator
 from typing import Unpack
 
 from ._api.host import Host
+from ._api.network import read_options
 from ._api.sandbox import Sandbox
 from ._host import doctor
 from ._host.service import open_embedded
 from ._model.info import Check
 from ._model.names import new_id
-from ._model.options import SandboxOptions, check_range, parse_options
+from ._model.options import SandboxOptions, check_range
 from ._model.seam import Principal
 from ._model.units import parse_size
+from ._net.uplink import Proxy
+from ._net.world import World
 from ._remote.router import Router
 from ._remote.server import serving
 from ._store.home import locate
@@ -25,6 +28,7 @@ async def open_host(
     *,
     max_running: int | None = None,
     max_memory: str | None = None,
+    proxy: str | None = None,
 ) -> AsyncIterator[Host]:
     """Run a host in this process. On exit its sandboxes are destroyed, or sleep if persistent.
 
@@ -33,11 +37,15 @@ async def open_host(
             Any number of processes can share one.
         max_running: The most VMs that this host runs at once. Callers queue for room.
         max_memory: The most guest memory that they have together.
+        proxy: The URL of an HTTP proxy through which its sandboxes reach public addresses.
     """
     check_range("max_running", max_running, 1, 1 << 20)
     memory = None if max_memory is None else parse_size(max_memory, "max_memory")
     principal = Principal(f"uid {os.geteuid()}, pid {os.getpid()}", new_id())
-    async with open_embedded(locate(home), max_running, memory) as (dispatcher, spawn, socket):
+    path = locate(home)
+    world = World(path, None if proxy is None else Proxy.parse(proxy))
+    async with open_embedded(path, max_running, memory, world) as (dispatcher, spawn, socket):
+        world.transport = Router(dispatcher, Principal("its private network", new_id()), spawn)
         try:
             async with serving(socket, dispatcher, spawn):
                 yield Host(Router(dispatcher, principal, spawn))
@@ -47,11 +55,14 @@ async def open_host(
 
 @contextlib.asynccontextmanager
 async def open_sandbox(
-    *, home: str | os.PathLike[str] | None = None, **options: Unpack[SandboxOptions]
+    *,
+    home: str | os.PathLike[str] | None = None,
+    proxy: str | None = None,
+    **options: Unpack[SandboxOptions],
 ) -> AsyncIterator[Sandbox]:
     """Make one sandbox in a host of its own, and destroy it on exit. See `Host.create`."""
-    parse_options(options, SandboxOptions.__annotations__)
-    async with open_host(home) as host, await host.create(**options) as sandbox:
+    read_options(options, SandboxOptions.__annotations__)
+    async with open_host(home, proxy=proxy) as host, await host.create(**options) as sandbox:
         yield sandbox
 
 

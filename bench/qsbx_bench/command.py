@@ -12,8 +12,10 @@ import qsbx
 from qsbx.cli import options
 from qsbx.cli.output import Commands, add_json_flag, open_host, print_json
 
-from . import report
-from .scenarios import SCENARIOS, Bench
+from . import network, report, scenarios
+from .scenarios import Bench
+
+SCENARIOS = {**scenarios.SCENARIOS, **network.SCENARIOS}
 
 
 def register(commands: Commands) -> None:

@@ -14,7 +14,7 @@ import traceback
 if __name__ == "__main__":
     sys.path[0:1] = ["/run", "/usr/lib/python3/dist-packages"]
 
-from qsbx_agent import disks, linux, server
+from qsbx_agent import disks, linux, routing, server
 from qsbx_agent.linux import MS_BIND, MS_MOVE, MS_NODEV, MS_NOSUID
 
 _ROOT = "/sysroot"
@@ -75,6 +75,7 @@ def main() -> None:
     _mount_kernel_filesystems("")
     _mount_image()
     _raise_loopback()
+    routing.set_up(_ROOT)
     agent = _start_agent()
     linux.set_name(b"init")
     while os.wait()[0] != agent:

@@ -10,6 +10,7 @@ from .calls import Call, Refusal
 from .cgroups import Cgroups
 from .commands import Commands
 from .loop import Loop
+from .network import Network
 from .port import Port
 from .system import System
 from .workers import Workers
@@ -26,6 +27,7 @@ class Server:
         self._system = system = System(loop, workers, cgroups)
         self._commands = commands = Commands(loop, system, cgroups)
         self._files = files.Files(workers, system)
+        self._network = Network(loop)
         as_user = self._files.handler
 
         # These give the same result when run again, so their replies need not be kept.
@@ -50,6 +52,7 @@ class Server:
             "read_file": as_user(self._files.read),
             "stat": as_user(files.describe),
             "list": as_user(files.list_folder),
+            **self._network.handlers,
         }
         self._once: dict[str, Callable[..., None]] = {
             "write": commands.write,
@@ -85,6 +88,8 @@ class Server:
             self._files.release("")
         elif hello.body["owner"] != self._owner:
             self._commands.new_owner()
+        if hello.new_epoch or hello.body["owner"] != self._owner:
+            self._network.reset()
         self._owner = hello.body["owner"]
         self.responder.welcome(self._system.describe())
 
@@ -105,6 +110,7 @@ class Server:
 
     def _release(self, call: Call, prefix: str) -> None:
         self._files.release(prefix)
+        self._network.release(prefix)
         self._commands.release(call, prefix)
 
 

@@ -9,7 +9,7 @@ import struct
 import time
 from typing import Any
 
-from . import cgroups, disks, launch, users
+from . import cgroups, disks, launch, trust, users
 from .calls import Call, Refusal
 from .cgroups import Cgroups
 from .launch import Defaults
@@ -58,6 +58,7 @@ class System:
         machine_id: str,
         defaults: dict[str, Any],
         disks: list[dict[str, Any]],
+        authorities: str,
     ) -> None:
         """Bring the guest into line with the host's record, which `token` stands for."""
 
@@ -68,6 +69,7 @@ class System:
             workdir = os.fsencode(defaults["workdir"])
             _make_workdir(workdir, user)
             _set_identity(hostname, machine_id)
+            trust.install(authorities)
             self.defaults = Defaults(defaults["user"], workdir, defaults["env"])
             self._configured = token
 

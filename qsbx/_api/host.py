@@ -9,10 +9,11 @@ from .._model import requests
 from .._model.errors import InvalidOption
 from .._model.events import Event
 from .._model.info import Removal, SandboxInfo
-from .._model.options import SandboxOptions, as_dict, parse_options
+from .._model.options import SandboxOptions, as_dict
 from .._model.seam import Transport
 from .._model.states import State
 from .._model.units import parse_size
+from .network import read_options
 from .sandbox import Sandbox
 from .stored import Checkpoints, Images, Volumes
 
@@ -31,7 +32,7 @@ class Host:
 
         The first call builds the image, and the first for each size boots a template.
         """
-        checked = parse_options(options, SandboxOptions.__annotations__)
+        checked = read_options(options, SandboxOptions.__annotations__)
         return Sandbox(
             self._transport, await self._transport.call(requests.Create(options=checked))
         )

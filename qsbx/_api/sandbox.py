@@ -11,11 +11,12 @@ from .._model import guest, requests
 from .._model.errors import Error, InvalidOption, NotFound
 from .._model.info import Checkpoint, Removal, SandboxInfo
 from .._model.names import check_name
-from .._model.options import ForkOptions, UpdateOptions, check_range, check_text, parse_options
+from .._model.options import ForkOptions, UpdateOptions, check_range, check_text
 from .._model.results import GuestPath, ProcessInfo, Result
 from .._model.seam import Transport
 from .._model.units import Duration
-from . import running
+from .._net.stream import Connection
+from . import network, running
 from .files import Files
 from .link import Link
 from .process import Process, checked_size
@@ -191,6 +192,20 @@ class Sandbox:
         finally:
             await self._link.release(request.id)
 
+    async def open_connection(self, port: int) -> Connection:
+        """Connect to a server in the guest, or raise ConnectionRefused if none has the port."""
+        return await network.open_connection(self._link, port)
+
+    @contextlib.asynccontextmanager
+    async def forward(self, port: int, local_port: int = 0) -> AsyncIterator[tuple[str, int]]:
+        """Listen on this machine's loopback for a port of the guest, and yield (host, port).
+
+        Listening lets the sandbox sleep, and a connection wakes it. Those that are still open at
+        the end of the block are reset.
+        """
+        async with network.forward(self._link, port, local_port) as address:
+            yield address
+
     async def info(self) -> SandboxInfo:
         """Describe it, without waking it."""
         return await self._link.call(requests.Info(sandbox=self.id))
@@ -224,8 +239,12 @@ class Sandbox:
         return await _tasks.shielded(self._link.call, requests.Destroy(sandbox=self.id))
 
     async def update(self, **options: Unpack[UpdateOptions]) -> None:
-        """Change its settings, without waking it. `ttl` counts from now; `labels` replaces all."""
-        checked = parse_options(options, UpdateOptions.__annotations__)
+        """Change its settings, without waking it. `ttl` counts from now.
+
+        A list or mapping replaces the old one whole. Connections that the new settings forbid are
+        closed before this returns.
+        """
+        checked = network.read_options(options, UpdateOptions.__annotations__)
         await self._link.call(requests.Update(sandbox=self.id, options=checked))
 
     async def checkpoint(self, name: str | None = None) -> Checkpoint:
@@ -245,6 +264,6 @@ class Sandbox:
 
         They inherit its settings and its deadline. Several with a `name` get "-1", "-2" and so on.
         """
-        options = parse_options(overrides, ForkOptions.__annotations__)
+        options = network.read_options(overrides, ForkOptions.__annotations__)
         made = await self._link.call(requests.Fork(sandbox=self.id, count=count, options=options))
         return [Sandbox(self._link.transport, info) for info in made]

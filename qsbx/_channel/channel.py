@@ -28,6 +28,7 @@ _REFUSALS = {
     "exists": errors.AlreadyExists,
     "stale": errors.StaleHandle,
     "capacity": errors.CapacityError,
+    "refused": errors.ConnectionRefused,
 }
 
 

@@ -22,9 +22,11 @@ from .._model import options as defaults
 from .._model.errors import AlreadyExists, InUse, InvalidOption
 from .._model.events import StateChanged
 from .._model.names import check_name, new_id
+from .._model.network import Network
 from .._model.options import MAX_FORKS, Options, check_env, check_range
 from .._model.records import Defaults, Manifest, Snapshot
 from .._model.states import State
+from .._net import settings as network_settings
 from .._qemu import probe
 from .._store import files, folders
 from .._store.home import blocking
@@ -55,6 +57,7 @@ class Creator:
             "pause_after": None,
             "labels": {},
             "accel": options.accel or "auto",
+            "network": network_settings.changed(Network(), options, self._context.world),
         }
         async with self._home.draft() as source, contextlib.AsyncExitStack() as stack:
             if options.checkpoint is not None:
@@ -83,13 +86,19 @@ class Creator:
         lifecycle.grown(manifest.disks, options.disk)
         fields = ("persistent", "expires_at", "idle", "pause_after", "labels", "accel")
         inherited = {name: getattr(manifest, name) for name in fields}
+        inherited["network"] = network_settings.changed(
+            manifest.network, options, parent.gate.world
+        )
+        values = dict(parent.gate.values)
         if options.persistent not in (None, manifest.persistent):
             expires_at = None if options.persistent else time.time() + defaults.DEFAULT_TTL
             inherited.update(persistent=options.persistent, expires_at=expires_at)
         async with self._room(count, manifest.hardware.memory) as tickets:  # noqa: SIM117
             async with self._home.draft() as source:
                 snapshot = await snapshots.capture(parent, source, None)
-                return await self._clone(snapshot, source, inherited, options, names, tickets)
+                return await self._clone(
+                    snapshot, source, inherited, options, names, tickets, values
+                )
 
     @contextlib.asynccontextmanager
     async def _room(self, count: int, memory: int) -> AsyncIterator[list[Ticket]]:
@@ -143,6 +152,7 @@ class Creator:
         options: Options,
         names: Sequence[str | None],
         tickets: list[Ticket],
+        secret_values: dict[str, str] | None = None,
     ) -> list[Machine]:
         snapshot = snapshots.without_leases(snapshot)
         snapshot = attrs.evolve(snapshot, disks=lifecycle.grown(snapshot.disks, options.disk))
@@ -154,6 +164,7 @@ class Creator:
             async with self._starting:
                 machine = await self._add(snapshot, source, id, name or id, fields, options)
                 machine.ticket = tickets.pop()
+                machine.gate.begin(options.secrets, secret_values or {})
                 async with lifecycle.in_use(machine):
                     if options.volumes:
                         await machine.transition(

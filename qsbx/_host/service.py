@@ -11,6 +11,7 @@ from .. import _tasks
 from .._channel.channel import Spawn
 from .._machine.context import Context
 from .._machine.room import Room
+from .._net.world import World
 from .._qemu.qmp import Bridge
 from .._store import locks
 from .._store.home import open_home, storage_errors
@@ -22,7 +23,7 @@ from .registry import SOCKET
 
 @contextlib.asynccontextmanager
 async def open_embedded(
-    path: Path, max_running: int | None, max_memory: int | None
+    path: Path, max_running: int | None, max_memory: int | None, world: World
 ) -> AsyncIterator[tuple[Dispatcher, Spawn, Path]]:
     """Yield a host's dispatcher, a way to start tasks in it, and where its socket belongs."""
     async with contextlib.AsyncExitStack() as stack:
@@ -37,7 +38,13 @@ async def open_embedded(
         async with _tasks.open_services() as spawn:
             room = Room(max_running, max_memory)
             context = Context(
-                home=home, spawn=spawn, emit=bus.emit, bridge=bridge, room=room, lifeline=lifeline
+                home=home,
+                spawn=spawn,
+                emit=bus.emit,
+                bridge=bridge,
+                room=room,
+                lifeline=lifeline,
+                world=world,
             )
             dispatcher = Dispatcher(context, bus)
             spawn(dispatcher.registry.keep_house)

@@ -4,6 +4,7 @@ import attrs
 
 from .._channel.channel import Spawn
 from .._model.events import Emit
+from .._net.world import World
 from .._qemu.qmp import Bridge
 from .._store.home import Home
 from .room import Room
@@ -19,3 +20,4 @@ class Context:
     bridge: Bridge
     room: Room
     lifeline: int
+    world: World

@@ -17,7 +17,8 @@ from .._model.records import Disk
 from .._model.seam import Done, R, Use
 from .._model.states import State
 from .._model.units import format_size
-from . import activity, power
+from .._net import settings as network_settings
+from . import activity, egress, power
 from .machine import Machine
 from .vm import Vm
 
@@ -43,6 +44,7 @@ async def run_transition(machine: Machine, work: Callable[[], Awaitable[R]], **o
 async def _supervise(machine: Machine, vm: Vm) -> None:
     async with trio.open_nursery() as nursery:
         nursery.start_soon(activity.watch, machine, vm, functools.partial(_rest, machine))
+        nursery.start_soon(egress.listen, machine, in_use)
         await vm.ended.wait()
         nursery.cancel_scope.cancel()
 
@@ -211,14 +213,21 @@ def grown(disks: tuple[Disk, ...], size: int | None) -> tuple[Disk, ...]:
 async def update(machine: Machine, options: Options) -> None:
     async def work() -> None:
         before = machine.manifest.disks
-        await machine.commit(disks=grown(before, options.disk), **settings(options))
+        network = network_settings.changed(machine.manifest.network, options, machine.gate.world)
+        await machine.commit(
+            disks=grown(before, options.disk), network=network, **settings(options)
+        )
+        await machine.gate.change(network, options.secrets)
         machine.last_use = trio.current_time()
         machine.settings_changed.set()
         if machine.vm is not None:
             machine.vm.process.set_deadline(power.keeper_deadline(machine.manifest))
-        if machine.vm and machine.state is State.RUNNING and machine.manifest.disks != before:
+        shows = (
+            machine.manifest.disks != before or (options.secrets, options.ca_certs) != (None,) * 2
+        )
+        if machine.vm and machine.state is State.RUNNING and shows:
             sizes = {str(disk.slot): disk.size for disk in before}
-            async with machine.vm.step("grow the disk"):
+            async with machine.vm.step("update the guest"):
                 await power.configure(machine, Greeting(configured="", disk_sizes=sizes))
 
     await run_transition(machine, work)

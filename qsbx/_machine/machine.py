@@ -18,6 +18,7 @@ from .._model.events import StateChanged
 from .._model.info import SandboxInfo, sandbox_info
 from .._model.records import Manifest
 from .._model.states import State
+from .._net.gate import Gate
 from .._store import folders
 from .._store.home import blocking, storage_errors
 from .context import Context
@@ -34,6 +35,7 @@ class Machine:
         users: How many calls are keeping it awake.
         clients: Those that may hold something open in the guest.
         last_use: When it was last in use, by trio's clock.
+        last_wish: The number of the guest's newest lookup or connection that the gate has had.
         ending: Why it is being destroyed or given up, from the moment that is decided.
     """
 
@@ -42,6 +44,8 @@ class Machine:
         self.manifest = manifest
         self.folder = context.home.sandboxes / manifest.id
         self.channel = Channel(context.spawn, context.home.owner, self._on_violation)
+        self.gate = Gate(manifest.id, manifest.network, context.world, context.spawn, context.emit)
+        self.last_wish = 0
         self.vm: Vm | None = None
         self.ticket: Ticket | None = None
         self.users = 0
@@ -174,6 +178,9 @@ class Machine:
 
     def _adopt(self, new: Manifest) -> None:
         old, self.manifest = self.manifest, new
+        if old.epoch != new.epoch or not new.state.has_memory:
+            self.gate.close_all("the sandbox was restored, stopped or destroyed")
+            self.last_wish = 0
         if (old.state, old.reason) != (new.state, new.reason):
             self.context.emit(StateChanged(sandbox=new.id, state=new.state, reason=new.reason))
 

@@ -16,6 +16,7 @@ from .._model.guest import Configuration, Greeting, GuestDisk
 from .._model.names import new_id
 from .._model.records import Manifest
 from .._model.states import State
+from .._net.settings import guest_authorities, guest_defaults
 from .._qemu import command, control, launcher
 from .._store import files, folders
 from .._store.home import blocking
@@ -152,7 +153,8 @@ async def configure(machine: Machine, greeting: Greeting) -> None:
     wanted = Configuration(
         hostname=manifest.name,
         machine_id=hashlib.sha256(manifest.id.encode()).hexdigest()[:32],
-        defaults=manifest.defaults,
+        defaults=guest_defaults(manifest.network, manifest.defaults),
+        authorities=guest_authorities(manifest.network, machine.context.world),
         disks=tuple(
             GuestDisk(slot=disk.slot, size=disk.size, path=disk.path, read_only=disk.read_only)
             for disk in manifest.disks

@@ -66,6 +66,12 @@ class CapacityError(Error):
     retryable = True
 
 
+class ConnectionRefused(Error):
+    """Nothing in the guest listens on the port."""
+
+    retryable = True
+
+
 class StorageError(Error):
     """The home cannot be used, or something stored in it is damaged or too new."""
 

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from typing import ClassVar
 
 import attrs
 
@@ -49,8 +50,94 @@ class EventsLost(Event):
     count: int
 
 
+@attrs.frozen(kw_only=True)
+class PolicyChanged(Event):
+    """The sandbox's network settings are now these. `secrets` has each one's hosts."""
+
+    allow: tuple[str, ...]
+    extra_hosts: dict[str, str]
+    secrets: dict[str, tuple[str, ...]]
+    ca_certs: int
+    private_network: str | None
+    max_connections: int
+    max_lookups: int
+    bandwidth: int | None
+
+
+@attrs.frozen(kw_only=True)
+class Lookup(Event):
+    """The guest looked up `name`. `reason` says why that was denied or failed.
+
+    `rule` would allow it, or is "" if no rule would.
+    """
+
+    from_guest: ClassVar[bool] = True
+
+    name: str
+    allowed: bool
+    reason: str = ""
+    rule: str = ""
+
+
+@attrs.frozen(kw_only=True)
+class ConnectionEvent(Event):
+    """The base of the events about a connection from the guest to `host`, a name or address."""
+
+    from_guest: ClassVar[bool] = True
+
+    host: str
+    port: int
+
+
+@attrs.frozen(kw_only=True)
+class ConnectionOpened(ConnectionEvent):
+    """`route` is "direct", "proxy" or "private". `address` is the one checked, if there is one."""
+
+    address: str
+    route: str
+
+
+@attrs.frozen(kw_only=True)
+class ConnectionDenied(ConnectionEvent):
+    """It was refused, at once or for what it sent. `rule` is as in `Lookup`."""
+
+    reason: str
+    rule: str = ""
+
+
+@attrs.frozen(kw_only=True)
+class ConnectionFailed(ConnectionEvent):
+    """It was allowed, but its destination could not be reached."""
+
+    reason: str
+
+
+@attrs.frozen(kw_only=True)
+class ConnectionClosed(ConnectionEvent):
+    """The guest `sent` and `received` so many bytes. `reason` is "" if it ended in good order."""
+
+    sent: int
+    received: int
+    duration: float
+    reason: str = ""
+
+
+@attrs.frozen(kw_only=True)
+class SecretUsed(ConnectionEvent):
+    """The secret `name` was put into a request."""
+
+    name: str
+
+
 Emit = Callable[[Event], None]
 
 EVENTS: dict[str, type[Event]] = {
     kind.__name__: kind for kind in (StateChanged, Requested, Progress, EventsLost)
+}
+EVENTS |= {
+    kind.__name__: kind
+    for kind in (
+        *(PolicyChanged, Lookup, SecretUsed),
+        *(ConnectionOpened, ConnectionDenied, ConnectionFailed, ConnectionClosed),
+    )
 }

@@ -333,6 +333,7 @@ class Configuration:
     machine_id: str
     defaults: Defaults
     disks: tuple[GuestDisk, ...]
+    authorities: str = ""
 
 
 @attrs.frozen(kw_only=True)

@@ -24,6 +24,7 @@ class SandboxInfo:
         reason: Why it is in `state`, when nobody asked for that.
         pid: The QEMU process, if there is one.
         accel: "kvm" or "tcg".
+        secrets: Their names.
     """
 
     id: str
@@ -45,6 +46,9 @@ class SandboxInfo:
     pause_after: float | None
     volumes: tuple[MountInfo, ...]
     pid: int | None
+    allow: tuple[str, ...] = ()
+    secrets: tuple[str, ...] = ()
+    private_network: str | None = None
 
 
 @attrs.frozen(kw_only=True)
@@ -128,6 +132,9 @@ def sandbox_info(manifest: Manifest, pid: int | None) -> SandboxInfo:
             for disk in manifest.disks[1:]
         ),
         pid=pid,
+        allow=manifest.network.allow,
+        secrets=tuple(manifest.network.secrets),
+        private_network=manifest.network.private_network,
     )
 
 

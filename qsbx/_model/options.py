@@ -2,14 +2,17 @@
 
 import difflib
 import math
+import os
 import posixpath
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, TypedDict
 
 import attrs
 
+from . import network
 from .errors import InvalidOption
 from .names import check_name
+from .network import Secret
 from .units import Duration, GiB, KiB, MiB, TiB, format_size, parse_duration, parse_size
 
 DEFAULT_IMAGE = "base"
@@ -62,6 +65,13 @@ class UpdateOptions(TypedDict, total=False):
     pause_after: Duration | None
     labels: Mapping[str, str]
     disk: str
+    allow: str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+    extra_hosts: Mapping[str, str]
+    secrets: Mapping[str, Secret]
+    ca_certs: str | bytes | os.PathLike[str] | Sequence[str | bytes | os.PathLike[str]]
+    max_connections: int
+    max_lookups: int
+    bandwidth: str
 
 
 class ForkOptions(UpdateOptions, total=False):
@@ -72,6 +82,7 @@ class ForkOptions(UpdateOptions, total=False):
     user: str
     workdir: str
     persistent: bool
+    private_network: str
 
 
 class SandboxOptions(ForkOptions, total=False):
@@ -105,9 +116,17 @@ class Options:
     idle: float | None = None
     pause_after: float | None = None
     volumes: dict[str, Mount] | None = None
+    allow: tuple[str, ...] | None = None
+    extra_hosts: dict[str, str] | None = None
+    secrets: dict[str, Secret] | None = None
+    ca_certs: str | None = None
+    private_network: str | None = None
+    max_connections: int | None = None
+    max_lookups: int | None = None
+    bandwidth: int | None = None
 
     def __attrs_post_init__(self) -> None:
-        for what in ("image", "checkpoint", "name"):
+        for what in ("image", "checkpoint", "name", "private_network"):
             if (value := getattr(self, what)) is not None:
                 check_name(value, "sandbox" if what == "name" else what)
         check_range("cpus", self.cpus, 1, MAX_CPUS)
@@ -127,6 +146,12 @@ class Options:
         if self.workdir is not None:
             _check_absolute("workdir", self.workdir)
         _check_volumes(self.volumes or {})
+        check_range("max_connections", self.max_connections, 1, network.MAX_CONNECTIONS)
+        check_range("max_lookups", self.max_lookups, 1, network.MAX_LOOKUPS)
+        check_range("bandwidth", self.bandwidth, 0, TiB)
+        for option in ("allow", "extra_hosts", "secrets"):  # A peer's were never parsed here.
+            if value := getattr(self, option):
+                network.PARSERS[option](value, option)
 
 
 def parse_options(given: Mapping[str, Any], allowed: Iterable[str]) -> Options:
@@ -228,4 +253,5 @@ _PARSERS: dict[str, Callable[[Any, str], Any]] = {
     "labels": as_dict,
     "volumes": _parse_volumes,
     "checkpoint": lambda value, _: getattr(value, "id", value),
+    **network.PARSERS,
 }

@@ -11,6 +11,7 @@ from typing import Any
 import attrs
 
 from .names import check_name
+from .network import Network
 from .options import MAX_CPUS, MAX_DISK, MAX_MEMORY, MAX_VOLUMES
 from .states import State
 
@@ -174,6 +175,7 @@ class Manifest:
     memory: str | None = attrs.field(validator=_FILE)
     memory_digest: str | None = None
     saved: str | None = attrs.field(validator=_FILE)
+    network: Network = attrs.Factory(Network)
 
     @property
     def has_leases(self) -> bool:

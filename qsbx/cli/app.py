@@ -26,6 +26,12 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"qsbx {qsbx.__version__}")
     parser.add_argument("--home", help="where everything is stored (default: $QSBX_HOME, else XDG)")
+    parser.add_argument(
+        "--proxy",
+        metavar="URL",
+        default=os.environ.get("QSBX_PROXY") or None,
+        help="an HTTP proxy for what sandboxes may reach (default: $QSBX_PROXY)",
+    )
     parser.set_defaults(failure=FAILED)
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for module in (run, images, doctor, gc):

@@ -6,6 +6,8 @@ from typing import Any
 
 import qsbx
 
+from . import network
+
 
 def add_shape_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--image", help="default: base")
@@ -39,6 +41,7 @@ def add_sandbox_flags(parser: argparse.ArgumentParser) -> None:
         metavar="NAME:PATH[:ro]",
         help="attach a named volume",
     )
+    network.add_flags(parser)
 
 
 def sandbox_options(args: argparse.Namespace) -> dict[str, Any]:
@@ -47,6 +50,7 @@ def sandbox_options(args: argparse.Namespace) -> dict[str, Any]:
         **{name: getattr(args, name) for name in ("name", "checkpoint", "user", "workdir")},
         "env": dict(map(_variable, args.env)),
         "volumes": dict(map(_volume, args.volume)),
+        **network.options(args),
     }
 
 

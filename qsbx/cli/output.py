@@ -47,7 +47,7 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[str | Text]]) ->
 async def open_host(args: argparse.Namespace) -> AsyncIterator[qsbx.Host]:
     """Open the host, and show the progress of its long work on stderr."""
     async with (
-        qsbx.open_host(args.home) as host,
+        qsbx.open_host(args.home, proxy=args.proxy) as host,
         host.events() as events,
         trio.open_nursery() as nursery,
     ):

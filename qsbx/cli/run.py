@@ -12,7 +12,7 @@ import trio
 
 import qsbx
 
-from . import options
+from . import network, options
 from .output import Commands, complain, open_host
 
 _TIMED_OUT, _QSBX_FAILED = 124, 125
@@ -41,7 +41,11 @@ async def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int
         return 2
     # One word with spaces in it can only be meant for a shell.
     command = argv[0] if len(argv) == 1 and len(argv[0].split()) > 1 else argv
-    async with open_host(args) as host, await host.create(**options.sandbox_options(args)) as sb:
+    async with (
+        open_host(args) as host,
+        network.listing_denials(host),
+        await host.create(**options.sandbox_options(args)) as sb,
+    ):
         result = await sb.run(
             command,
             stdin=_stdin(),

@@ -1,0 +1,74 @@
+"""Between a guest and its gate: hearing what the guest wants, and carrying its connections."""
+
+import functools
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
+from typing import Any
+
+import trio
+
+from .._model import codec, traffic
+from .._model.errors import Error, StaleHandle
+from .._model.guest import ENVELOPE, GuestRequest
+from .._net.pace import Bucket
+from .._net.stream import Connection
+from .machine import Machine
+
+InUse = Callable[[Machine], AbstractAsyncContextManager[None]]
+
+_WISHES_PER_SECOND = 1000  # Denied ones too: each costs the host a task and an event.
+_RETRY_SECONDS = 1.0
+_STALLED_SECONDS = 5.0  # After this, bytes that the guest does not take no longer keep it awake.
+
+
+async def listen(machine: Machine, in_use: InUse) -> None:
+    """Hand the guest's lookups and connections to its gate, for as long as one VM runs."""
+    epoch, pace = machine.manifest.epoch, Bucket(_WISHES_PER_SECOND)
+    call = functools.partial(_call, machine, in_use)
+
+    def answer(number: int, outcome: str) -> None:
+        if _is_current(machine, epoch):
+            machine.channel.post("answer_lookup", {"number": number, "outcome": outcome})
+
+    while _is_current(machine, epoch):
+        try:
+            args = {"after": machine.last_wish}
+            wishes = (await machine.channel.call("next_wishes", args, traffic.Wishes)).wishes
+        except (Error, OSError):
+            await trio.sleep(_RETRY_SECONDS)
+            continue
+        for wish in wishes:
+            if wish.number > machine.last_wish and _is_current(machine, epoch):
+                machine.last_wish = wish.number
+                if wish.port is None:
+                    machine.gate.look_up(wish, functools.partial(answer, wish.number))
+                else:
+                    client = Connection(call, machine.manifest.id, epoch, f"out.{wish.number}")
+                    await machine.gate.connect(wish, client)
+        await pace.spend(len(wishes) or 1)
+
+
+def _is_current(machine: Machine, epoch: str | None) -> bool:
+    return machine.manifest.epoch == epoch and machine.state.has_memory
+
+
+async def _call(machine: Machine, in_use: InUse, request: GuestRequest[Any]) -> Any:
+    """Make a request about an outgoing connection. Only bytes count as use of the guest."""
+    args = {key: value for key, value in codec.dump(request).items() if key not in ENVELOPE}
+
+    async def ask() -> Any:
+        if not _is_current(machine, request.epoch):
+            raise StaleHandle("the sandbox was restored, rebooted or stopped")
+        if isinstance(request, traffic.Disconnect):
+            return machine.channel.post(request.op, args)
+        return await machine.channel.call(request.op, args, request.reply)
+
+    has_data = isinstance(request, traffic.Send) and bool(request.data)
+    if has_data:
+        async with in_use(machine):
+            with trio.move_on_after(_STALLED_SECONDS):
+                return await ask()
+    reply = await ask()
+    if has_data or (isinstance(reply, traffic.Received) and reply.data):
+        machine.last_use = trio.current_time()
+    return reply

@@ -1,0 +1,169 @@
+"""A sandbox's network settings: as callers give them, and as its manifest records them."""
+
+import hashlib
+import re
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import attrs
+
+from .errors import InvalidOption
+from .rules import EVERYTHING, MAX_RULES, normalise_name, parse_address, parse_rule, parse_rules
+from .units import Duration, KiB, parse_duration, parse_size
+
+DEFAULT_CONNECTIONS = 128  # Each is a descriptor in the owner, whose limit is often 1024.
+MAX_CONNECTIONS = 1024  # Each can have two of the channel's 4096 calls waiting.
+DEFAULT_LOOKUPS = 100
+MAX_LOOKUPS = 1000
+MIN_BANDWIDTH = 1 * KiB
+UNLIMITED = 0
+MAX_SECRETS = 64
+MAX_SECRET_BYTES = 16 * KiB  # More than servers take in a header.
+MAX_CA_BYTES = 512 * KiB  # Room for a whole system bundle, within one message to the guest.
+
+_VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,127}")
+_CERTIFICATE = re.compile(
+    r"-----BEGIN CERTIFICATE-----([A-Za-z0-9+/=\s]+)-----END CERTIFICATE-----"
+)
+
+
+def _secret_value(value: str) -> str:
+    """No message here may quote the value."""
+    if not isinstance(value, str) or not value:
+        raise InvalidOption("a secret's value must be non-empty text")
+    if not value.isprintable() or value != value.strip():
+        raise InvalidOption(
+            "a secret's value has a control character, or space at an end, unlike a header",
+            hint="if it was read from a file, strip the final newline",
+        )
+    if len(value.encode()) > MAX_SECRET_BYTES:
+        raise InvalidOption(f"a secret's value is longer than {MAX_SECRET_BYTES} bytes")
+    return value
+
+
+def _secret_hosts(hosts: str | Iterable[str]) -> tuple[str, ...]:
+    rules = parse_rules(hosts, "a secret's hosts")
+    patterns = [parse_rule(rule).hosts for rule in rules]
+    if not rules or not all(isinstance(each, str) and each != EVERYTHING for each in patterns):
+        raise InvalidOption(
+            "a secret needs the names of the hosts that may have it",
+            hint='give hosts=["api.example.com"]; "*" and addresses will not do',
+        )
+    return rules
+
+
+def _secret_ttl(ttl: Duration | None) -> float | None:
+    return None if ttl is None else parse_duration(ttl, "a secret's ttl")
+
+
+@attrs.frozen
+class Secret:
+    """A credential that the guest can use and cannot read. See docs/secrets.md.
+
+    Attributes:
+        hosts: The names or `*.` wildcards, each with an optional port, that it is sent to.
+        ttl: How long it works, from when a sandbox is given it.
+    """
+
+    value: str = attrs.field(repr=False, converter=_secret_value)
+    hosts: tuple[str, ...] = attrs.field(kw_only=True, converter=_secret_hosts)
+    ttl: float | None = attrs.field(default=None, kw_only=True, converter=_secret_ttl)
+
+
+@attrs.frozen(kw_only=True)
+class Grant:
+    """All that is stored of a secret."""
+
+    hosts: tuple[str, ...]
+    expires_at: float | None
+
+
+@attrs.frozen(kw_only=True)
+class Network:
+    """What a sandbox may reach. `max_lookups` and `bandwidth` are for each second."""
+
+    allow: tuple[str, ...] = ()
+    extra_hosts: dict[str, str] = attrs.Factory(dict)
+    secrets: dict[str, Grant] = attrs.Factory(dict)
+    ca_certs: str = ""
+    private_network: str | None = None
+    max_connections: int = DEFAULT_CONNECTIONS
+    max_lookups: int = DEFAULT_LOOKUPS
+    bandwidth: int = UNLIMITED
+
+
+def placeholder(name: str) -> str:
+    """Return what the guest sees of a secret. It outlasts rotation, forks and checkpoints."""
+    return f"qsbx_secret_{hashlib.sha256(name.encode()).hexdigest()[:24]}"
+
+
+def _mapping(value: object, option: str, limit: int) -> Mapping[Any, Any]:
+    if not isinstance(value, Mapping):
+        raise InvalidOption(f"{option} must be a mapping, not {type(value).__name__}")
+    if len(value) > limit:
+        raise InvalidOption(f"{option} has more than {limit} entries")
+    return value
+
+
+def _parse_extra_hosts(value: object, option: str) -> dict[str, str]:
+    pinned = {}
+    for name, text in _mapping(value, option, MAX_RULES).items():
+        if not isinstance(name, str) or (address := parse_address(str(text).strip())) is None:
+            raise InvalidOption(
+                f"{option} maps {name!r} to {text!r}, which is not a name to an address",
+                hint='write {"mirror.test": "127.0.0.1"}',
+            )
+        pinned[normalise_name(name.strip())] = str(address)
+    return pinned
+
+
+def _parse_secrets(value: object, option: str) -> dict[str, Secret]:
+    secrets = dict(_mapping(value, option, MAX_SECRETS))
+    for name, secret in secrets.items():
+        if not isinstance(name, str) or not _VARIABLE.fullmatch(name):
+            raise InvalidOption(
+                f"a name in {option} cannot be that of a variable",
+                hint="use letters, digits and '_', as in API_KEY",
+            )
+        if not isinstance(secret, Secret):
+            raise InvalidOption(
+                f"{option}[{name!r}] must be a Secret, not {type(secret).__name__}",
+                hint='write qsbx.Secret(value, hosts=["api.example.com"])',
+            )
+    return secrets
+
+
+def _parse_ca_certs(value: object, option: str) -> str:
+    """Return the certificates alone, so that a private key beside them goes no further."""
+    texts = value if isinstance(value, list | tuple) else [value]
+    blocks: dict[str, None] = {}
+    for text in texts:
+        text = text.decode(errors="replace") if isinstance(text, bytes) else text
+        if not isinstance(text, str) or not (bodies := _CERTIFICATE.findall(text)):
+            raise InvalidOption(
+                f"an entry of {option} has no PEM certificate in it",
+                hint="give PEM text, or its file as a pathlib.Path",
+            )
+        blocks.update(dict.fromkeys("\n".join(body.split()) for body in bodies))
+    pem = "".join(f"-----BEGIN CERTIFICATE-----\n{b}\n-----END CERTIFICATE-----\n" for b in blocks)
+    if len(pem) > MAX_CA_BYTES:
+        raise InvalidOption(f"{option} is larger than {MAX_CA_BYTES} bytes")
+    return pem
+
+
+def _parse_bandwidth(value: object, option: str) -> int:
+    if value == "unlimited":
+        return UNLIMITED
+    size = parse_size(value.strip().removesuffix("/s") if isinstance(value, str) else value, option)
+    if size < MIN_BANDWIDTH:
+        raise InvalidOption(f"{option} is below 1 KiB a second", hint='for none, give "unlimited"')
+    return size
+
+
+PARSERS: dict[str, Callable[[Any, str], Any]] = {
+    "allow": parse_rules,
+    "extra_hosts": _parse_extra_hosts,
+    "secrets": _parse_secrets,
+    "ca_certs": _parse_ca_certs,
+    "bandwidth": _parse_bandwidth,
+}

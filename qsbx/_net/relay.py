@@ -1,0 +1,65 @@
+"""Moving bytes both ways between two streams."""
+
+import contextlib
+import socket
+import struct
+from collections.abc import Awaitable, Callable
+
+import trio
+
+from .. import _tasks
+from .stream import CHUNK, Connection
+
+Receive = Callable[[], Awaitable[bytes]]
+
+HALF_OPEN_SECONDS = 600  # Of silence, once the client has finished: it may be gone for good.
+
+
+async def relay(
+    client: trio.abc.Stream,
+    server: trio.abc.Stream,
+    from_client: Receive | None = None,
+    from_server: Receive | None = None,
+) -> None:
+    """Copy until both directions have ended, passing on half-closes. Neither stream is closed.
+
+    Raises BrokenResourceError if either side resets. `from_client` and `from_server` take the
+    place of reading from the streams.
+    """
+    client_done = False
+
+    async def copy(receive: Receive, to: trio.abc.Stream) -> None:
+        while data := await receive():
+            try:
+                await to.send_all(data)
+            except trio.BrokenResourceError:
+                if to is client:
+                    raise
+                return  # The server may have answered before it hung up.
+            if client_done:
+                nursery.cancel_scope.relative_deadline = HALF_OPEN_SECONDS
+        if isinstance(to, trio.abc.HalfCloseableStream):
+            with contextlib.suppress(trio.BrokenResourceError):
+                await to.send_eof()
+        else:
+            nursery.cancel_scope.cancel()
+
+    async with _tasks.open_nursery() as nursery:
+        nursery.start_soon(copy, from_server or (lambda: receive_from(server)), client)
+        await copy(from_client or (lambda: receive_from(client)), server)
+        client_done = True
+        nursery.cancel_scope.relative_deadline = HALF_OPEN_SECONDS
+
+
+async def receive_from(stream: trio.abc.ReceiveStream, limit: int = CHUNK) -> bytes:
+    return bytes(await stream.receive_some(limit))
+
+
+async def abort(stream: trio.abc.Stream) -> None:
+    """Close a stream with a reset, so that its peer cannot take what it got for the whole."""
+    if isinstance(stream, Connection):
+        await stream.abort()
+    elif isinstance(stream, trio.SocketStream):
+        with contextlib.suppress(OSError):
+            stream.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+    await trio.aclose_forcefully(stream)

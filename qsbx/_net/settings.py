@@ -1,0 +1,72 @@
+"""From options to a sandbox's network record, and from that to what its guest is told."""
+
+import ssl
+import time
+
+import attrs
+
+from .._model.errors import InvalidOption
+from .._model.network import Grant, Network, placeholder
+from .._model.options import Options
+from .._model.records import Defaults
+from .._model.rules import parse_rule
+from .policy import Policy
+from .world import World
+
+_BUNDLE = "/etc/ssl/certs/ca-certificates.crt"
+# For the programs that bring their own list of authorities.
+_BUNDLE_VARIABLES = (
+    *("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "PIP_CERT"),
+    *("GIT_SSL_CAINFO", "NODE_EXTRA_CA_CERTS"),
+)
+
+
+def changed(network: Network, options: Options, world: World) -> Network:
+    """Return `network` with each setting that `options` gives replaced, or raise InvalidOption."""
+    given = {
+        name: value
+        for name in attrs.fields_dict(Network)
+        if (value := getattr(options, name)) is not None
+    }
+    if options.secrets:
+        given["secrets"] = {
+            name: Grant(hosts=secret.hosts, expires_at=secret.ttl and time.time() + secret.ttl)
+            for name, secret in options.secrets.items()
+        }
+    network = attrs.evolve(network, **given)
+    # Only new secrets are checked, so that nothing stands in the way of taking a rule away.
+    if options.secrets:
+        _check_secrets(network, options)
+        _ = world.authority  # If there can be none, say so before anything has changed.
+    if options.ca_certs:
+        try:
+            ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(cadata=options.ca_certs)
+        except ssl.SSLError:
+            raise InvalidOption("a certificate in ca_certs is damaged") from None
+    return network
+
+
+def _check_secrets(network: Network, options: Options) -> None:
+    policy = Policy(network, lambda _: False)
+    for name, grant in network.secrets.items():
+        if name in (options.env or {}):
+            raise InvalidOption(f"{name} is in both env and secrets", hint="take it out of env")
+        for host in grant.hosts:
+            if not policy.covers(parse_rule(host)):
+                raise InvalidOption(
+                    f"the secret {name} is for {host}, which is not allowed",
+                    hint=f"add {host} to allow",
+                )
+
+
+def guest_defaults(network: Network, defaults: Defaults) -> Defaults:
+    """Add the variables that hold placeholders and point to the trusted authorities."""
+    if not network.secrets and not network.ca_certs:
+        return defaults
+    placeholders = {name: placeholder(name) for name in network.secrets}
+    env = {**dict.fromkeys(_BUNDLE_VARIABLES, _BUNDLE), **defaults.env, **placeholders}
+    return attrs.evolve(defaults, env=env)
+
+
+def guest_authorities(network: Network, world: World) -> str:
+    return network.ca_certs + (world.authority_pem() if network.secrets else "")

@@ -1,0 +1,132 @@
+"""A TCP connection inside a guest, as a trio stream."""
+
+import contextlib
+import operator
+from collections.abc import Awaitable, Callable, Iterator
+from typing import Any
+
+import trio
+
+from .._model import traffic
+from .._model.errors import Error
+from .._model.guest import GuestRequest
+
+Call = Callable[[GuestRequest[Any]], Awaitable[Any]]
+
+CHUNK = 128 << 10  # The agent holds one for as long as the guest's program does not read.
+
+
+class Connection(trio.abc.HalfCloseableStream):
+    """A TCP connection to a port in a sandbox.
+
+    It lasts through sleep, pause and checkpoints. While it is silent the sandbox may sleep, and
+    sending wakes it. A reset, a restore, a reboot or a new owner raises `BrokenResourceError`.
+    A cancelled read loses nothing; of a cancelled send, some may yet arrive.
+
+    Attributes:
+        bytes_sent: How many bytes have gone to the guest.
+        bytes_received: How many have come from it.
+    """
+
+    def __init__(self, call: Call, sandbox: str, epoch: str | None, id: str) -> None:
+        self._call = call
+        self._address: dict[str, Any] = {"sandbox": sandbox, "epoch": epoch, "id": id}
+        self._busy: dict[str, trio.CancelScope] = {}
+        self._unread = self._unconfirmed = b""
+        self._closed = self._sent_eof = self._got_eof = False
+        self.bytes_sent = self.bytes_received = 0
+
+    async def receive_some(self, max_bytes: int | None = None) -> bytes:
+        if max_bytes is not None and operator.index(max_bytes) < 1:
+            raise ValueError("max_bytes must be at least 1")
+        with self._using("receiving"):
+            await trio.lowlevel.checkpoint()
+            if not self._unread and not self._got_eof:
+                got = await self._call(traffic.Receive(**self._address, offset=self.bytes_received))
+                if got.broken:
+                    raise trio.BrokenResourceError("the connection was reset in the guest")
+                self._unread, self._got_eof = got.data, not got.data
+                self.bytes_received += len(got.data)
+        data = self._unread[:max_bytes]
+        self._unread = self._unread[len(data) :]
+        return data
+
+    async def send_all(self, data: bytes | bytearray | memoryview) -> None:
+        with self._using("sending"):
+            if self._sent_eof:
+                raise trio.ClosedResourceError("end-of-file has been sent")
+            await self._settle()
+            view = memoryview(data).cast("B")
+            for start in range(0, len(view), CHUNK):
+                await self._send(bytes(view[start : start + CHUNK]))
+
+    async def wait_send_all_might_not_block(self) -> None:
+        with self._using("sending"):
+            await self._settle()
+
+    async def send_eof(self) -> None:
+        with self._using("sending"):
+            await self._settle()
+            if not self._sent_eof:
+                await self._send(b"", eof=True)
+                self._sent_eof = True
+
+    async def aclose(self) -> None:
+        """Close it, without waking the sandbox. What was sent is still delivered."""
+        await self._close(reset=False)
+        await trio.lowlevel.checkpoint()
+
+    async def abort(self) -> None:
+        """Close it such that the guest's program sees a reset. This is never cancelled."""
+        await self._close(reset=True)
+
+    async def _close(self, *, reset: bool) -> None:
+        if not self._closed:
+            self._closed = True
+            for scope in self._busy.values():
+                scope.cancel()
+            counts: dict[str, Any] = {"sent": self.bytes_received, "received": self.bytes_sent}
+            with trio.CancelScope(shield=True), contextlib.suppress(Error):
+                await self._call(traffic.Disconnect(**self._address, reset=reset, **counts))
+
+    async def _settle(self) -> None:
+        """Finish a chunk whose send was cancelled: until then, the next offset is unknown."""
+        await trio.lowlevel.checkpoint()
+        if self._unconfirmed:
+            await self._send(self._unconfirmed)
+
+    async def _send(self, data: bytes, *, eof: bool = False) -> None:
+        self._unconfirmed = data
+        request = traffic.Send(**self._address, offset=self.bytes_sent, data=data, eof=eof)
+        if (await self._call(request)).broken:
+            raise trio.BrokenResourceError("the connection was closed in the guest")
+        self._unconfirmed = b""
+        self.bytes_sent += len(data)
+
+    @contextlib.contextmanager
+    def _using(self, side: str) -> Iterator[None]:
+        if side in self._busy:
+            raise trio.BusyResourceError(f"another task is {side} on this connection")
+        if self._closed:
+            raise trio.ClosedResourceError("the connection is closed")
+        scope = self._busy[side] = trio.CancelScope()
+        try:
+            with scope:
+                yield
+        except (Error, OSError) as error:
+            raise trio.BrokenResourceError(getattr(error, "message", str(error))) from error
+        finally:
+            del self._busy[side]
+        if scope.cancelled_caught:
+            raise trio.ClosedResourceError("the connection was closed")
+
+
+async def connect(call: Call, sandbox: str, id: str, port: int) -> Connection:
+    """Connect to a port in a sandbox, waking it. If this is cancelled, nothing stays open."""
+    try:
+        opened = await call(traffic.Connect(sandbox=sandbox, id=id, port=port))
+    except BaseException as error:
+        if not isinstance(error, Error):
+            await Connection(call, sandbox, None, id).abort()
+        raise
+    return Connection(call, sandbox, opened.epoch, id)

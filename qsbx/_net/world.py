@@ -1,0 +1,79 @@
+"""What the gates of one host share: its proxy, its certificate authority and its sandboxes."""
+
+import contextlib
+import functools
+import ssl
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from .._model import requests
+from .._model.errors import Error, InvalidOption
+from .._model.names import new_id
+from .._model.seam import Transport
+from . import stream
+from .stream import Connection
+from .uplink import Proxy, Unreachable
+
+if TYPE_CHECKING:
+    from .authority import Authority
+
+AUTHORITY_FILE = "authority.pem"
+PRIVATE_SUFFIX = ".internal"
+
+
+class World:
+    """`transport` leads to every sandbox of the home, whoever owns it, once the host is open."""
+
+    def __init__(self, home: Path, proxy: Proxy | None) -> None:
+        self._home = home
+        self.proxy = proxy
+        self.transport: Transport | None = None
+
+    @functools.cached_property
+    def authority(self) -> "Authority":
+        try:
+            from .authority import Authority
+        except ImportError:
+            hint = "pip install 'qsbx[secrets]'"
+            raise InvalidOption("secrets need the package cryptography", hint=hint) from None
+        return Authority(self._home / AUTHORITY_FILE)
+
+    def authority_pem(self) -> str:
+        """Return the authority's certificate, or "" if there can be none.
+
+        This is on the way of a wake, which should neither load `cryptography` nor fail for it.
+        """
+        with contextlib.suppress(OSError, ValueError):
+            stored = (self._home / AUTHORITY_FILE).read_text()
+            return stored[stored.index("-----BEGIN CERTIFICATE-----") :]
+        with contextlib.suppress(Error):
+            return self.authority.pem
+        return ""
+
+    async def find_peer(self, network: str | None, host: str) -> str | None:
+        """Return the id of the sandbox on a private network that `host` names."""
+        if network is None or self.transport is None or not host.endswith(PRIVATE_SUFFIX):
+            return None
+        name = host.removesuffix(PRIVATE_SUFFIX)
+        for info in await self.transport.call(requests.ListSandboxes(labels={}, state=None)):
+            if info.private_network == network and name in (info.name.lower(), info.id):
+                return info.id
+        return None
+
+    async def connect_peer(self, id: str, port: int) -> Connection:
+        assert self.transport is not None
+        try:
+            key = f"{self.transport.client}-{new_id()}"
+            return await stream.connect(self.transport.call, id, key, port)
+        except Error as error:
+            raise Unreachable(error.message) from None
+
+
+@functools.lru_cache(16)
+def verifying_context(ca_certs: str) -> ssl.SSLContext:
+    """Return a client's context that trusts the system's authorities and `ca_certs`. It blocks."""
+    context = ssl.create_default_context()
+    context.set_alpn_protocols(["http/1.1"])
+    if ca_certs:
+        context.load_verify_locations(cadata=ca_certs)
+    return context

@@ -19,6 +19,12 @@ from . import (
     Check,
     Checkpoint,
     CommandFailed,
+    ConnectionClosed,
+    ConnectionDenied,
+    ConnectionEvent,
+    ConnectionFailed,
+    ConnectionOpened,
+    ConnectionRefused,
     EmulationWarning,
     Error,
     Event,
@@ -30,6 +36,7 @@ from . import (
     InUse,
     InvalidOption,
     LimitExceeded,
+    Lookup,
     Mount,
     MountInfo,
     NotFound,
@@ -38,6 +45,7 @@ from . import (
     Output,
     OutputLost,
     PermissionDenied,
+    PolicyChanged,
     ProcessInfo,
     Progress,
     ProtocolError,
@@ -47,6 +55,8 @@ from . import (
     SandboxGone,
     SandboxInfo,
     SandboxOptions,
+    Secret,
+    SecretUsed,
     StaleHandle,
     State,
     StateChanged,
@@ -58,6 +68,7 @@ from . import (
     printable,
 )
 from . import Checkpoints as _Checkpoints
+from . import Connection as _Connection
 from . import Files as _Files
 from . import FileStream as _FileStream
 from . import Host as _Host
@@ -92,6 +103,13 @@ __all__ = [
     "Checkpoint",
     "Checkpoints",
     "CommandFailed",
+    "Connection",
+    "ConnectionClosed",
+    "ConnectionDenied",
+    "ConnectionEvent",
+    "ConnectionFailed",
+    "ConnectionOpened",
+    "ConnectionRefused",
     "EmulationWarning",
     "Error",
     "Event",
@@ -108,6 +126,7 @@ __all__ = [
     "InputStream",
     "InvalidOption",
     "LimitExceeded",
+    "Lookup",
     "Mount",
     "MountInfo",
     "NotFound",
@@ -117,6 +136,7 @@ __all__ = [
     "OutputLost",
     "OutputStream",
     "PermissionDenied",
+    "PolicyChanged",
     "Process",
     "ProcessInfo",
     "Progress",
@@ -128,6 +148,8 @@ __all__ = [
     "SandboxGone",
     "SandboxInfo",
     "SandboxOptions",
+    "Secret",
+    "SecretUsed",
     "Shell",
     "StaleHandle",
     "State",
@@ -156,6 +178,7 @@ def open_host(
     *,
     max_running: int | None = None,
     max_memory: str | None = None,
+    proxy: str | None = None,
 ) -> AbstractContextManager[Host]:
     """Run a host in this process. On exit its sandboxes are destroyed, or sleep if persistent.
 
@@ -164,15 +187,21 @@ def open_host(
             Any number of processes can share one.
         max_running: The most VMs that this host runs at once. Callers queue for room.
         max_memory: The most guest memory that they have together.
+        proxy: The URL of an HTTP proxy through which its sandboxes reach public addresses.
     """
-    return _portal.Context(Host, _open_host, home, max_running=max_running, max_memory=max_memory)
+    return _portal.Context(
+        Host, _open_host, home, max_running=max_running, max_memory=max_memory, proxy=proxy
+    )
 
 
 def open_sandbox(
-    *, home: str | os.PathLike[str] | None = None, **options: Unpack[SandboxOptions]
+    *,
+    home: str | os.PathLike[str] | None = None,
+    proxy: str | None = None,
+    **options: Unpack[SandboxOptions],
 ) -> AbstractContextManager[Sandbox]:
     """Make one sandbox in a host of its own, and destroy it on exit. See `Host.create`."""
-    return _portal.Context(Sandbox, _open_sandbox, home=home, **options)
+    return _portal.Context(Sandbox, _open_sandbox, home=home, proxy=proxy, **options)
 
 
 class Checkpoints(Facade[_Checkpoints]):
@@ -193,6 +222,57 @@ class Checkpoints(Facade[_Checkpoints]):
     def import_(self, source: Archive, *, name: str | None = None) -> Checkpoint:
         """Add a checkpoint from an export, after checking its digests."""
         return _portal.call(self._handle.import_, source, name=name)
+
+
+class Connection(Facade[_Connection]):
+    """A TCP connection to a port in a sandbox.
+
+    It lasts through sleep, pause and checkpoints. While it is silent the sandbox may sleep, and
+    sending wakes it. A reset, a restore, a reboot or a new owner raises `BrokenResourceError`.
+    A cancelled read loses nothing; of a cancelled send, some may yet arrive.
+
+    Attributes:
+        bytes_sent: How many bytes have gone to the guest.
+        bytes_received: How many have come from it.
+    """
+
+    @property
+    def bytes_sent(self) -> int:
+        return self._handle.bytes_sent
+
+    @property
+    def bytes_received(self) -> int:
+        return self._handle.bytes_received
+
+    def receive_some(self, max_bytes: int | None = None) -> bytes:
+        return _portal.call(self._reads.receive_some, max_bytes)
+
+    def send_all(self, data: bytes | bytearray | memoryview) -> None:
+        _portal.call(self._handle.send_all, data)
+
+    def wait_send_all_might_not_block(self) -> None:
+        _portal.call(self._handle.wait_send_all_might_not_block)
+
+    def send_eof(self) -> None:
+        _portal.call(self._handle.send_eof)
+
+    def close(self) -> None:
+        """Close it, without waking the sandbox. What was sent is still delivered."""
+        _portal.finish(self._handle.aclose)
+
+    def abort(self) -> None:
+        """Close it such that the guest's program sees a reset. This is never cancelled."""
+        _portal.call(self._handle.abort)
+
+    def __enter__(self) -> Self:
+        _portal.finish(self._handle.__aenter__)
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        _portal.finish(self._handle.__aexit__, None, None, None)
+
+    def __iter__(self) -> Iterator[bytes]:
+        return _portal.Items(bytes, self._reads)
 
 
 class FileStream(Facade[_FileStream]):
@@ -697,6 +777,18 @@ class Sandbox(Facade[_Sandbox]):
         """Open a persistent shell. Its background jobs go on after it closes."""
         return _portal.Context(Shell, self._handle.shell, env=env, cwd=cwd, user=user, login=login)
 
+    def open_connection(self, port: int) -> Connection:
+        """Connect to a server in the guest, or raise ConnectionRefused if none has the port."""
+        return Connection(_portal.call(self._handle.open_connection, port))
+
+    def forward(self, port: int, local_port: int = 0) -> AbstractContextManager[tuple[str, int]]:
+        """Listen on this machine's loopback for a port of the guest, and yield (host, port).
+
+        Listening lets the sandbox sleep, and a connection wakes it. Those that are still open at
+        the end of the block are reset.
+        """
+        return _portal.Context(lambda value: value, self._handle.forward, port, local_port)
+
     def info(self) -> SandboxInfo:
         """Describe it, without waking it."""
         return _portal.call(self._handle.info)
@@ -730,7 +822,11 @@ class Sandbox(Facade[_Sandbox]):
         return _portal.call(self._handle.destroy)
 
     def update(self, **options: Unpack[UpdateOptions]) -> None:
-        """Change its settings, without waking it. `ttl` counts from now; `labels` replaces all."""
+        """Change its settings, without waking it. `ttl` counts from now.
+
+        A list or mapping replaces the old one whole. Connections that the new settings forbid are
+        closed before this returns.
+        """
         _portal.call(self._handle.update, **options)
 
     def checkpoint(self, name: str | None = None) -> Checkpoint:

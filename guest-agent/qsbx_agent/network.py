@@ -44,6 +44,8 @@ class Network:
             "receive": self._receive,
             "send": self._send,
             "disconnect": self._disconnect,
+            "connect_peer": self._connect,
+            "disconnect_peer": self._disconnect,
         }
 
     def reset(self) -> None:

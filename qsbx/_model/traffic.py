@@ -64,3 +64,21 @@ class Disconnect(GuestRequest[Done]):
     reset: bool
     sent: int
     received: int
+
+
+# A guest can cause these at will. So they are recorded as its own events, which the audit log
+# rations, rather than as requests.
+
+
+@request("connect_peer", EXEC)
+class ConnectPeer(GuestRequest[Opened]):
+    """A `Connect` for another sandbox on the private network."""
+
+    id: str
+    port: int
+
+
+@request("disconnect_peer", EXEC, use=Use.POSTED)
+class DisconnectPeer(GuestRequest[Done]):
+    id: str
+    reset: bool

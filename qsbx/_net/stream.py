@@ -34,7 +34,8 @@ class Connection(trio.abc.HalfCloseableStream):
         self._busy: dict[str, trio.CancelScope] = {}
         self._unread = self._unconfirmed = b""
         self._closed = self._sent_eof = self._got_eof = False
-        self.bytes_sent = self.bytes_received = 0
+        self.bytes_sent: int = 0
+        self.bytes_received: int = 0
 
     async def receive_some(self, max_bytes: int | None = None) -> bytes:
         if max_bytes is not None and operator.index(max_bytes) < 1:

@@ -4,10 +4,11 @@ import contextlib
 import functools
 import ssl
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from .._model import requests
+from .._model import requests, traffic
 from .._model.errors import Error, InvalidOption
+from .._model.guest import GuestRequest
 from .._model.names import new_id
 from .._model.seam import Transport
 from . import stream
@@ -61,10 +62,20 @@ class World:
         return None
 
     async def connect_peer(self, id: str, port: int) -> Connection:
-        assert self.transport is not None
+        transport = self.transport
+        assert transport is not None
+
+        async def call(request: GuestRequest[Any]) -> Any:
+            if isinstance(request, traffic.Connect):
+                request = traffic.ConnectPeer(sandbox=id, id=request.id, port=port)
+            elif isinstance(request, traffic.Disconnect):
+                request = traffic.DisconnectPeer(
+                    sandbox=id, epoch=request.epoch, id=request.id, reset=request.reset
+                )
+            return await transport.call(request)
+
         try:
-            key = f"{self.transport.client}-{new_id()}"
-            return await stream.connect(self.transport.call, id, key, port)
+            return await stream.connect(call, id, f"{transport.client}-{new_id()}", port)
         except Error as error:
             raise Unreachable(error.message) from None
 

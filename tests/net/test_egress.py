@@ -295,3 +295,44 @@ async def test_many_connections_at_once_are_all_served(host, web):
     assert (
         await curl(sb, "-Z", "--parallel-immediate", "--no-progress-meter", urls) == "hello" * 100
     )
+
+
+_FLOOD = """
+import socket, sys
+socks = [socket.create_connection((sys.argv[1], 80)) for _ in range(400)]
+for sock in socks:
+    try:
+        sock.recv(1)
+    except ConnectionResetError:
+        print("reset")
+"""
+
+
+async def test_a_flood_of_denied_connections_is_all_refused_and_leaves_nothing(host, seen, web):
+    sb = await host.create(**pinned("a.test"), max_connections=8)
+    descriptors = processes.descriptors()
+    assert (await python(sb, _FLOOD, PUBLIC)).split() == ["reset"] * 400
+    assert len(seen.of(qsbx.ConnectionDenied)) == 400
+    assert await curl(sb, f"http://a.test:{web.port}/") == "hello"
+    await eventually(lambda: processes.descriptors() <= descriptors)
+
+
+async def test_a_name_with_control_characters_is_not_resolved_and_stays_text(host, seen, outside):
+    sb = await host.create(allow="*.good.test")
+    query = r"id\1\0\0\1\0\0\0\0\0\0\4a\0\33b\4good\4test\0\0\1\0\1"
+    ask = f"exec 3<>/dev/udp/{PUBLIC}/53; printf '{query}' >&3; head -c4 <&3"
+    assert (await sb.run(ask)).stdout_bytes == b"id\x81\x83"  # No such name.
+    (lookup,) = seen.of(qsbx.Lookup)
+    assert (lookup.name, lookup.allowed, outside.asked) == (r"a\x00\x1bb.good.test", False, [])
+    assert lookup.reason.isprintable()
+
+
+async def test_the_server_is_reset_when_the_sandbox_is_destroyed(host, seen, greeter):
+    sb = await host.create(**pinned("a.test"))
+    await talk(sb, greeter.port)
+    await sb.sleep()
+    await sb.destroy()
+    server = greeter.accepted.get()
+    await eventually(lambda: seen.of(qsbx.ConnectionClosed))
+    with pytest.raises(ConnectionResetError):
+        server.recv(1)

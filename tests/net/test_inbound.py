@@ -5,6 +5,7 @@ import pytest
 import trio
 
 import qsbx
+import qsbx.sync
 from tests.support import owners
 from tests.support.guests import is_in, state
 from tests.support.network import curl, read_all, read_line
@@ -31,7 +32,7 @@ async def serve(sb, address="127.0.0.1", port=8000):
     assert await process.stdout.receive_some() == b"\n"
 
 
-async def test_a_connection_is_a_trio_stream(sb):
+async def test_a_connection_is_a_trio_stream(sb, seen):
     with pytest.raises(qsbx.ConnectionRefused, match="port 8000"):
         await sb.open_connection(8000)
     for wrong in (0, 65536, "80", None):
@@ -53,6 +54,21 @@ async def test_a_connection_is_a_trio_stream(sb):
             assert await read_all(stream) == data
     with pytest.raises(trio.ClosedResourceError):
         await stream.receive_some()
+    (closed,) = await eventually(
+        lambda: [e for e in seen.of(qsbx.Requested) if e.operation == "disconnect"]
+    )
+    assert closed.details["received"] == str(len(data))
+
+
+def test_blocking_code_can_connect_and_forward(home):
+    with qsbx.sync.open_sandbox() as sb:
+        assert sb.spawn(["python3", "-Sc", SERVER, "0.0.0.0", "8000"]).stdout.receive_some()
+        with sb.open_connection(8000) as stream:
+            stream.send_all(b"ping")
+            stream.send_eof()
+            assert b"".join(stream) == f"{sb.name}\nping".encode()
+        with sb.forward(8000) as address, socket.create_connection(address) as sock:
+            assert sock.recv(1) == sb.name[0].encode()
 
 
 async def test_it_outlasts_a_sleep_and_breaks_at_a_restore(host):
@@ -126,6 +142,7 @@ async def test_a_private_network_joins_its_members_and_no_others(host, seen, out
     assert await greeting(child, "web") == "Web" and await greeting(member, "copy") == "copy"
     assert {event.route for event in seen.of(qsbx.ConnectionOpened)} == {"private"}
     assert (outside.asked, outside.dialled) == ([], [])
+    assert not [e for e in seen.of(qsbx.Requested) if "connect" in e.operation]  # Not rationed.
 
 
 async def test_a_sandbox_that_another_process_owns_is_reached_the_same_way(host):

@@ -16,13 +16,17 @@ from . import hello
 from .policy import Denied
 
 MAX_HEAD = 64 << 10  # Of one HTTP request.
+_MALFORMED = "the HTTP request is malformed, or its head is too long"
 
 Headers = list[tuple[bytes, bytes]]
 
 _TOKEN = rb"[-!#$%&'*+.^_`|~0-9A-Za-z]"
 # Looser than HTTP's grammar: whatever some server might take for a request must be checked as one.
-_REQUEST_LINE = re.compile(rb"%s{1,256}[ \t](?:[^\n]*HTTP/|[ \t]*[a-z]+://)" % _TOKEN, re.I)
-_START_OF_LINE = re.compile(rb"%s{0,256}(?:[ \t][^\n]*)?" % _TOKEN)
+_SPACE = rb"[ \t\v\f\r]"
+_REQUEST_LINE = re.compile(
+    rb"GET%s+/|%s+%s(?i:[^\n]*HTTP/|%s*[a-z]+://)" % (_SPACE, _TOKEN, _SPACE, _SPACE)
+)
+_START_OF_LINE = re.compile(rb"%s*(?:%s[^\n]*)?" % (_TOKEN, _SPACE))
 _ABSOLUTE = re.compile(rb"[A-Za-z]+://([^/?#]*)(.*)")
 
 
@@ -78,7 +82,7 @@ class Screen:
         self._only_http = only_http
         self._start = b""
         self._passed = 0  # Of `_start`.
-        self._open = False
+        self._open = self._overlong = False
         self._parser: h11.Connection | None = None
         self._chunked = self._upgrading = False
 
@@ -95,6 +99,8 @@ class Screen:
         start = self._start = self._start + data
         self.protocol = recognise(start)
         if self.protocol is Protocol.HTTP:
+            if self._overlong:
+                raise Denied(_MALFORMED)
             blank = len(start) - len(start.lstrip(b"\r\n"))
             self._start, self._passed = b"", max(0, self._passed - blank)
             return b"", start
@@ -105,16 +111,18 @@ class Screen:
                 raise Denied(f"the TLS handshake with {self._host} names no server")
             for name in names:
                 self._require_host(name, "the TLS server name")
-        elif self.protocol is Protocol.UNKNOWN:
-            if len(start) > MAX_HEAD:
-                raise Denied(f"what may be an HTTP request line is over {MAX_HEAD} bytes long")
-            if _may_be_tls(start):
-                return b"", b""
+        elif self.protocol is Protocol.UNKNOWN and _may_be_tls(start):
+            return b"", b""
         # Part of a first line is passed on too: a client of another protocol may await an answer,
         # and an HTTP server does nothing until the rest comes.
         self._open = self.protocol is not Protocol.UNKNOWN
-        ready, self._passed = start[self._passed :], len(start)
-        self._start = b"" if self._open else start
+        ready = start[self._passed :]
+        if self._open:
+            self._start = b""
+        elif len(start) > MAX_HEAD:  # Keep just enough to tell how the line ends.
+            spaced = len((start + b".").split(None, 1)) > 1
+            self._start, self._overlong = (b"X " if spaced else b"") + start[-8:], True
+        self._passed = len(self._start)
         return ready, b""
 
     def _requests(self, data: bytes) -> tuple[bytes, bytes]:
@@ -128,7 +136,7 @@ class Screen:
             try:
                 event = parser.next_event()
             except h11.RemoteProtocolError:  # Its message quotes the guest's headers.
-                raise Denied("the HTTP request is malformed, or its head is too long") from None
+                raise Denied(_MALFORMED) from None
             if isinstance(event, h11.Request):
                 out.append(self._head(event)[self._passed :])
                 self._passed = 0

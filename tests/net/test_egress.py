@@ -228,6 +228,20 @@ async def test_a_silent_connection_lets_it_sleep_and_bytes_wake_it(host, seen, g
     assert await state(sb) == "asleep"
 
 
+async def test_a_program_that_does_not_read_neither_keeps_it_awake_nor_loses_bytes(
+    host, monkeypatch
+):
+    monkeypatch.setattr("qsbx._machine.egress._STALLED_SECONDS", 0.2)
+    data = os.urandom(16 << 20)
+    with servers.tcp(lambda sock: sock.sendall(data)) as server:
+        sb = await host.create(**pinned("a.test"), idle=1)
+        process = await sb.spawn(f"exec 3</dev/tcp/a.test/{server.port}; read; sha256sum <&3")
+        await eventually(is_in(sb, "asleep"))
+        await sb.update(idle=None)
+        await process.stdin.send_all(b"\n")
+        assert (await read_line(process.stdout)).split()[0] == hashlib.sha256(data).hexdigest()
+
+
 async def test_forks_and_restores_keep_the_policy_and_no_connection(host, seen, greeter, web):
     url = f"http://b.test:{web.port}/"
     sb = await host.create(**pinned("a.test"))
@@ -299,8 +313,8 @@ async def test_many_connections_at_once_are_all_served(host, web):
 
 _FLOOD = """
 import socket, sys
-socks = [socket.create_connection((sys.argv[1], 80)) for _ in range(400)]
-for sock in socks:
+socks = [socket.socket() for _ in range(400)]
+for sock in [sock for sock in socks if not sock.connect_ex((sys.argv[1], 80)) or print("reset")]:
     try:
         sock.recv(1)
     except ConnectionResetError:

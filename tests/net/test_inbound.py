@@ -145,6 +145,22 @@ async def test_a_private_network_joins_its_members_and_no_others(host, seen, out
     assert not [e for e in seen.of(qsbx.Requested) if "connect" in e.operation]  # Not rationed.
 
 
+async def test_a_host_closes_cleanly_over_open_connections(home):
+    async with qsbx.open_host(home) as host:
+        server = await host.create(name="web", private_network="team", persistent=True)
+        await serve(server)
+        client = await host.create(private_network="team")
+        process = await client.spawn("cat </dev/tcp/web.internal/8000")
+        assert await read_line(process.stdout) == "web"
+        stream = await server.open_connection(8000)
+        with trio.move_on_after(1):
+            await stream.send_all(bytes(64 << 20))  # Its echo is never read, so this stalls.
+    with pytest.raises(trio.BrokenResourceError, match="closed"):
+        await stream.receive_some()
+    async with qsbx.open_host(home) as host, await host.get("web") as server:
+        assert await read_line(await server.open_connection(8000)) == "web"
+
+
 async def test_a_sandbox_that_another_process_owns_is_reached_the_same_way(host):
     async with owners.running('await host.create(name="far", private_network="team")'):
         far = await host.get("far")

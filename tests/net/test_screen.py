@@ -60,6 +60,9 @@ BAD = {
     "blank lines first": b"\r\n\r\n" + OTHER,
     "space first": b" " + OTHER,
     "lower case": OTHER.lower(),
+    "odd space": OTHER.replace(b" ", b"\v", 1),
+    "no version": OTHER.replace(b" HTTP/1.1", b""),
+    "long method": b"X" * 300 + OTHER,
     "bare newlines": OTHER.replace(b"\r", b""),
     "two hosts": b"GET / HTTP/1.1\r\nHost: a.test\r\nHost: b.test\r\n\r\n",
     "absolute": b"GET http://b.test/ HTTP/1.1\r\nHost: a.test\r\n\r\n",
@@ -107,6 +110,16 @@ def test_what_is_held_back_has_a_limit(start):
     with pytest.raises(Denied):
         for _ in range(MAX_HEAD // 256 + 2):
             screen.feed(filler)
+
+
+@pytest.mark.parametrize("word", [b"x", b"x ", b" "])
+def test_an_endless_first_line_passes_unless_it_ends_as_a_request(word):
+    harmless, request, piece = Screen("a.test"), Screen("a.test"), word * 5000
+    for _ in range(50):
+        assert harmless.feed(piece) == request.feed(piece) == piece
+    assert harmless.feed(b"end\n") == b"end\n"
+    with pytest.raises(Denied):
+        request.feed(OTHER)
 
 
 @given(st.sampled_from([*GOOD.values(), *BAD.values()]), st.data())

@@ -1,5 +1,6 @@
 """Real Linux VMs for AI agents. Start with `open_sandbox` or `open_host`."""
 
+from ._api.audit import Audit
 from ._api.contents import FileStream
 from ._api.files import Files
 from ._api.host import Host
@@ -8,6 +9,7 @@ from ._api.sandbox import Sandbox
 from ._api.shell import Shell
 from ._api.stored import Checkpoints, Images, Volumes
 from ._api.streams import InputStream, OutputStream
+from ._model.audit import AuditEntry, AuditFinding, AuditReport
 from ._model.errors import (
     AlreadyExists,
     BootError,
@@ -32,6 +34,7 @@ from ._model.errors import (
     printable,
 )
 from ._model.events import (
+    CommandEnded,
     ConnectionClosed,
     ConnectionDenied,
     ConnectionEvent,
@@ -43,6 +46,7 @@ from ._model.events import (
     PolicyChanged,
     Progress,
     Requested,
+    RequestFailed,
     SecretUsed,
     StateChanged,
 )
@@ -59,12 +63,17 @@ __version__ = "0.1.0"
 
 __all__ = [
     "AlreadyExists",
+    "Audit",
+    "AuditEntry",
+    "AuditFinding",
+    "AuditReport",
     "BootError",
     "BuildError",
     "CapacityError",
     "Check",
     "Checkpoint",
     "Checkpoints",
+    "CommandEnded",
     "CommandFailed",
     "Connection",
     "ConnectionClosed",
@@ -105,6 +114,7 @@ __all__ = [
     "Progress",
     "ProtocolError",
     "Removal",
+    "RequestFailed",
     "Requested",
     "Result",
     "Sandbox",

@@ -28,6 +28,7 @@ async def open_host(
     *,
     max_running: int | None = None,
     max_memory: str | None = None,
+    syslog: str | os.PathLike[str] | None = None,
     proxy: str | None = None,
 ) -> AsyncIterator[Host]:
     """Run a host in this process. On exit its sandboxes are destroyed, or sleep if persistent.
@@ -37,6 +38,8 @@ async def open_host(
             Any number of processes can share one.
         max_running: The most VMs that this host runs at once. Callers queue for room.
         max_memory: The most guest memory that they have together.
+        syslog: Where to copy the audit log: a socket such as "/dev/log", or "udp://host:port".
+            By default $QSBX_SYSLOG; "" for nowhere.
         proxy: The URL of an HTTP proxy through which its sandboxes reach public addresses.
     """
     check_range("max_running", max_running, 1, 1 << 20)
@@ -44,7 +47,8 @@ async def open_host(
     principal = Principal(f"uid {os.geteuid()}, pid {os.getpid()}", new_id())
     path = locate(home)
     world = World(path, None if proxy is None else Proxy.parse(proxy))
-    async with open_embedded(path, max_running, memory, world) as (dispatcher, spawn, socket):
+    embedded = open_embedded(path, max_running, memory, syslog, world)
+    async with embedded as (dispatcher, spawn, socket):
         world.transport = Router(dispatcher, Principal("its private network", new_id()), spawn)
         try:
             async with serving(socket, dispatcher, spawn):

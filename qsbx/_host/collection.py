@@ -6,11 +6,13 @@ from .._images import runtime
 from .._machine import templates
 from .._model.info import Removal
 from .._store.home import Home
-from . import recovery
+from .registry import Registry
 
 
-async def collect(home: Home, template_limit: int | None) -> Removal:
-    swept = await recovery.sweep(home)
+async def collect(home: Home, registry: Registry, template_limit: int | None) -> Removal:
+    """Collect, and report that with all that sweeps have removed since the last collection."""
+    await registry.sweep()
+    swept, registry.swept = registry.swept, Removal()
     limit = templates.DEFAULT_LIMIT if template_limit is None else template_limit
     removed, freed = await templates.trim(home, limit)
     for folder in home.runtimes.iterdir():

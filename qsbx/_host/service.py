@@ -8,6 +8,8 @@ from pathlib import Path
 import trio
 
 from .. import _tasks
+from .._audit.syslog import open_syslog
+from .._audit.writer import Writer
 from .._channel.channel import Spawn
 from .._machine.context import Context
 from .._machine.room import Room
@@ -15,7 +17,6 @@ from .._net.world import World
 from .._qemu.qmp import Bridge
 from .._store import locks
 from .._store.home import open_home, storage_errors
-from . import recovery
 from .bus import Bus
 from .dispatch import Dispatcher
 from .registry import SOCKET
@@ -23,7 +24,11 @@ from .registry import SOCKET
 
 @contextlib.asynccontextmanager
 async def open_embedded(
-    path: Path, max_running: int | None, max_memory: int | None, world: World
+    path: Path,
+    max_running: int | None,
+    max_memory: int | None,
+    syslog: str | os.PathLike[str] | None,
+    world: World,
 ) -> AsyncIterator[tuple[Dispatcher, Spawn, Path]]:
     """Yield a host's dispatcher, a way to start tasks in it, and where its socket belongs."""
     async with contextlib.AsyncExitStack() as stack:
@@ -31,10 +36,10 @@ async def open_embedded(
         lifeline, held_end = os.pipe()
         stack.callback(os.close, lifeline)
         stack.callback(locks.close, locks.keep_from_forks(held_end))
-        bridge, bus = Bridge(), Bus()
+        audit = Writer(home.audit, home.owner, await open_syslog(syslog))
+        stack.callback(audit.close)
+        bridge, bus = Bridge(), Bus(audit.record)
         stack.push_async_callback(bridge.aclose)
-        with storage_errors():
-            await recovery.sweep(home)
         async with _tasks.open_services() as spawn:
             room = Room(max_running, max_memory)
             context = Context(
@@ -47,7 +52,11 @@ async def open_embedded(
                 world=world,
             )
             dispatcher = Dispatcher(context, bus)
+            with storage_errors():
+                await dispatcher.registry.sweep()
+            spawn(dispatcher.registry.keep_sweeping)
             spawn(dispatcher.registry.keep_house)
+            spawn(audit.keep_settled)
             try:
                 yield dispatcher, spawn, home.scratch / SOCKET
             finally:

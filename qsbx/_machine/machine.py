@@ -182,7 +182,9 @@ class Machine:
             self.gate.close_all("the sandbox was restored, stopped or destroyed")
             self.last_wish = 0
         if (old.state, old.reason) != (new.state, new.reason):
-            self.context.emit(StateChanged(sandbox=new.id, state=new.state, reason=new.reason))
+            self.context.emit(
+                StateChanged(sandbox=new.id, state=new.state, reason=new.reason, name=new.name)
+            )
 
     def _release(self) -> None:
         if self.vm is None and self.ticket is not None:

@@ -6,6 +6,7 @@ from typing import ClassVar
 
 import attrs
 
+from .results import Exit
 from .states import State
 
 
@@ -23,6 +24,7 @@ class StateChanged(Event):
 
     state: State
     reason: str = ""
+    name: str = ""
 
 
 @attrs.frozen(kw_only=True)
@@ -32,6 +34,25 @@ class Requested(Event):
     principal: str
     operation: str
     details: dict[str, str]
+
+
+@attrs.frozen(kw_only=True)
+class RequestFailed(Event):
+    """The request with this `operation` and these `details` raised `error`."""
+
+    operation: str
+    details: dict[str, str]
+    error: str
+
+
+@attrs.frozen(kw_only=True)
+class CommandEnded(Event):
+    """The command requested with this `id` ended. If `exit` is None, `unknown` says why."""
+
+    id: str
+    command: str
+    exit: Exit | None
+    unknown: str = ""
 
 
 @attrs.frozen(kw_only=True)
@@ -132,7 +153,8 @@ class SecretUsed(ConnectionEvent):
 Emit = Callable[[Event], None]
 
 EVENTS: dict[str, type[Event]] = {
-    kind.__name__: kind for kind in (StateChanged, Requested, Progress, EventsLost)
+    kind.__name__: kind
+    for kind in (StateChanged, Requested, RequestFailed, CommandEnded, Progress, EventsLost)
 }
 EVENTS |= {
     kind.__name__: kind

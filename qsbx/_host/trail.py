@@ -16,6 +16,7 @@ from .._model.seam import Principal, Request
 _TOLD_OPTIONS = (
     *("image", "checkpoint", "name", "cpus", "memory", "disk", "accel", "user", "workdir"),
     *("labels", "persistent", "ttl", "idle", "pause_after", "volumes"),
+    *("allow", "extra_hosts", "private_network", "max_connections", "max_lookups", "bandwidth"),
 )
 
 

@@ -116,6 +116,7 @@ class ConnectionOpened(ConnectionEvent):
 
     address: str
     route: str
+    allowed: bool = True
 
 
 @attrs.frozen(kw_only=True)
@@ -124,6 +125,7 @@ class ConnectionDenied(ConnectionEvent):
 
     reason: str
     rule: str = ""
+    allowed: bool = False
 
 
 @attrs.frozen(kw_only=True)

@@ -61,6 +61,8 @@ async def test_with_no_rule_nothing_leaves_and_each_denial_explains_itself(
     ]
     lookups = {(e.name, e.allowed) for e in seen.of(qsbx.Lookup)}
     assert lookups == {("a.test", False), ("denied.test", False)}
+    logged = [entry.type for entry in await host.audit.read(sb.id, denied=True)]
+    assert logged.count("ConnectionDenied") == 5 and "Lookup" in logged
 
 
 async def test_every_tool_reaches_an_allowed_name_with_no_proxy_variables(host, seen, outside, web):

@@ -16,6 +16,7 @@ from ._model.errors import (
     BuildError,
     CapacityError,
     CommandFailed,
+    ConnectionRefused,
     EmulationWarning,
     Error,
     InUse,
@@ -34,18 +35,28 @@ from ._model.errors import (
 )
 from ._model.events import (
     CommandEnded,
+    ConnectionClosed,
+    ConnectionDenied,
+    ConnectionEvent,
+    ConnectionFailed,
+    ConnectionOpened,
     Event,
     EventsLost,
+    Lookup,
+    PolicyChanged,
     Progress,
     Requested,
     RequestFailed,
+    SecretUsed,
     StateChanged,
 )
 from ._model.info import Check, Checkpoint, ImageInfo, MountInfo, Removal, SandboxInfo, VolumeInfo
+from ._model.network import Secret
 from ._model.options import ForkOptions, Mount, SandboxOptions, UpdateOptions
 from ._model.results import Exit, FileInfo, Output, ProcessInfo, Result, Transfer
 from ._model.states import State
 from ._model.units import format_size
+from ._net.stream import Connection
 from ._open import diagnose, open_host, open_sandbox
 
 __version__ = "0.1.0"
@@ -64,6 +75,13 @@ __all__ = [
     "Checkpoints",
     "CommandEnded",
     "CommandFailed",
+    "Connection",
+    "ConnectionClosed",
+    "ConnectionDenied",
+    "ConnectionEvent",
+    "ConnectionFailed",
+    "ConnectionOpened",
+    "ConnectionRefused",
     "EmulationWarning",
     "Error",
     "Event",
@@ -80,6 +98,7 @@ __all__ = [
     "InputStream",
     "InvalidOption",
     "LimitExceeded",
+    "Lookup",
     "Mount",
     "MountInfo",
     "NotFound",
@@ -89,6 +108,7 @@ __all__ = [
     "OutputLost",
     "OutputStream",
     "PermissionDenied",
+    "PolicyChanged",
     "Process",
     "ProcessInfo",
     "Progress",
@@ -101,6 +121,8 @@ __all__ = [
     "SandboxGone",
     "SandboxInfo",
     "SandboxOptions",
+    "Secret",
+    "SecretUsed",
     "Shell",
     "StaleHandle",
     "State",

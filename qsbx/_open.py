@@ -6,14 +6,17 @@ from collections.abc import AsyncIterator
 from typing import Unpack
 
 from ._api.host import Host
+from ._api.network import read_options
 from ._api.sandbox import Sandbox
 from ._host import doctor
 from ._host.service import open_embedded
 from ._model.info import Check
 from ._model.names import new_id
-from ._model.options import SandboxOptions, check_range, parse_options
+from ._model.options import SandboxOptions, check_range
 from ._model.seam import Principal
 from ._model.units import parse_size
+from ._net.uplink import Proxy
+from ._net.world import World
 from ._remote.router import Router
 from ._remote.server import serving
 from ._store.home import locate
@@ -26,6 +29,7 @@ async def open_host(
     max_running: int | None = None,
     max_memory: str | None = None,
     syslog: str | os.PathLike[str] | None = None,
+    proxy: str | None = None,
 ) -> AsyncIterator[Host]:
     """Run a host in this process. On exit its sandboxes are destroyed, or sleep if persistent.
 
@@ -36,12 +40,16 @@ async def open_host(
         max_memory: The most guest memory that they have together.
         syslog: Where to copy the audit log: a socket such as "/dev/log", or "udp://host:port".
             By default $QSBX_SYSLOG; "" for nowhere.
+        proxy: The URL of an HTTP proxy through which its sandboxes reach public addresses.
     """
     check_range("max_running", max_running, 1, 1 << 20)
     memory = None if max_memory is None else parse_size(max_memory, "max_memory")
     principal = Principal(f"uid {os.geteuid()}, pid {os.getpid()}", new_id())
-    embedded = open_embedded(locate(home), max_running, memory, syslog)
+    path = locate(home)
+    world = World(path, None if proxy is None else Proxy.parse(proxy))
+    embedded = open_embedded(path, max_running, memory, syslog, world)
     async with embedded as (dispatcher, spawn, socket):
+        world.transport = Router(dispatcher, Principal("its private network", new_id()), spawn)
         try:
             async with serving(socket, dispatcher, spawn):
                 yield Host(Router(dispatcher, principal, spawn))
@@ -51,11 +59,14 @@ async def open_host(
 
 @contextlib.asynccontextmanager
 async def open_sandbox(
-    *, home: str | os.PathLike[str] | None = None, **options: Unpack[SandboxOptions]
+    *,
+    home: str | os.PathLike[str] | None = None,
+    proxy: str | None = None,
+    **options: Unpack[SandboxOptions],
 ) -> AsyncIterator[Sandbox]:
     """Make one sandbox in a host of its own, and destroy it on exit. See `Host.create`."""
-    parse_options(options, SandboxOptions.__annotations__)
-    async with open_host(home) as host, await host.create(**options) as sandbox:
+    read_options(options, SandboxOptions.__annotations__)
+    async with open_host(home, proxy=proxy) as host, await host.create(**options) as sandbox:
         yield sandbox
 
 

@@ -13,6 +13,7 @@ from .._audit.writer import Writer
 from .._channel.channel import Spawn
 from .._machine.context import Context
 from .._machine.room import Room
+from .._net.world import World
 from .._qemu.qmp import Bridge
 from .._store import locks
 from .._store.home import open_home, storage_errors
@@ -27,6 +28,7 @@ async def open_embedded(
     max_running: int | None,
     max_memory: int | None,
     syslog: str | os.PathLike[str] | None,
+    world: World,
 ) -> AsyncIterator[tuple[Dispatcher, Spawn, Path]]:
     """Yield a host's dispatcher, a way to start tasks in it, and where its socket belongs."""
     async with contextlib.AsyncExitStack() as stack:
@@ -41,7 +43,13 @@ async def open_embedded(
         async with _tasks.open_services() as spawn:
             room = Room(max_running, max_memory)
             context = Context(
-                home=home, spawn=spawn, emit=bus.emit, bridge=bridge, room=room, lifeline=lifeline
+                home=home,
+                spawn=spawn,
+                emit=bus.emit,
+                bridge=bridge,
+                room=room,
+                lifeline=lifeline,
+                world=world,
             )
             dispatcher = Dispatcher(context, bus)
             with storage_errors():

@@ -62,16 +62,23 @@ class System:
     ) -> None:
         """Bring the guest into line with the host's record, which `token` stands for."""
 
-        def apply() -> None:
-            user = users.find(defaults["user"])
+        def apply() -> object:
+            # After a cold boot, what a command did to the user or the workdir must not keep the
+            # disk from being reached.
+            tolerated = () if self._configured else (Refusal,)
+            user = users.ROOT
+            with contextlib.suppress(*tolerated):
+                user = users.find(defaults["user"])
             for disk in sorted(disks, key=lambda disk: disk["path"]):
                 self._attach(user, **disk)
             workdir = os.fsencode(defaults["workdir"])
-            _make_workdir(workdir, user)
-            _set_identity(hostname, machine_id)
+            with contextlib.suppress(*tolerated):
+                _make_workdir(workdir, user)
+            had_keys = _set_identity(hostname, machine_id)
             trust.install(authorities)
             self.defaults = Defaults(defaults["user"], workdir, defaults["env"])
             self._configured = token
+            return {"needs_ssh_key": had_keys}
 
         self._workers.submit(apply, call.settle)
 
@@ -122,21 +129,26 @@ def _make_workdir(workdir: bytes, user: users.User) -> None:
     launch.check_cwd(launch.Setting(users.ROOT, workdir, {}))
 
 
-def _set_identity(hostname: str, machine_id: str) -> None:
-    """Rename the guest. A full or damaged disk must not keep a clone from starting."""
+def _set_identity(hostname: str, machine_id: str) -> bool:
+    """Rename the guest, and return whether that took another's SSH host keys from it.
+
+    A full or damaged disk must not keep a clone from starting.
+    """
+    had_keys = False
     socket.sethostname(hostname)
     with contextlib.suppress(OSError):
         if _replace_text("/etc/machine-id", f"{machine_id}\n"):
-            # sshd's start script makes keys that are missing.
             for name in os.listdir("/etc/ssh"):
                 if name.startswith("ssh_host_"):
                     os.unlink(f"/etc/ssh/{name}")
+                    had_keys = True
     with contextlib.suppress(OSError):
         _replace_text("/etc/hostname", f"{hostname}\n")
     with contextlib.suppress(OSError):
         lines = os.fsdecode(cgroups.read("/etc/hosts", 8 << 20)).splitlines()
         others = "".join(f"{line}\n" for line in lines if not line.startswith("127.0.1.1"))
         _replace_text("/etc/hosts", f"{others}127.0.1.1 {hostname}\n")
+    return had_keys
 
 
 def _replace_text(path: str, text: str) -> bool:

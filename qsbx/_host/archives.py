@@ -11,9 +11,9 @@ import trio
 
 from .._images.catalogue import Catalogue
 from .._machine import room, snapshots, volumes
-from .._model.errors import AlreadyExists, InvalidOption, NotFound
+from .._model.errors import AlreadyExists, InvalidOption, NotFound, StorageError
 from .._model.names import check_name, new_id
-from .._model.records import Image, Snapshot, Volume
+from .._model.records import MAX_LAYERS, Image, Snapshot, Volume
 from .._store import archive, files, folders
 from .._store.folders import R
 from .._store.home import Home, blocking, storage_errors
@@ -76,6 +76,7 @@ class Archives:
         async with self._unpacked("checkpoint", Snapshot, upload) as (snapshot, draft):
             if (name := name or snapshot.name) is None:
                 raise InvalidOption("the checkpoint has no name", hint="give it one with name=")
+            _require_short(*(disk.layers for disk in snapshot.disks))
             # Nothing in the file may claim to be one of this host's sandboxes or volumes.
             snapshot = snapshots.without_leases(snapshot)
             disks = tuple(attrs.evolve(disk, volume=None) for disk in snapshot.disks)
@@ -84,6 +85,7 @@ class Archives:
 
     async def import_volume(self, upload: str, name: str | None) -> Volume:
         async with self._unpacked("volume", Volume, upload) as (volume, draft):
+            _require_short(volume.layers)
             volume = attrs.evolve(volume, name=name or volume.name, lease=None)
             return await volumes.publish(self._home, draft, volume)
 
@@ -115,3 +117,9 @@ class Archives:
         if record is None:
             raise NotFound(f"there is no {kind} named {key!r}")
         return record
+
+
+def _require_short(*chains: tuple[str, ...]) -> None:
+    """Leave room for the layers that a sandbox adds before it first merges any."""
+    if max(map(len, chains)) > MAX_LAYERS // 2:
+        raise StorageError(f"a disk in the archive has more than {MAX_LAYERS // 2} layers")

@@ -93,9 +93,13 @@ class Creator:
         if options.persistent not in (None, manifest.persistent):
             expires_at = None if options.persistent else time.time() + defaults.DEFAULT_TTL
             inherited.update(persistent=options.persistent, expires_at=expires_at)
-        async with self._room(count, manifest.hardware.memory) as tickets:  # noqa: SIM117
-            async with self._home.draft() as source:
-                snapshot = await snapshots.capture(parent, source, None)
+        memory, awake = manifest.hardware.memory, manifest.state.has_process
+        hint = "its parent counts too, unless that is asleep" if awake else ""
+        self._context.room.require_possible(count + awake, memory, hint)
+        async with self._home.draft() as source:
+            # Before the tickets, since the capture may need one to wake the parent.
+            snapshot = await snapshots.capture(parent, source, None)
+            async with self._room(count, memory) as tickets:
                 return await self._clone(
                     snapshot, source, inherited, options, names, tickets, values
                 )
@@ -221,6 +225,8 @@ def _publish(draft: Path, manifest: Manifest, target: Path, names: Path) -> None
         # Not the memory, which is about to be marked as consumed.
         kept = (draft / name for name in manifest.files() if name != manifest.memory)
         files.sync(*kept, names)
+    else:
+        (draft / recovery.DISPOSABLE).touch(0o600)
     folders.commit(draft, manifest, durable=manifest.durable)
     draft.rename(target)
     if manifest.durable:

@@ -15,9 +15,12 @@ from .._model.info import Removal
 from .._model.names import new_id
 from .._model.records import Manifest
 from .._model.states import State
+from .._qemu import launcher
 from .._store import files, folders, locks
 from .._store.home import Home, blocking
 
+# Marks a sandbox whose record is not synced, so that a power loss may leave that unreadable.
+DISPOSABLE = "disposable"
 _MARK = "creating-"
 
 _log = logging.getLogger("qsbx")
@@ -47,6 +50,7 @@ async def sweep(context: Context, own: Container[str] = ()) -> Removal:
     async with home.lock():
         dead = [folder for folder in home.owners.iterdir() if not locks.is_locked(folder)]
         _condemn_orphans(context, dead, own)
+        _condemn_unreadable(home, own)
         trash = {}
         for folder in home.trash.iterdir():
             with contextlib.suppress(FileNotFoundError):
@@ -82,12 +86,26 @@ def _condemn_orphans(context: Context, dead: Sequence[Path], own: Container[str]
             alive[manifest.owner] = home.is_alive(manifest.owner)
         doomed = manifest.id in unfinished or manifest.expired(time.time())
         if not alive[manifest.owner] and (doomed or not manifest.persistent):
-            held = teardown.condemn(home, folder, unfinished=manifest.id in unfinished)
-            if held is not None:
-                locks.close(held)
+            _condemn(home, folder, unfinished=manifest.id in unfinished)
             why = "its time to live ran out" if manifest.expired(time.time()) else "its owner died"
             context.emit(
                 StateChanged(
                     sandbox=manifest.id, name=manifest.name, state=State.DESTROYED, reason=why
                 )
             )
+
+
+def _condemn_unreadable(home: Home, own: Container[str]) -> None:
+    for mark in list(home.sandboxes.glob(f"*/{DISPOSABLE}")):
+        with contextlib.suppress(Error):
+            if (
+                mark.parent.name not in own
+                and folders.read_if_whole(Manifest, mark.parent) is None
+                and not launcher.is_running(mark.parent)
+            ):
+                _condemn(home, mark.parent, unfinished=False)
+
+
+def _condemn(home: Home, folder: Path, *, unfinished: bool) -> None:
+    if (held := teardown.condemn(home, folder, unfinished=unfinished)) is not None:
+        locks.close(held)

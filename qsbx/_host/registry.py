@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 import attrs
 import trio
 
+from .. import _tasks
 from .._machine import lifecycle, power, room, teardown
 from .._machine.context import Context
 from .._machine.machine import Machine
@@ -22,7 +23,6 @@ from .._model.seam import Moved
 from .._model.states import State
 from .._qemu import launcher
 from .._store import folders
-from .._store.home import blocking
 from . import recovery
 
 SOCKET = "socket"
@@ -38,7 +38,6 @@ class Registry:
         self._context = context
         self._home = context.home
         self._gone: OrderedDict[str, str] = OrderedDict()
-        self._claiming = trio.Lock()
         self.owned: dict[str, Machine] = {}
         self.swept = Removal()
 
@@ -81,10 +80,14 @@ class Registry:
     async def machine(self, id: str) -> Machine:
         """Return a sandbox's machine. Raise Moved if a live process other than this owns it."""
         if id not in self.owned:
-            async with self._claiming:
-                if id not in self.owned:
-                    with trio.CancelScope(shield=True):
-                        await self._claim(check_name(id, "sandbox"))
+            manifest = self._unowned(check_name(id, "sandbox"))
+            unswept = (self._home.owners / manifest.owner).exists()
+            if unswept or not manifest.persistent or manifest.expired(time.time()):
+                await self.sweep()
+            async with self._home.lock():
+                claimed = None if id in self.owned else await self._claim(id)
+            if claimed is not None:
+                await _tasks.shielded(self._adopt, *claimed)
         return self.owned[id]
 
     async def destroy(self, machine: Machine, why: str, *, unfinished: bool = False) -> Removal:
@@ -151,18 +154,33 @@ class Registry:
         except Error as error:
             _log.warning("%s is left for its next owner: %s", machine.manifest.name, error)
 
-    async def _claim(self, id: str) -> None:
-        folder = self._home.sandboxes / id
-        if (manifest := folders.read(Manifest, folder)) and not self._home.is_alive(manifest.owner):
-            unswept = (self._home.owners / manifest.owner).exists()
-            if unswept or not manifest.persistent or manifest.expired(time.time()):
-                await self.sweep()
-        async with self._home.lock():
-            if (manifest := folders.read(Manifest, folder)) is None:
-                raise SandboxGone(self._gone.get(id, f"the sandbox {id} has been destroyed"))
-            if self._home.is_alive(manifest.owner) or (self._home.owners / manifest.owner).exists():
-                raise Moved(str(self._home.owners / manifest.owner / SOCKET))
-            manifest = attrs.evolve(manifest, owner=self._home.owner)
-            await blocking(functools.partial(folders.commit, folder, manifest, durable=True))
-        self.owned[id] = machine = Machine(self._context, manifest)
-        await lifecycle.run_transition(machine, functools.partial(power.adopt, machine))
+    def _unowned(self, id: str) -> Manifest:
+        if (manifest := folders.read(Manifest, self._home.sandboxes / id)) is None:
+            raise SandboxGone(self._gone.get(id, f"the sandbox {id} has been destroyed"))
+        if manifest.owner != self._home.owner and self._home.is_alive(manifest.owner):
+            raise Moved(str(self._home.owners / manifest.owner / SOCKET))
+        return manifest
+
+    async def _claim(self, id: str) -> tuple[Machine, str]:
+        """Become a sandbox's owner, and return it with its last one. This needs the home's lock."""
+        before = self._unowned(id)
+        if (self._home.owners / before.owner).exists():  # It died just now, and needs a sweep.
+            raise Moved(str(self._home.owners / before.owner / SOCKET))
+        machine = Machine(self._context, before)
+        await machine.commit(owner=self._home.owner)
+        self.owned[id] = machine
+        return machine, before.owner
+
+    async def _adopt(self, machine: Machine, last_owner: str) -> None:
+        async def work() -> None:
+            try:
+                await power.adopt(machine)
+            except (Error, OSError) as error:
+                if machine.state.has_process and machine.vm is None:
+                    # Its QEMU is out of reach, so leave it for one who can reach it.
+                    machine.end(f"it could not be adopted: {error}")
+                    del self.owned[machine.manifest.id]
+                    await machine.commit(owner=last_owner)
+                raise
+
+        await lifecycle.run_transition(machine, work, final=True)

@@ -5,6 +5,7 @@ What each transition does is in `lifecycle`, `snapshots` and `teardown`.
 
 import contextlib
 import copy
+import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any, TypeVar
 
@@ -26,6 +27,8 @@ from .room import Ticket
 from .vm import Vm
 
 T = TypeVar("T")
+
+_log = logging.getLogger("qsbx")
 
 
 class Machine:
@@ -54,6 +57,7 @@ class Machine:
         self.ending: str | None = None
         self.settings_changed = trio.Event()
         self._gate = trio.Semaphore(1)
+        self._first_in_queue = trio.Lock()
         self._queueing = trio.CancelScope()
 
     @property
@@ -93,16 +97,10 @@ class Machine:
             final: Whether it may run after `end`.
             wait_out: Whether a cancelled caller still waits for work that has begun.
         """
-        await self._gate.acquire()
-        try:
-            if self.ending is None and self.ticket is None and needs_room():
-                with trio.CancelScope() as self._queueing:
-                    (self.ticket,) = await self.context.room.take(1, self.manifest.hardware.memory)
-            if self.ending is not None and not final:
-                raise self.gone()
-        except BaseException:
+        await self._take_turn(needs_room)
+        if self.ending is not None and not final:
             self._release()
-            raise
+            raise self.gone()
         done = trio.Event()
         outcome: list[Any] = []
 
@@ -134,6 +132,8 @@ class Machine:
             except Error as error:
                 if self.state is not State.RUNNING:
                     self.channel.fail_all(copy.copy(error))
+            except Exception:  # One sandbox's fault must not end its host, and all the others.
+                _log.exception("background work for the sandbox %s failed", self.manifest.name)
 
         self.context.spawn(run)
 
@@ -186,11 +186,35 @@ class Machine:
                 StateChanged(sandbox=new.id, state=new.state, reason=new.reason, name=new.name)
             )
 
+    async def _take_turn(self, needs_room: Callable[[], bool]) -> None:
+        """Acquire the gate, with a ticket if one is needed. Queueing for it blocks no one."""
+
+        def lacks_room() -> bool:
+            return self.ending is None and self.ticket is None and needs_room()
+
+        try:
+            await self._gate.acquire()
+            while lacks_room():
+                self._gate.release()
+                async with self._first_in_queue:
+                    if lacks_room():
+                        with trio.CancelScope() as self._queueing:
+                            memory = self.manifest.hardware.memory
+                            (self.ticket,) = await self.context.room.take(1, memory)
+                await self._gate.acquire()
+        except BaseException:
+            if self.settled:
+                self._return_unused_ticket()
+            raise
+
     def _release(self) -> None:
+        self._return_unused_ticket()
+        self._gate.release()
+
+    def _return_unused_ticket(self) -> None:
         if self.vm is None and self.ticket is not None:
             self.ticket.give_back()
             self.ticket = None
-        self._gate.release()
 
     def _on_violation(self, why: str) -> None:
         if self.vm is not None:

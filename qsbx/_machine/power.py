@@ -49,12 +49,16 @@ async def resume(machine: Machine) -> None:
     """Make a guest that has memory run."""
     if machine.state is State.PAUSED:
         room.require_disk(machine.context.home, 0)
-        await thaw(machine)
-        await machine.note(state=State.RUNNING)
+        await _unpause(machine)
     elif machine.state in (State.ASLEEP, State.CREATING):
         await _wake(machine)
     elif machine.state is not State.RUNNING:
         raise not_running(machine.manifest)
+
+
+async def _unpause(machine: Machine) -> None:
+    await thaw(machine)
+    await machine.note(state=State.RUNNING)
 
 
 async def _wake(machine: Machine) -> None:
@@ -226,8 +230,9 @@ def _make_durable(memory: Path, saved: Path) -> str:
 async def flush(machine: Machine, op: str = "sync") -> bool:
     """Have a guest that has a process write out its caches, if it can. Return whether it did."""
     if machine.state is State.PAUSED:
+        # Even below the floor of free space: this is what the floor is kept for.
         with contextlib.suppress(Error):
-            await resume(machine)
+            await _unpause(machine)
     return machine.state is State.RUNNING and machine.vm is not None and await machine.vm.flush(op)
 
 

@@ -43,13 +43,20 @@ class Room:
         self._out: set[Ticket] = set()
         self._queue: deque[trio.Event] = deque()
 
-    async def take(self, count: int, memory: int) -> list[Ticket]:
-        """Wait for room for `count` VMs at once. Raise CapacityError if there never can be."""
+    def require_possible(self, count: int, memory: int, hint: str = "") -> None:
+        """Raise CapacityError if there can never be room for `count` VMs at once."""
         if count > self._max_running:
-            raise CapacityError(f"{count} sandboxes exceed max_running={self._max_running}")
+            message = f"{count} running sandboxes exceed max_running={self._max_running}"
+            raise CapacityError(message, hint=hint)
         if count * memory > self._max_memory:
             limit = format_size(self._max_memory)
-            raise CapacityError(f"{format_size(count * memory)} exceeds max_memory={limit}")
+            raise CapacityError(
+                f"{format_size(count * memory)} exceeds max_memory={limit}", hint=hint
+            )
+
+    async def take(self, count: int, memory: int) -> list[Ticket]:
+        """Wait for room for `count` VMs at once."""
+        self.require_possible(count, memory)
         self._queue.append(turn := trio.Event())
         try:
             while self._queue[0] is not turn or not self._fits(count, memory):

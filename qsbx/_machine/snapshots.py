@@ -84,13 +84,14 @@ async def _capture(machine: Machine, draft: Path, name: str | None) -> Snapshot:
     disks = layers.with_new_tops(folder, before.disks)
     if before.durable:
         await blocking(files.sync, *(folder / disk.layers[-1] for disk in disks))
-    await machine.commit(disks=disks)
     if before.saved is not None:
+        await machine.commit(disks=disks)
         saved = before.saved
         files.link_all([saved], folder, draft)
         await blocking(copy_memory)
     else:
         async with power.frozen(machine) as vm:
+            await machine.commit(disks=disks)
             try:
                 async with vm.step("snapshot the disks"):
                     await control.switch_to_new_layers(vm.monitor, disks, durable=before.persistent)
@@ -131,6 +132,10 @@ async def shorten_chains(machine: Machine) -> None:
         room.require_disk(machine.context.home, min(disk.size, sum(sizes[keep:-1])))
         async with machine.vm.step("merge disk layers", _MERGE_SECONDS):
             await control.merge_into_top(machine.vm.monitor, disk, keep)
+        # The copies are only in QEMU's cache until it flushes, and stopping is how QMP asks that.
+        async with power.frozen(machine):
+            pass
+        await power.thaw(machine)
         merged = attrs.evolve(disk, layers=(*disk.layers[:keep], disk.layers[-1]))
         await machine.commit(
             disks=tuple(merged if d == disk else d for d in machine.manifest.disks)

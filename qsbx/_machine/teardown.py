@@ -8,6 +8,8 @@ import contextlib
 import os
 from pathlib import Path
 
+import attrs
+
 from .. import _tasks
 from .._model.errors import StorageError
 from .._model.info import Removal
@@ -47,7 +49,10 @@ async def destroy(machine: Machine, why: str, *, unfinished: bool = False) -> Re
             await machine.vm.quit()
         await power.drop_vm(machine)
         machine.mark_destroyed()
-        return await finish(machine.context.home, machine.manifest.id, held, had_process)
+        removal = await finish(machine.context.home, machine.manifest.id, held, had_process)
+        if keeps_data and had_process and not answers:
+            return attrs.evolve(removal, removed=(*removal.removed, "unsynced writes to volumes"))
+        return removal
 
     return await _tasks.shielded(machine.transition, work, final=True)
 
@@ -81,7 +86,7 @@ async def _finish(home: Home, folder: Path, had_process: bool) -> Removal:
         orphan.kill()
         await orphan.wait()
         removed = ["process"]
-    if (manifest := folders.read(Manifest, folder)) is not None:
+    if (manifest := folders.read_if_whole(Manifest, folder)) is not None:
         if manifest.memory is not None:
             removed.append("memory")
             # First, so that a full disk has room for the volumes' records.

@@ -10,9 +10,8 @@ import attrs
 from .._channel.channel import Channel
 from .._images import initrd
 from .._images.catalogue import Catalogue, progress
-from .._model import codec
 from .._model.errors import InvalidOption
-from .._model.guest import Command, Configuration, GuestDisk, Polled
+from .._model.guest import Configuration, GuestDisk
 from .._model.names import new_id
 from .._model.records import Disk, Hardware, Image, Snapshot
 from .._model.units import GiB, MiB, format_size
@@ -23,19 +22,6 @@ from .context import Context
 from .vm import BOOT_SECONDS, Vm, new_memory, verify_files
 
 DEFAULT_LIMIT = 2 * GiB  # About fifteen shapes.
-
-# Leaves a shell's pages in the template's memory, and the agent's first-time work done.
-_WARM_UP = Command(
-    id="warm-up",
-    argv=(),
-    script=b"/bin/true",
-    env={},
-    cwd=None,
-    user=None,
-    login=False,
-    merge_stderr=False,
-    timeout=None,
-)
 
 
 class Templates:
@@ -113,9 +99,8 @@ class Templates:
             async with vm.step(f"boot the image {image.name}", BOOT_SECONDS):
                 await vm.connect()
                 await vm.configure(await vm.thaw(new_id()), wanted, disks)
-                warm_up = {"spec": codec.dump(_WARM_UP), "reader": "template", "eager": False}
-                await channel.call("run", warm_up, Polled)
-                await channel.call("forget", {"id": _WARM_UP.id}, type(None))
+                # Leaves a shell's pages in memory, and the agent's first-time work done.
+                await vm.run_script(b"/bin/true")
                 await channel.call("sync", {}, type(None))
                 await vm.freeze()
                 return await vm.save(draft)

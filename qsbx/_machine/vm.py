@@ -12,7 +12,7 @@ from .. import _sockets
 from .._channel.channel import Channel
 from .._model import codec
 from .._model.errors import BootError, Error
-from .._model.guest import Configuration, Greeting
+from .._model.guest import Command, Configuration, Configured, Greeting, Polled
 from .._model.names import new_id
 from .._model.records import Disk, Hardware
 from .._qemu import command, control, launcher, probe
@@ -25,6 +25,13 @@ BOOT_SECONDS = 300  # A cold boot under emulation, on a busy host.
 STEP_SECONDS = 120  # Any other exchange with QEMU or the agent. Stopping flushes the disks.
 SYNC_SECONDS = 60
 _EXIT_SECONDS = 10
+_SCRIPT_SECONDS = 60
+
+# Only a clone whose original had keys pays for this. A running sshd reloads on SIGHUP.
+_NEW_SSH_KEY = (
+    b"ssh-keygen -q -t ed25519 -N '' -f /etc/ssh/ssh_host_ed25519_key && "
+    b"read pid </run/sshd.pid && grep -qx sshd /proc/$pid/comm && kill -HUP $pid"
+)
 
 
 class Vm:
@@ -147,9 +154,30 @@ class Vm:
             if greeting.disk_sizes.get(str(disk.slot)) != disk.size:
                 await control.announce_size(self.monitor, disk)
         try:
-            await self._channel.call("configure", {"token": token, **args}, type(None), own=True)
+            done = await self._channel.call(
+                "configure", {"token": token, **args}, Configured, own=True
+            )
+            if done.needs_ssh_key:
+                await self.run_script(_NEW_SSH_KEY, "root")
         except OSError as error:
             raise BootError(f"cannot set up the guest: {error}", **self.evidence()) from None
+
+    async def run_script(self, script: bytes, user: str | None = None) -> None:
+        """Run a short script of qsbx's own to its end, whatever its status."""
+        spec = Command(
+            id=new_id(),
+            argv=(),
+            script=script,
+            env={},
+            cwd=b"/",
+            user=user,
+            login=False,
+            merge_stderr=True,
+            timeout=_SCRIPT_SECONDS,
+        )
+        args = {"spec": codec.dump(spec), "reader": "owner", "eager": False}
+        await self._channel.call("run", args, Polled, own=True)
+        await self._channel.call("forget", {"id": spec.id}, type(None), own=True)
 
     async def flush(self, op: str = "sync") -> bool:
         """Ask the agent to write out all that is cached. Return whether it did, in time."""

@@ -338,6 +338,11 @@ class Configuration:
 
 
 @attrs.frozen(kw_only=True)
+class Configured:
+    needs_ssh_key: bool
+
+
+@attrs.frozen(kw_only=True)
 class Failure:
     """Why the agent could not do something. With `kind` "os", it is an OSError."""
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 import math
 import socket
 import struct
@@ -19,6 +20,8 @@ from .._model.names import check_name
 from .._model.requests import SandboxRequest
 from .._model.seam import REQUESTS, Principal, R, Request
 from . import messages
+
+_log = logging.getLogger("qsbx")
 
 
 class Answering(Protocol):
@@ -109,6 +112,10 @@ class _Session:
                 reply = messages.pack(messages.RESULT, number, codec.dump(result))
             except (Error, OSError) as error:
                 reply = messages.pack(messages.ERROR, number, messages.dump_error(error))
+            except Exception as error:  # A fault in one request must not end this host.
+                _log.exception("the %s request of %s failed", op, self._principal.name)
+                fault = Error(f"the sandbox's owner failed in {op}: {error!r}")
+                reply = messages.pack(messages.ERROR, number, messages.dump_error(fault))
             self._replies.send_nowait((number, reply))
             return
         del self._calls[number]

@@ -23,6 +23,10 @@ RECORD = "record.json"
 _PAYLOAD = re.compile(r"(kernel|initrd|raw|state|layer|memory|new)-[0-9a-f]+")
 
 
+class _Damaged(StorageError):
+    """A record cannot be parsed."""
+
+
 class Record(Protocol):
     def files(self) -> list[str]: ...
 
@@ -41,7 +45,7 @@ def decode(kind: type[R], text: bytes, origin: object) -> R:
         check_format(data["format"], origin)
         return codec.load(kind, data)
     except (ValueError, KeyError, TypeError, RecursionError) as error:
-        raise StorageError(f"{origin} is damaged: {error}") from None
+        raise _Damaged(f"{origin} is damaged: {error}") from None
 
 
 def check_format(found: int, origin: object) -> None:
@@ -57,6 +61,14 @@ def read(kind: type[R], folder: Path) -> R | None:
     try:
         return decode(kind, (folder / RECORD).read_bytes(), folder / RECORD)
     except (FileNotFoundError, NotADirectoryError):
+        return None
+
+
+def read_if_whole(kind: type[R], folder: Path) -> R | None:
+    """Like `read`, but return None for a damaged record. One that is too new still raises."""
+    try:
+        return read(kind, folder)
+    except _Damaged:
         return None
 
 

@@ -12,7 +12,7 @@ from typing import TypeVar
 import trio
 
 from .. import _tasks
-from .._model.errors import CapacityError, StorageError
+from .._model.errors import CapacityError, InvalidOption, StorageError
 from .._model.names import new_id
 from . import folders, locks
 
@@ -22,6 +22,8 @@ T = TypeVar("T")
 def locate(home: str | os.PathLike[str] | None) -> Path:
     """Return the home to use: the one given, else $QSBX_HOME, else the XDG data folder's."""
     chosen = home or os.environ.get("QSBX_HOME")
+    if chosen and not (isinstance(chosen, str | os.PathLike) and "\0" not in str(chosen)):
+        raise InvalidOption(f"home={chosen!r} is not a path")
     if not chosen:
         data = os.environ.get("XDG_DATA_HOME", "")
         chosen = Path(data if os.path.isabs(data) else "~/.local/share", "qsbx")

@@ -144,3 +144,10 @@ async def test_gc_removes_templates_over_the_limit_and_spares_their_sandboxes(ho
     assert set(removal.removed) == {"template of base"}
     assert list(home.glob("templates/*")) == []
     await sb.run("true", check=True)
+
+
+@pytest.mark.parametrize("home", [123, b"/tmp", "a\0b"])
+async def test_a_home_that_is_no_path_is_refused(home):
+    with pytest.raises(qsbx.InvalidOption, match="is not a path"):
+        async with qsbx.open_host(home):
+            pass

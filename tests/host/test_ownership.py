@@ -10,6 +10,7 @@ import trio
 
 import qsbx
 from qsbx._host import registry
+from qsbx._qemu import launcher
 from tests.support import guests, homes, owners, processes
 from tests.support.guests import output, state
 from tests.support.processes import eventually
@@ -211,3 +212,30 @@ async def test_saves_during_traffic_are_restored_by_new_processes(host, count):
     sb = await host.get("kept")
     assert await output(sb, "cat runs upload") == "once\nold"
     assert await guests.count(sb)
+
+
+async def test_a_record_that_a_power_loss_emptied_is_swept_unless_it_was_persistent(home):
+    async with owners.running(
+        PERSISTENT + "    await sb.sleep()\n    await host.create(name='lost')\n"
+    ) as owner:
+        await owners.kill(owner)
+    await eventually(lambda: not any(map(launcher.is_running, home.glob("sandboxes/*"))))
+    for record in home.glob("sandboxes/*/record.json"):
+        record.write_text("")
+    async with qsbx.open_host() as host:
+        assert len(list(home.glob("sandboxes/*"))) == 1
+        await host.create(name="lost")
+        with pytest.raises(qsbx.StorageError, match="is damaged"):
+            await host.get("kept")
+
+
+async def test_an_adoption_that_fails_can_be_tried_again(host, monkeypatch):
+    async def out_of_reach(folder):
+        raise qsbx.StorageError("made to fail")
+
+    async with owners.running(PERSISTENT) as owner:
+        await owners.kill(owner)
+    with monkeypatch.context() as patch, pytest.raises(qsbx.StorageError, match="made to fail"):
+        patch.setattr(launcher, "find", out_of_reach)
+        await host.get("kept")
+    assert await guests.count(await host.get("kept"))

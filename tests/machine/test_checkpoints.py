@@ -85,9 +85,7 @@ async def test_a_named_checkpoint_outlives_its_sandbox_and_an_unnamed_one_does_n
 
 async def test_forks_are_independent_with_processes_running_and_identities_of_their_own(sb):
     await guests.start_counter(sb)
-    await sb.run(
-        WRITE.format("parent") + "; sudo ssh-keygen -qN '' -f /etc/ssh/ssh_host_ed25519_key"
-    )
+    await sb.run(WRITE.format("parent"))
     one, two = await sb.fork(2, name="try", env={"WHO": "fork"}, labels={"role": "fork"})
     await one.run(WRITE.format("one"))
     await sb.run(WRITE.format("later"))
@@ -97,7 +95,19 @@ async def test_forks_are_independent_with_processes_running_and_identities_of_th
     assert await output(two, READ + " $(hostname) $WHO") == "parent parent parent try-2 fork"
     assert await guests.count(two)
     assert (await two.info()).labels == {"role": "fork"}
-    assert not await two.files.exists("/etc/ssh/ssh_host_ed25519_key")
+
+
+async def test_a_forks_running_sshd_serves_a_host_key_of_its_own(sb):
+    start = (
+        "ssh-keygen -qt ed25519 -N '' -f /etc/ssh/ssh_host_ed25519_key; mkdir /run/sshd; /sbin/sshd"
+    )
+    await sb.run(start, user="root", check=True)
+    scan = "until ssh-keyscan -qt ed25519 localhost; do sleep 0.2; done"
+    parents = await output(sb, scan)
+    (fork,) = await sb.fork()
+    own = (await fork.files.read_text("/etc/ssh/ssh_host_ed25519_key.pub")).split()[1]
+    assert own not in parents
+    await fork.run(f"until ({scan}) | grep -F '{own}'; do sleep 0.2; done", timeout=60, check=True)
 
 
 async def test_a_command_in_flight_is_answered_by_the_parent_alone(sb):

@@ -163,3 +163,9 @@ async def test_a_disk_that_really_fills_loses_nothing_acknowledged(small_disk):
         await sb.start()
         assert await sb.files.read_text("file") == "acknowledged"
     assert homes.leftovers(home) == []
+
+
+async def test_a_disk_is_still_reachable_when_a_command_has_removed_the_user(sb):
+    await sb.run("echo kept >/file; sed -i /^agent:/d /etc/passwd", user="root", check=True)
+    await sb.reboot()
+    assert await sb.files.read_text("/file", user="root") == "kept\n"

@@ -146,3 +146,20 @@ async def test_a_queued_sandbox_can_be_destroyed_and_one_too_large_is_refused(ho
         nursery.start_soon(wake)
         await trio.sleep(0.2)
         await queued.destroy()
+
+
+async def test_callers_that_queue_hold_up_neither_a_fork_nor_an_update(home):
+    async with qsbx.open_host(max_running=1) as host:
+        first = await host.create(idle=1)
+        with pytest.raises(qsbx.CapacityError, match="parent counts too"):
+            await first.fork()
+        await first.sleep()
+        second = await host.create()
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(first.fork)
+            for _ in range(3):
+                nursery.start_soon(first.run, "true")
+            await trio.sleep(0.5)
+            await first.update(labels={"while": "queued"})
+            await second.sleep()
+        assert len(await host.list()) == 3

@@ -1,6 +1,10 @@
+import os
+import signal
+
 import pytest
 
 import qsbx
+from qsbx._machine import layers, room
 from qsbx._store import files
 from tests.support import guests, owners
 from tests.support.guests import output
@@ -146,3 +150,27 @@ async def test_freed_disk_and_memory_go_back_to_the_host(home, sb, mib):
     await sb.run("rm large; sync", check=True)
     await eventually(lambda: used("layer") < disk + mib // 4)
     await eventually(lambda: used("memory") < memory + mib // 3)
+
+
+async def test_layers_that_were_just_merged_survive_a_killed_qemu(home, host, data, monkeypatch):
+    for name in ("file", "other"):
+        async with await host.create(volumes={"/data": "data"}) as sb:
+            await sb.files.write(f"/data/{name}", "old")
+    monkeypatch.setattr(layers, "LONG_CHAIN", 4)
+    sb = await host.create(volumes={"/data": "data"})
+    assert len(guests.manifest(home, sb)["disks"][1]["layers"]) < 4
+    os.kill((await sb.info()).pid, signal.SIGKILL)
+    await sb.destroy()
+    assert await contents(host) == "old"
+
+
+async def test_a_writer_that_is_paused_for_a_full_disk_still_syncs_as_it_goes(
+    host, data, monkeypatch
+):
+    sb = await host.create(volumes={"/data": "data"})
+    await sb.run("echo kept >/data/file")
+    with monkeypatch.context() as patch:
+        patch.setattr(room, "DISK_FLOOR", 1 << 60)
+        await eventually(guests.is_in(sb, "paused"))
+        await sb.destroy()
+    assert await contents(host) == "kept\n"

@@ -221,10 +221,9 @@ async def update(machine: Machine, options: Options) -> None:
         machine.settings_changed.set()
         if machine.vm is not None:
             machine.vm.process.set_deadline(power.keeper_deadline(machine.manifest))
-        shows = (
-            machine.manifest.disks != before or (options.secrets, options.ca_certs) != (None,) * 2
-        )
-        if machine.vm and machine.state is State.RUNNING and shows:
+        new_trust = options.secrets is not None or options.ca_certs is not None
+        guest_must_know = new_trust or machine.manifest.disks != before
+        if machine.vm and machine.state is State.RUNNING and guest_must_know:
             sizes = {str(disk.slot): disk.size for disk in before}
             async with machine.vm.step("update the guest"):
                 await power.configure(machine, Greeting(configured="", disk_sizes=sizes))

@@ -1,4 +1,5 @@
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal $(if $(K),-k "$(K)")
 
 .PHONY: demo test test-slow lint setup
 
@@ -8,11 +9,11 @@ demo: setup
 
 test: setup
 	@QSBX_HOME=.cache/home scripts/build-image.sh
-	$(BIN)/pytest -m "not slow" $(if $(K),-k "$(K)")
+	$(PYTEST) -m "not slow"
 
 test-slow: setup
 	@QSBX_HOME=.cache/home scripts/build-image.sh
-	$(BIN)/pytest -m slow $(if $(K),-k "$(K)")
+	$(PYTEST) -m slow
 
 lint: setup
 	$(BIN)/ruff check .

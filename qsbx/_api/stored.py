@@ -131,10 +131,13 @@ async def _import(
         check_name(name, kind)
     with contextlib.ExitStack() as stack:
         with local.errors(source):
-            is_path = isinstance(source, str | os.PathLike)
-            file = stack.enter_context(open(source, "rb")) if is_path else source  # type: ignore[arg-type]
+            file: IO[bytes] = (
+                stack.enter_context(open(source, "rb"))
+                if isinstance(source, str | os.PathLike)
+                else source
+            )
         try:
-            async for data in local.Reader(file, source):  # type: ignore[arg-type]
+            async for data in local.Reader(file, source):
                 await transport.call(requests.Upload(id=id, offset=offset, data=data))
                 offset += len(data)
             return await transport.call(request(upload=id, name=name))

@@ -35,7 +35,7 @@ class World:
         try:
             from .authority import Authority
         except ImportError:
-            hint = "pip install 'qsbx[secrets]'"
+            hint = "pip install cryptography, or install qsbx with its `secrets` extra"
             raise InvalidOption("secrets need the package cryptography", hint=hint) from None
         return Authority(self._home / AUTHORITY_FILE)
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import socket
 import threading
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
@@ -14,6 +15,10 @@ T = TypeVar("T")
 QmpEvent = tuple[str, dict[str, Any]]
 
 _MAX_QUEUED_EVENTS = 256
+
+# The client logs an error whenever QEMU goes, which is routine here and is raised where it matters.
+_client_log = logging.getLogger("qsbx.qmp")
+_client_log.setLevel(logging.CRITICAL)
 
 
 class QemuError(Exception):
@@ -130,6 +135,7 @@ class Monitor:
 
     async def _connect(self, sock: socket.socket) -> None:
         self._client = client = QMPClient()
+        client.logger = _client_log
         client.events.event_filter = self._forward  # It keeps for ever whatever this accepts.
         try:
             await client.connect(sock)

@@ -125,6 +125,11 @@ def test_bench_reports_every_scenario_and_names_the_accelerator(home):
     assert len(report["ratios"]) == 2
 
 
+def test_the_readmes_program_runs(home):
+    program = (EXAMPLES.parent / "README.md").read_text().split("```python")[1].split("```")[0]
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "42"
+
+
 @pytest.mark.parametrize(
     ("name", "expected"),
     [("sleep_and_wake", "The background process counted on"), ("try_three_ways", "+ 1 works")],

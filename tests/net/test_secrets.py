@@ -101,7 +101,7 @@ async def test_a_secret_that_cannot_work_is_refused(host, monkeypatch):
     with pytest.raises(qsbx.InvalidOption, match="both env and secrets"):
         await host.create(allow="*", secrets=secrets, env={"KEY": "x"})
     monkeypatch.setitem(sys.modules, "qsbx._net.authority", None)
-    with pytest.raises(qsbx.InvalidOption, match=r"qsbx\[secrets\]"):
+    with pytest.raises(qsbx.InvalidOption, match="pip install cryptography"):
         await host.create(allow="*", secrets=secrets)
     assert await host.list() == []
 

@@ -1,140 +1,23 @@
-"""Real Linux VMs for AI agents. Start with `open_sandbox` or `open_host`."""
+"""Real Linux VMs for AI agents. Start with `open_sandbox`, `open_host` or `connect`."""
 
-from ._api.audit import Audit
-from ._api.contents import FileStream
-from ._api.files import Files
-from ._api.host import Host
-from ._api.process import Process
-from ._api.sandbox import Sandbox
-from ._api.shell import Shell
-from ._api.stored import Checkpoints, Images, Volumes
-from ._api.streams import InputStream, OutputStream
-from ._model.audit import AuditEntry, AuditFinding, AuditReport
-from ._model.errors import (
-    AlreadyExists,
-    BootError,
-    BuildError,
-    CapacityError,
-    CommandFailed,
-    ConnectionRefused,
-    EmulationWarning,
-    Error,
-    InUse,
-    InvalidOption,
-    LimitExceeded,
-    NotFound,
-    NotRunning,
-    OutcomeUnknown,
-    OutputLost,
-    PermissionDenied,
-    ProtocolError,
-    SandboxGone,
-    StaleHandle,
-    StorageError,
-    printable,
-)
-from ._model.events import (
-    CommandEnded,
-    ConnectionClosed,
-    ConnectionDenied,
-    ConnectionEvent,
-    ConnectionFailed,
-    ConnectionOpened,
-    Event,
-    EventsLost,
-    Lookup,
-    PolicyChanged,
-    Progress,
-    Requested,
-    RequestFailed,
-    SecretUsed,
-    StateChanged,
-)
-from ._model.info import Check, Checkpoint, ImageInfo, MountInfo, Removal, SandboxInfo, VolumeInfo
-from ._model.network import Secret
-from ._model.options import ForkOptions, Mount, SandboxOptions, UpdateOptions
-from ._model.results import Exit, FileInfo, Output, ProcessInfo, Result, Transfer
-from ._model.states import State
-from ._model.units import format_size
-from ._net.stream import Connection
-from ._open import diagnose, open_host, open_sandbox
+import importlib as _importlib
+import typing as _typing
 
 __version__ = "0.1.0"
 
-__all__ = [
-    "AlreadyExists",
-    "Audit",
-    "AuditEntry",
-    "AuditFinding",
-    "AuditReport",
-    "BootError",
-    "BuildError",
-    "CapacityError",
-    "Check",
-    "Checkpoint",
-    "Checkpoints",
-    "CommandEnded",
-    "CommandFailed",
-    "Connection",
-    "ConnectionClosed",
-    "ConnectionDenied",
-    "ConnectionEvent",
-    "ConnectionFailed",
-    "ConnectionOpened",
-    "ConnectionRefused",
-    "EmulationWarning",
-    "Error",
-    "Event",
-    "EventsLost",
-    "Exit",
-    "FileInfo",
-    "FileStream",
-    "Files",
-    "ForkOptions",
-    "Host",
-    "ImageInfo",
-    "Images",
-    "InUse",
-    "InputStream",
-    "InvalidOption",
-    "LimitExceeded",
-    "Lookup",
-    "Mount",
-    "MountInfo",
-    "NotFound",
-    "NotRunning",
-    "OutcomeUnknown",
-    "Output",
-    "OutputLost",
-    "OutputStream",
-    "PermissionDenied",
-    "PolicyChanged",
-    "Process",
-    "ProcessInfo",
-    "Progress",
-    "ProtocolError",
-    "Removal",
-    "RequestFailed",
-    "Requested",
-    "Result",
-    "Sandbox",
-    "SandboxGone",
-    "SandboxInfo",
-    "SandboxOptions",
-    "Secret",
-    "SecretUsed",
-    "Shell",
-    "StaleHandle",
-    "State",
-    "StateChanged",
-    "StorageError",
-    "Transfer",
-    "UpdateOptions",
-    "VolumeInfo",
-    "Volumes",
-    "diagnose",
-    "format_size",
-    "open_host",
-    "open_sandbox",
-    "printable",
-]
+if _typing.TYPE_CHECKING:
+    from ._public import *  # noqa: F403
+else:
+    # The names load on first use, so that `qsbx --help` and completion answer at once.
+
+    def __getattr__(name):
+        is_module = name in ("aio", "cli", "integrations", "sync")
+        if name == "__all__" or not (is_module or name.startswith("_")):
+            public = _importlib.import_module("._public", __name__)
+            globals().update({key: getattr(public, key) for key in ("__all__", *public.__all__)})
+        if name not in globals():
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return globals()[name]
+
+    def __dir__():
+        return sorted({*__getattr__("__all__"), *globals()})

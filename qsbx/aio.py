@@ -36,6 +36,7 @@ from . import (
     Exit,
     FileInfo,
     ForkOptions,
+    GuestProcess,
     ImageInfo,
     InUse,
     InvalidOption,
@@ -45,9 +46,11 @@ from . import (
     MountInfo,
     NotFound,
     NotRunning,
+    OpenConnection,
     OutcomeUnknown,
     Output,
     OutputLost,
+    Peek,
     PermissionDenied,
     PolicyChanged,
     ProcessInfo,
@@ -57,6 +60,7 @@ from . import (
     Requested,
     RequestFailed,
     Result,
+    RunningCommand,
     SandboxGone,
     SandboxInfo,
     SandboxOptions,
@@ -65,6 +69,7 @@ from . import (
     StaleHandle,
     State,
     StateChanged,
+    Stats,
     StorageError,
     Transfer,
     UpdateOptions,
@@ -130,6 +135,7 @@ __all__ = [
     "FileStream",
     "Files",
     "ForkOptions",
+    "GuestProcess",
     "Host",
     "ImageInfo",
     "Images",
@@ -142,10 +148,12 @@ __all__ = [
     "MountInfo",
     "NotFound",
     "NotRunning",
+    "OpenConnection",
     "OutcomeUnknown",
     "Output",
     "OutputLost",
     "OutputStream",
+    "Peek",
     "PermissionDenied",
     "PolicyChanged",
     "Process",
@@ -156,6 +164,7 @@ __all__ = [
     "RequestFailed",
     "Requested",
     "Result",
+    "RunningCommand",
     "Sandbox",
     "SandboxGone",
     "SandboxInfo",
@@ -166,6 +175,7 @@ __all__ = [
     "StaleHandle",
     "State",
     "StateChanged",
+    "Stats",
     "StorageError",
     "Transfer",
     "UpdateOptions",
@@ -892,6 +902,18 @@ class Sandbox(Facade[_Sandbox]):
     async def info(self) -> SandboxInfo:
         """Describe it, without waking it."""
         return await _portal.call(self._handle.info)
+
+    async def stats(self) -> Stats:
+        """Measure what it uses, without waking it or keeping it awake."""
+        return await _portal.call(self._handle.stats)
+
+    async def peek(self) -> Peek | None:
+        """Show what runs in it, without keeping it awake. None unless it runs and answers."""
+        return await _portal.call(self._handle.peek)
+
+    async def console(self) -> str:
+        """Return the end of what its kernel has printed since it last woke, without waking it."""
+        return await _portal.call(self._handle.console)
 
     async def pause(self) -> None:
         """Stop its CPUs, and keep its process and memory. A call in flight resumes it at once."""

@@ -36,6 +36,7 @@ from . import (
     Exit,
     FileInfo,
     ForkOptions,
+    GuestProcess,
     ImageInfo,
     InUse,
     InvalidOption,
@@ -45,9 +46,11 @@ from . import (
     MountInfo,
     NotFound,
     NotRunning,
+    OpenConnection,
     OutcomeUnknown,
     Output,
     OutputLost,
+    Peek,
     PermissionDenied,
     PolicyChanged,
     ProcessInfo,
@@ -57,6 +60,7 @@ from . import (
     Requested,
     RequestFailed,
     Result,
+    RunningCommand,
     SandboxGone,
     SandboxInfo,
     SandboxOptions,
@@ -65,6 +69,7 @@ from . import (
     StaleHandle,
     State,
     StateChanged,
+    Stats,
     StorageError,
     Transfer,
     UpdateOptions,
@@ -131,6 +136,7 @@ __all__ = [
     "FileStream",
     "Files",
     "ForkOptions",
+    "GuestProcess",
     "Host",
     "ImageInfo",
     "Images",
@@ -143,10 +149,12 @@ __all__ = [
     "MountInfo",
     "NotFound",
     "NotRunning",
+    "OpenConnection",
     "OutcomeUnknown",
     "Output",
     "OutputLost",
     "OutputStream",
+    "Peek",
     "PermissionDenied",
     "PolicyChanged",
     "Process",
@@ -157,6 +165,7 @@ __all__ = [
     "RequestFailed",
     "Requested",
     "Result",
+    "RunningCommand",
     "Sandbox",
     "SandboxGone",
     "SandboxInfo",
@@ -167,6 +176,7 @@ __all__ = [
     "StaleHandle",
     "State",
     "StateChanged",
+    "Stats",
     "StorageError",
     "Transfer",
     "UpdateOptions",
@@ -876,6 +886,18 @@ class Sandbox(Facade[_Sandbox]):
     def info(self) -> SandboxInfo:
         """Describe it, without waking it."""
         return _portal.call(self._handle.info)
+
+    def stats(self) -> Stats:
+        """Measure what it uses, without waking it or keeping it awake."""
+        return _portal.call(self._handle.stats)
+
+    def peek(self) -> Peek | None:
+        """Show what runs in it, without keeping it awake. None unless it runs and answers."""
+        return _portal.call(self._handle.peek)
+
+    def console(self) -> str:
+        """Return the end of what its kernel has printed since it last woke, without waking it."""
+        return _portal.call(self._handle.console)
 
     def pause(self) -> None:
         """Stop its CPUs, and keep its process and memory. A call in flight resumes it at once."""

@@ -19,6 +19,8 @@ from .workers import Workers
 _MAX_PROCESSES = 1024  # Running, or with output that an attached reader has yet to take.
 _MAX_FINISHED = 256  # The oldest are forgotten first.
 _MAX_SHELLS = 64
+_MAX_SHOWN = 32
+_SHOWN_OUTPUT = 2048
 
 # A new owner inherits its predecessor's readers, and has this long to go on reading for them.
 _INHERITED_READER_SECONDS = 60
@@ -124,6 +126,14 @@ class Commands:
         if key is not None:
             found = [p for p in found if key in (p.id, p.name)][-1:]
         call.reply({"processes": [process.describe() for process in found]})
+
+    def running(self) -> list[dict[str, object]]:
+        """Describe the newest commands that are running, each with the end of its output."""
+        found = [p for p in self._table.values() if p.pid and not p.over][-_MAX_SHOWN:]
+        return [
+            {**p.describe(), "stdout": _tail(p.outputs[0]), "stderr": _tail(p.outputs[1])}
+            for p in found
+        ]
 
     def open_shell(self, call: Call, id: str, **options: Any) -> None:
         if len(self._shells) >= _MAX_SHELLS:
@@ -237,3 +247,7 @@ def _worth_sending(output: Output, offset: int, eager: bool) -> bool:
 
 def _has_reader(process: Process) -> bool:
     return any(any(output.buffer.readers) for output in process.outputs)
+
+
+def _tail(output: Output) -> bytes:
+    return output.buffer.read(output.buffer.end - _SHOWN_OUTPUT, _SHOWN_OUTPUT)[1]

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from . import files, wire
 from .calls import Call, Refusal
+from .census import Census
 from .cgroups import Cgroups
 from .commands import Commands
 from .loop import Loop
@@ -48,6 +49,7 @@ class Server:
             "forget": commands.forget,
             "resize": commands.resize,
             "processes": commands.processes,
+            "peek": Census(workers, system, commands.running).peek,
             "open_file": as_user(self._files.open),
             "read_file": as_user(self._files.read),
             "stat": as_user(files.describe),

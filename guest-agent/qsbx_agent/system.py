@@ -22,6 +22,7 @@ _TERM_SECONDS = 2.0
 
 class System:
     def __init__(self, loop: Loop, workers: Workers, groups: Cgroups) -> None:
+        self.watching_seconds = 0.0
         self._loop = loop
         self._workers = workers
         self._cgroups = groups
@@ -46,9 +47,9 @@ class System:
             call.reply()
 
     def cpu_seconds(self) -> float:
-        """Return the CPU time that the guest has used, waiting for its disks included."""
+        """Return the guest's CPU time, with its waits for disks and without any census."""
         user, nice, system, _, waiting = map(int, cgroups.read("/proc/stat").split(None, 6)[1:6])
-        return (user + nice + system + waiting) / 100
+        return (user + nice + system + waiting) / 100 - self.watching_seconds
 
     def configure(
         self,

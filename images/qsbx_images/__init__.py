@@ -27,7 +27,7 @@ RECIPES = {
         packages=(
             *("apt", "ca-certificates", "curl", "git", "kmod", "less", "netbase"),
             *("openssh-server", "procps", "python3", "python3-pip", "python3-venv"),
-            *("python-is-python3", "sudo"),
+            *("python-is-python3", "rsync", "sudo"),
         ),
         script="base.sh",
         user="agent",

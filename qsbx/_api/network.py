@@ -27,9 +27,9 @@ _log = logging.getLogger("qsbx")
 
 
 def read_options(given: Mapping[str, Any], allowed: Iterable[str]) -> Options:
-    """Like `parse_options`, with each path in `allow` and `ca_certs` replaced by its text."""
+    """Like `parse_options`, with each path to a file of rules or keys replaced by its text."""
     given = dict(given)
-    for option in given.keys() & {"allow", "ca_certs"}:
+    for option in given.keys() & {"allow", "ca_certs", "ssh_keys"}:
         if isinstance(value := given[option], list | tuple):
             given[option] = [_contents(item, option) for item in value]
         else:

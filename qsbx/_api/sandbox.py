@@ -7,7 +7,7 @@ from typing import Self, Unpack
 import attrs
 
 from .. import _tasks
-from .._model import guest, requests
+from .._model import guest, requests, watching
 from .._model.errors import Error, InvalidOption, NotFound
 from .._model.info import Checkpoint, Removal, SandboxInfo
 from .._model.names import check_name
@@ -15,6 +15,7 @@ from .._model.options import ForkOptions, UpdateOptions, check_range, check_text
 from .._model.results import GuestPath, ProcessInfo, Result
 from .._model.seam import Transport
 from .._model.units import Duration
+from .._model.watching import Peek, Stats
 from .._net.stream import Connection
 from . import network, running
 from .files import Files
@@ -209,6 +210,18 @@ class Sandbox:
     async def info(self) -> SandboxInfo:
         """Describe it, without waking it."""
         return await self._link.call(requests.Info(sandbox=self.id))
+
+    async def stats(self) -> Stats:
+        """Measure what it uses, without waking it or keeping it awake."""
+        return await self._link.call(watching.ReadStats(sandbox=self.id))
+
+    async def peek(self) -> Peek | None:
+        """Show what runs in it, without keeping it awake. None unless it runs and answers."""
+        return await self._link.call(watching.TakePeek(sandbox=self.id))
+
+    async def console(self) -> str:
+        """Return the end of what its kernel has printed since it last woke, without waking it."""
+        return await self._link.call(watching.ReadConsole(sandbox=self.id))
 
     async def pause(self) -> None:
         """Stop its CPUs, and keep its process and memory. A call in flight resumes it at once."""

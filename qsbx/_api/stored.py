@@ -9,7 +9,7 @@ from typing import IO, TypeVar
 
 import trio
 
-from .._model import requests
+from .._model import imaging, requests
 from .._model.errors import Error
 from .._model.info import Checkpoint, ImageInfo, VolumeInfo
 from .._model.names import check_name, new_id
@@ -30,15 +30,15 @@ class Images:
 
     async def list(self) -> builtins.list[ImageInfo]:
         """List the images that have been built or imported."""
-        return list(await self._transport.call(requests.ListImages()))
+        return list(await self._transport.call(imaging.ListImages()))
 
     async def build(self, name: str = DEFAULT_IMAGE, *, force: bool = False) -> ImageInfo:
         """Build a built-in image unless it is up to date. `force` fetches today's packages."""
-        return await self._transport.call(requests.BuildImage(name=name, force=force))
+        return await self._transport.call(imaging.BuildImage(name=name, force=force))
 
     async def remove(self, name: str) -> None:
         """Remove an image. Sandboxes and checkpoints that were made from it go on working."""
-        await self._transport.call(requests.RemoveImage(name=name))
+        await self._transport.call(imaging.RemoveImage(name=name))
 
     async def export(self, name: str, destination: Archive) -> None:
         """Write an image, with its kernel and runtime, to a path or a binary file."""
@@ -46,7 +46,7 @@ class Images:
 
     async def import_(self, source: Archive, *, name: str | None = None) -> ImageInfo:
         """Add an image from an export, after checking its digests."""
-        return await _import(self._transport, requests.ImportImage, "image", source, name)
+        return await _import(self._transport, imaging.ImportImage, "image", source, name)
 
 
 class Checkpoints:

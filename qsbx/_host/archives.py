@@ -80,13 +80,15 @@ class Archives:
             # Nothing in the file may claim to be one of this host's sandboxes or volumes.
             snapshot = snapshots.without_leases(snapshot)
             disks = tuple(attrs.evolve(disk, volume=None) for disk in snapshot.disks)
-            snapshot = attrs.evolve(snapshot, id=new_id(), name=name, sandbox=None, disks=disks)
+            snapshot = attrs.evolve(
+                snapshot, id=new_id(), name=name, sandbox=None, tenant=None, disks=disks
+            )
             return await checkpoints.publish(self._home, draft, snapshot, name)
 
     async def import_volume(self, upload: str, name: str | None) -> Volume:
         async with self._unpacked("volume", Volume, upload) as (volume, draft):
             _require_short(volume.layers)
-            volume = attrs.evolve(volume, name=name or volume.name, lease=None)
+            volume = attrs.evolve(volume, name=name or volume.name, lease=None, tenant=None)
             return await volumes.publish(self._home, draft, volume)
 
     def _upload(self, id: str) -> Path:

@@ -56,6 +56,7 @@ class Creator:
             "idle": defaults.DEFAULT_IDLE,
             "pause_after": None,
             "labels": {},
+            "tenant": options.tenant,
             "accel": options.accel or "auto",
             "network": network_settings.changed(Network(), options, self._context.world),
         }
@@ -85,7 +86,7 @@ class Creator:
         names, manifest = await self._free_names(options, count), parent.manifest
         lifecycle.grown(manifest.disks, options.disk)
         fields = ("persistent", "expires_at", "idle", "pause_after", "labels", "accel")
-        inherited = {name: getattr(manifest, name) for name in fields}
+        inherited = {name: getattr(manifest, name) for name in (*fields, "ssh_keys", "tenant")}
         inherited["network"] = network_settings.changed(
             manifest.network, options, parent.gate.world
         )
@@ -199,9 +200,7 @@ class Creator:
             own = await snapshots.instantiate(snapshot, source, draft)
             async with home.lock():
                 self._require_free_name(name)
-                own["disks"] = await volumes.attach(
-                    home, id, own["disks"], options.volumes or {}, draft
-                )
+                own["disks"] = await volumes.attach(home, id, own["disks"], options, draft)
                 manifest = Manifest(
                     id=id,
                     name=name,

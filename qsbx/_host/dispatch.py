@@ -10,22 +10,25 @@ import trio
 from .._audit.reader import Reading
 from .._audit.verify import verify
 from .._images.catalogue import Catalogue
-from .._machine import lifecycle, snapshots, templates, volumes
+from .._machine import lifecycle, snapshots, volumes, watching
 from .._machine.context import Context
 from .._machine.machine import Machine
 from .._model import requests as r
 from .._model.audit import ReadAudit, VerifyAudit
 from .._model.errors import InvalidOption, PermissionDenied, SandboxGone
 from .._model.guest import GuestRequest, Release, Run, Spawn
-from .._model.info import Removal, SandboxInfo, checkpoint_info, image_info
+from .._model.imaging import CommitImage, ImageRequest
+from .._model.info import Removal, SandboxInfo, checkpoint_info
 from .._model.records import Volume
 from .._model.seam import Done, Principal, R, Request
+from .._model.watching import ReadConsole, ReadStats, TakePeek
 from .._store import folders
 from .._store.home import storage_errors
 from . import checkpoints, collection, trail
 from .archives import Archives
 from .bus import Bus
 from .creation import Creator
+from .imaging import Imaging
 from .registry import Registry
 
 
@@ -37,6 +40,7 @@ class Dispatcher:
         self._archives = Archives(context.home, self._images)
         self.registry = Registry(context)
         self._creator = Creator(context, self.registry, self._images)
+        self._imaging = Imaging(context, self._images, self._archives, self.registry, self._creator)
         self._calls: set[trio.CancelScope] = set()
         self._drained = trio.Event()
         self._closed = False
@@ -54,7 +58,7 @@ class Dispatcher:
                 # A new sandbox's own trail also says who made it.
                 for info in result if isinstance(result, tuple) else [result]:
                     self._bus.emit(trail.requested(principal, request, cast(SandboxInfo, info).id))
-            return cast(R, Done() if result is None else result)
+            return cast(R, Done() if request.reply is Done else result)
         raise SandboxGone("the host has closed")
 
     @contextlib.asynccontextmanager
@@ -145,6 +149,12 @@ class Dispatcher:
             case r.Info():
                 await trio.lowlevel.checkpoint()
                 return machine.info()
+            case ReadStats():
+                return await watching.stats(machine)
+            case TakePeek():
+                return await watching.peek(machine)
+            case ReadConsole():
+                return watching.console(machine)
             case r.Pause():
                 await lifecycle.pause(machine)
             case r.Sleep():
@@ -167,6 +177,8 @@ class Dispatcher:
                 async with self._home.draft() as source:
                     snapshot = checkpoints.borrow(self._home, request.checkpoint, source)
                     await snapshots.restore(machine, snapshot, source)
+            case CommitImage():
+                return await self._imaging.commit(machine, request)
             case r.Fork():
                 children = await self._creator.fork(machine, request.count, request.options)
                 return tuple(child.info() for child in children)
@@ -188,15 +200,10 @@ class Dispatcher:
                 return tuple(map(checkpoint_info, checkpoints.list_all(home, request.sandbox)))
             case r.RemoveCheckpoint():
                 await home.discard(checkpoints.locate(home, request.key))
-            case r.BuildImage():
-                return image_info(await self._images.build(request.name, force=request.force))
-            case r.ListImages():
-                return tuple(map(image_info, self._images.list()))
-            case r.RemoveImage():
-                await self._images.remove(request.name)
-                await templates.trim(home, templates.DEFAULT_LIMIT)
+            case ImageRequest():
+                return await self._imaging.call(request)
             case r.CreateVolume():
-                created = await volumes.create(home, request.name, request.size)
+                created = await volumes.create(home, request.name, request.size, request.tenant)
                 return volumes.describe(home, created)
             case r.ListVolumes():
                 found = folders.read_all(Volume, home.volumes)
@@ -205,8 +212,6 @@ class Dispatcher:
                 await volumes.remove(home, request.name)
             case r.Upload():
                 await archives.upload(request.id, request.offset, request.data)
-            case r.ImportImage():
-                return image_info(await archives.import_image(request.upload, request.name))
             case r.ImportCheckpoint():
                 return checkpoint_info(
                     await archives.import_checkpoint(request.upload, request.name)

@@ -15,7 +15,7 @@ from .._model.seam import Principal, Request
 # Named one by one, so that an option which holds a secret is never told by default.
 _TOLD_OPTIONS = (
     *("image", "checkpoint", "name", "cpus", "memory", "disk", "accel", "user", "workdir"),
-    *("labels", "persistent", "ttl", "idle", "pause_after", "volumes"),
+    *("labels", "persistent", "ttl", "idle", "pause_after", "volumes", "ssh_keys", "tenant"),
     *("allow", "extra_hosts", "private_network", "max_connections", "max_lookups", "bandwidth"),
 )
 

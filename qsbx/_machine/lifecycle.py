@@ -197,8 +197,9 @@ def settings(options: Options) -> dict[str, Any]:
     for name in ("idle", "pause_after"):
         if (seconds := getattr(options, name)) is not None:
             changes[name] = None if seconds == NEVER else seconds
-    if options.labels is not None:
-        changes["labels"] = options.labels
+    for name in ("labels", "ssh_keys"):
+        if (value := getattr(options, name)) is not None:
+            changes[name] = value
     return changes
 
 

@@ -54,6 +54,8 @@ class Machine:
         self.users = 0
         self.clients: set[str] = set()
         self.last_use = trio.current_time()
+        self.woke_at: float | None = None
+        self.wake_seconds: float | None = None
         self.ending: str | None = None
         self.settings_changed = trio.Event()
         self._gate = trio.Semaphore(1)

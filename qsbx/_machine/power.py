@@ -6,6 +6,7 @@ runs, and as saved only once it is complete.
 
 import contextlib
 import hashlib
+import time
 from collections.abc import AsyncIterator
 from pathlib import Path
 
@@ -51,7 +52,9 @@ async def resume(machine: Machine) -> None:
         room.require_disk(machine.context.home, 0)
         await _unpause(machine)
     elif machine.state in (State.ASLEEP, State.CREATING):
+        began = time.monotonic()
         await _wake(machine)
+        machine.woke_at, machine.wake_seconds = time.time(), time.monotonic() - began
     elif machine.state is not State.RUNNING:
         raise not_running(machine.manifest)
 

@@ -114,6 +114,7 @@ async def _capture(machine: Machine, draft: Path, name: str | None) -> Snapshot:
         disks=before.disks,
         memory=memory,
         saved=saved,
+        tenant=before.tenant,
     )
     files.link_all(snapshot.files(), folder, draft)
     return snapshot

@@ -6,7 +6,6 @@ checkpoint or saved memory, and QEMU's own locks, which end with its process, ar
 """
 
 import time
-from collections.abc import Mapping
 from pathlib import Path
 
 import attrs
@@ -15,7 +14,7 @@ from .._images import debian
 from .._model.errors import AlreadyExists, InUse, InvalidOption, NotFound
 from .._model.info import VolumeInfo
 from .._model.names import check_name
-from .._model.options import MAX_DISK, MAX_VOLUMES, MIN_DISK, Mount, check_size
+from .._model.options import MAX_DISK, MAX_VOLUMES, MIN_DISK, Options, check_size
 from .._model.records import Disk, Manifest, Volume
 from .._store import files, folders
 from .._store.home import Home, blocking
@@ -44,13 +43,17 @@ def describe(home: Home, volume: Volume) -> VolumeInfo:
         used=used,
         sandbox=holder(home, volume),
         created_at=volume.created_at,
+        tenant=volume.tenant,
     )
 
 
-def require_free(home: Home, name: str) -> Volume:
-    """Return a volume that no sandbox is writing to. Call this under the home's lock."""
+def require_free(home: Home, name: str, tenant: str | None = None) -> Volume:
+    """Return a volume that no sandbox is writing to. Call this under the home's lock.
+
+    For a `tenant`, only its own exist.
+    """
     volume = folders.read(Volume, folder_of(home, name))
-    if volume is None:
+    if volume is None or tenant not in (None, volume.tenant):
         raise NotFound(f"there is no volume named {name!r}", hint="host.volumes.create makes one")
     if sandbox := holder(home, volume):
         raise InUse(
@@ -60,13 +63,15 @@ def require_free(home: Home, name: str) -> Volume:
     return volume
 
 
-async def create(home: Home, name: str, size: int) -> Volume:
+async def create(home: Home, name: str, size: int, tenant: str | None) -> Volume:
     check_size("size", size, MIN_DISK, MAX_DISK)
     check_name(name, "volume")
     async with home.draft() as draft:
         await debian.format_empty(draft / "disk", size)
         layer = await blocking(files.seal, draft / "disk", "raw")
-        volume = Volume(name=name, size=size, layers=(layer,), created_at=time.time())
+        volume = Volume(
+            name=name, size=size, layers=(layer,), created_at=time.time(), tenant=tenant
+        )
         return await publish(home, draft, volume)
 
 
@@ -85,12 +90,13 @@ async def remove(home: Home, name: str) -> None:
 
 
 async def attach(
-    home: Home, sandbox: str, disks: tuple[Disk, ...], mounts: Mapping[str, Mount], draft: Path
+    home: Home, sandbox: str, disks: tuple[Disk, ...], options: Options, draft: Path
 ) -> tuple[Disk, ...]:
     """Add volumes to the disks of a sandbox that is being made in `draft`.
 
     Call this under the home's lock, and publish the sandbox before releasing it.
     """
+    mounts = options.volumes or {}
     slots = sorted(set(range(1, MAX_VOLUMES + 1)) - {disk.slot for disk in disks})
     if len(mounts) > len(slots):
         raise InvalidOption(f"a sandbox takes {MAX_VOLUMES} volumes, counting the checkpoint's")
@@ -98,7 +104,8 @@ async def attach(
     for slot, (path, mount) in zip(slots, mounts.items(), strict=False):
         if any(disk.path == path for disk in disks):
             raise InvalidOption(f"the checkpoint has a volume at {path} already")
-        volume, folder = require_free(home, mount.volume), folder_of(home, mount.volume)
+        volume = require_free(home, mount.volume, options.tenant)
+        folder = folder_of(home, mount.volume)
         files.link_all(volume.layers, folder, draft)
         if not mount.read_only:
             leased = attrs.evolve(volume, lease=sandbox)

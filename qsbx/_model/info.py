@@ -25,6 +25,7 @@ class SandboxInfo:
         pid: The QEMU process, if there is one.
         accel: "kvm" or "tcg".
         secrets: Their names.
+        tenant: The tenant whose token made it, or made its parent.
     """
 
     id: str
@@ -49,6 +50,9 @@ class SandboxInfo:
     allow: tuple[str, ...] = ()
     secrets: tuple[str, ...] = ()
     private_network: str | None = None
+    extra_hosts: dict[str, str] = attrs.Factory(dict)
+    ssh_keys: tuple[str, ...] = ()
+    tenant: str | None = None
 
 
 @attrs.frozen(kw_only=True)
@@ -64,7 +68,10 @@ class ImageInfo:
 
 @attrs.frozen(kw_only=True)
 class Checkpoint:
-    """A checkpoint. One without a name goes when its `sandbox` is destroyed."""
+    """A checkpoint. One without a name goes when its `sandbox` is destroyed.
+
+    `disk` is the size of its root disk and volumes together.
+    """
 
     id: str
     name: str | None
@@ -72,6 +79,9 @@ class Checkpoint:
     image: str
     memory: int
     created_at: float
+    cpus: int
+    disk: int
+    tenant: str | None
 
 
 @attrs.frozen(kw_only=True)
@@ -83,6 +93,7 @@ class VolumeInfo:
     used: int
     sandbox: str | None
     created_at: float
+    tenant: str | None
 
 
 @attrs.frozen(kw_only=True)
@@ -135,6 +146,9 @@ def sandbox_info(manifest: Manifest, pid: int | None) -> SandboxInfo:
         allow=manifest.network.allow,
         secrets=tuple(manifest.network.secrets),
         private_network=manifest.network.private_network,
+        extra_hosts=dict(manifest.network.extra_hosts),
+        ssh_keys=manifest.ssh_keys,
+        tenant=manifest.tenant,
     )
 
 
@@ -156,4 +170,7 @@ def checkpoint_info(snapshot: Snapshot) -> Checkpoint:
         image=snapshot.image,
         memory=snapshot.hardware.memory,
         created_at=snapshot.created_at,
+        cpus=snapshot.hardware.cpus,
+        disk=sum(disk.size for disk in snapshot.disks),
+        tenant=snapshot.tenant,
     )

@@ -11,6 +11,7 @@ import attrs
 
 from . import network
 from .errors import InvalidOption
+from .keys import parse_keys
 from .names import check_name
 from .network import Secret
 from .units import Duration, GiB, KiB, MiB, TiB, format_size, parse_duration, parse_size
@@ -72,6 +73,7 @@ class UpdateOptions(TypedDict, total=False):
     max_connections: int
     max_lookups: int
     bandwidth: str
+    ssh_keys: str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 
 class ForkOptions(UpdateOptions, total=False):
@@ -124,9 +126,11 @@ class Options:
     max_connections: int | None = None
     max_lookups: int | None = None
     bandwidth: int | None = None
+    ssh_keys: tuple[str, ...] | None = None
+    tenant: str | None = None
 
     def __attrs_post_init__(self) -> None:
-        for what in ("image", "checkpoint", "name", "private_network"):
+        for what in ("image", "checkpoint", "name", "private_network", "tenant"):
             if (value := getattr(self, what)) is not None:
                 check_name(value, "sandbox" if what == "name" else what)
         check_range("cpus", self.cpus, 1, MAX_CPUS)
@@ -152,6 +156,8 @@ class Options:
         for option in ("allow", "extra_hosts", "secrets"):  # A peer's were never parsed here.
             if value := getattr(self, option):
                 network.PARSERS[option](value, option)
+        if self.ssh_keys and parse_keys(self.ssh_keys, "ssh_keys") != self.ssh_keys:
+            raise InvalidOption("ssh_keys must have one key in each entry")
 
 
 def parse_options(given: Mapping[str, Any], allowed: Iterable[str]) -> Options:
@@ -253,5 +259,6 @@ _PARSERS: dict[str, Callable[[Any, str], Any]] = {
     "labels": as_dict,
     "volumes": _parse_volumes,
     "checkpoint": lambda value, _: getattr(value, "id", value),
+    "ssh_keys": parse_keys,
     **network.PARSERS,
 }

@@ -141,6 +141,7 @@ class Snapshot:
     disks: tuple[Disk, ...]
     memory: str = attrs.field(validator=_FILE)
     saved: str = attrs.field(validator=_FILE)
+    tenant: str | None = attrs.field(default=None, validator=_name)
 
     def __attrs_post_init__(self) -> None:
         slots = [disk.slot for disk in self.disks]
@@ -176,6 +177,8 @@ class Manifest:
     memory_digest: str | None = None
     saved: str | None = attrs.field(validator=_FILE)
     network: Network = attrs.Factory(Network)
+    ssh_keys: tuple[str, ...] = ()
+    tenant: str | None = attrs.field(default=None, validator=_name)
 
     @property
     def has_leases(self) -> bool:
@@ -205,6 +208,7 @@ class Volume:
     )
     created_at: float
     lease: str | None = attrs.field(default=None, validator=_name)
+    tenant: str | None = attrs.field(default=None, validator=_name)
 
     def files(self) -> list[str]:
         return list(self.layers)

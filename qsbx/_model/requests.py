@@ -1,7 +1,7 @@
 """Requests that the host itself answers. Those that go on to the guest are in `guest`."""
 
 from .events import Event
-from .info import Checkpoint, ImageInfo, Removal, SandboxInfo, VolumeInfo
+from .info import Checkpoint, Removal, SandboxInfo, VolumeInfo
 from .options import Options
 from .seam import Done, R, Request, Scope, request, request_base
 from .states import State
@@ -95,25 +95,11 @@ class RemoveCheckpoint(Request[Done]):
     key: str
 
 
-@request("build_image", ADMIN, audit="name")
-class BuildImage(Request[ImageInfo]):
-    name: str
-    force: bool
-
-
-@request("list_images", READ)
-class ListImages(Request[tuple[ImageInfo, ...]]): ...
-
-
-@request("remove_image", ADMIN, audit="name", repeatable=False)
-class RemoveImage(Request[Done]):
-    name: str
-
-
 @request("create_volume", MANAGE, audit="name size", repeatable=False)
 class CreateVolume(Request[VolumeInfo]):
     name: str
     size: int
+    tenant: str | None = None
 
 
 @request("list_volumes", READ)
@@ -140,12 +126,6 @@ class Upload(Request[Done]):
     id: str
     offset: int
     data: bytes | None
-
-
-@request("import_image", ADMIN, audit="name", repeatable=False)
-class ImportImage(Request[ImageInfo]):
-    upload: str
-    name: str | None
 
 
 @request("import_checkpoint", ADMIN, audit="name", repeatable=False)

@@ -11,6 +11,7 @@ import trio
 from .._model import events
 from .._model.errors import Error
 from .._model.rules import Address, join_port, parse_address
+from .._model.watching import OpenConnection
 from . import relay, secrets, uplink
 from .explain import explain
 from .policy import Denied, is_public_name
@@ -52,6 +53,10 @@ class Flow:
         self.reason = ""
         self.scope = trio.CancelScope()
         self.done = trio.Event()
+
+    def describe(self) -> OpenConnection:
+        sent, received = self._guest.bytes_received, self._guest.bytes_sent
+        return OpenConnection(host=self._host, port=self._port, sent=sent, received=received)
 
     def objection(self) -> str:
         """Return why the present policy would not have made this connection as it is, or ""."""
@@ -114,7 +119,9 @@ class Flow:
 
     async def _open(self) -> None:
         gate = self._gate
-        if peer := await gate.world.find_peer(gate.network.private_network, self._host):
+        if peer := await gate.world.find_peer(
+            gate.sandbox, gate.network.private_network, self._host
+        ):
             self._route = "private"
             self._server = await gate.world.connect_peer(peer, self._port)
         else:

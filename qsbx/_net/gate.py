@@ -11,6 +11,7 @@ from .._model.errors import Error, InvalidOption
 from .._model.network import Network, Secret
 from .._model.rules import Address, normalise_host, normalise_name
 from .._model.traffic import Wish
+from .._model.watching import OpenConnection
 from . import secrets, uplink
 from .flow import Flow
 from .pace import Bucket
@@ -33,6 +34,7 @@ class Gate:
 
     Attributes:
         values: The secrets' values, which exist nowhere else.
+        sent_before: The bytes that the guest sent over connections that have closed.
     """
 
     def __init__(
@@ -47,6 +49,7 @@ class Gate:
         self.world = world
         self.emit = emit
         self.values: dict[str, str] = {}
+        self.sent_before = self.received_before = 0
         self.threads = trio.CapacityLimiter(_RESOLVER_THREADS)
         self._spawn = spawn
         self._flows: set[Flow] = set()
@@ -83,6 +86,9 @@ class Gate:
         for flow in self._flows | self._refusing:
             flow.reason = flow.reason or reason
             flow.scope.cancel()
+
+    def connections(self) -> tuple[OpenConnection, ...]:
+        return tuple(flow.describe() for flow in self._flows)
 
     def secret(self, name: str) -> bytes:
         return secrets.usable(name, self.network.secrets[name], self.values.get(name))
@@ -130,6 +136,8 @@ class Gate:
                 _log.exception("a connection of the sandbox %s failed", self.sandbox)
             finally:
                 flows.remove(flow)
+                self.sent_before += client.bytes_received
+                self.received_before += client.bytes_sent
                 flow.done.set()
 
         flows.add(flow)
@@ -158,7 +166,7 @@ class Gate:
             return "missing"
         note = functools.partial(self._note_lookup, name)
         try:
-            if not await self.world.find_peer(self.network.private_network, name):
+            if not await self.world.find_peer(self.sandbox, self.network.private_network, name):
                 self.policy.check_name(name, None)
                 if self.world.proxy is None:
                     await self.resolve(name, counted=True)

@@ -51,13 +51,18 @@ class World:
             return self.authority.pem
         return ""
 
-    async def find_peer(self, network: str | None, host: str) -> str | None:
-        """Return the id of the sandbox on a private network that `host` names."""
+    async def find_peer(self, asker: str, network: str | None, host: str) -> str | None:
+        """Return the id of the sandbox on a private network that `host` names.
+
+        Each tenant has its own networks, whatever their names.
+        """
         if network is None or self.transport is None or not host.endswith(PRIVATE_SUFFIX):
             return None
         name = host.removesuffix(PRIVATE_SUFFIX)
-        for info in await self.transport.call(requests.ListSandboxes(labels={}, state=None)):
-            if info.private_network == network and name in (info.name.lower(), info.id):
+        listed = await self.transport.call(requests.ListSandboxes(labels={}, state=None))
+        own = [(info.tenant, network) for info in listed if info.id == asker]
+        for info in listed:
+            if (info.tenant, info.private_network) in own and name in (info.name.lower(), info.id):
                 return info.id
         return None
 

@@ -1,0 +1,144 @@
+"""The names that `qsbx` exports."""
+
+from ._api.audit import Audit
+from ._api.contents import FileStream
+from ._api.files import Files
+from ._api.host import Host
+from ._api.process import Process
+from ._api.sandbox import Sandbox
+from ._api.shell import Shell
+from ._api.stored import Checkpoints, Images, Volumes
+from ._api.streams import InputStream, OutputStream
+from ._model.audit import AuditEntry, AuditFinding, AuditReport
+from ._model.errors import (
+    AlreadyExists,
+    BootError,
+    BuildError,
+    CapacityError,
+    CommandFailed,
+    ConnectionRefused,
+    EmulationWarning,
+    Error,
+    InUse,
+    InvalidOption,
+    LimitExceeded,
+    NotFound,
+    NotRunning,
+    OutcomeUnknown,
+    OutputLost,
+    PermissionDenied,
+    ProtocolError,
+    SandboxGone,
+    StaleHandle,
+    StorageError,
+    printable,
+)
+from ._model.events import (
+    CommandEnded,
+    ConnectionClosed,
+    ConnectionDenied,
+    ConnectionEvent,
+    ConnectionFailed,
+    ConnectionOpened,
+    Event,
+    EventsLost,
+    Lookup,
+    PolicyChanged,
+    Progress,
+    Requested,
+    RequestFailed,
+    SecretUsed,
+    StateChanged,
+)
+from ._model.info import Check, Checkpoint, ImageInfo, MountInfo, Removal, SandboxInfo, VolumeInfo
+from ._model.network import Secret
+from ._model.options import ForkOptions, Mount, SandboxOptions, UpdateOptions
+from ._model.results import Exit, FileInfo, Output, ProcessInfo, Result, Transfer
+from ._model.states import State
+from ._model.units import format_size
+from ._model.watching import GuestProcess, OpenConnection, Peek, RunningCommand, Stats
+from ._net.stream import Connection
+from ._open import diagnose, open_host, open_sandbox
+
+__all__ = [
+    "AlreadyExists",
+    "Audit",
+    "AuditEntry",
+    "AuditFinding",
+    "AuditReport",
+    "BootError",
+    "BuildError",
+    "CapacityError",
+    "Check",
+    "Checkpoint",
+    "Checkpoints",
+    "CommandEnded",
+    "CommandFailed",
+    "Connection",
+    "ConnectionClosed",
+    "ConnectionDenied",
+    "ConnectionEvent",
+    "ConnectionFailed",
+    "ConnectionOpened",
+    "ConnectionRefused",
+    "EmulationWarning",
+    "Error",
+    "Event",
+    "EventsLost",
+    "Exit",
+    "FileInfo",
+    "FileStream",
+    "Files",
+    "ForkOptions",
+    "GuestProcess",
+    "Host",
+    "ImageInfo",
+    "Images",
+    "InUse",
+    "InputStream",
+    "InvalidOption",
+    "LimitExceeded",
+    "Lookup",
+    "Mount",
+    "MountInfo",
+    "NotFound",
+    "NotRunning",
+    "OpenConnection",
+    "OutcomeUnknown",
+    "Output",
+    "OutputLost",
+    "OutputStream",
+    "Peek",
+    "PermissionDenied",
+    "PolicyChanged",
+    "Process",
+    "ProcessInfo",
+    "Progress",
+    "ProtocolError",
+    "Removal",
+    "RequestFailed",
+    "Requested",
+    "Result",
+    "RunningCommand",
+    "Sandbox",
+    "SandboxGone",
+    "SandboxInfo",
+    "SandboxOptions",
+    "Secret",
+    "SecretUsed",
+    "Shell",
+    "StaleHandle",
+    "State",
+    "StateChanged",
+    "Stats",
+    "StorageError",
+    "Transfer",
+    "UpdateOptions",
+    "VolumeInfo",
+    "Volumes",
+    "diagnose",
+    "format_size",
+    "open_host",
+    "open_sandbox",
+    "printable",
+]

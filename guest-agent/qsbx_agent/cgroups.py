@@ -32,6 +32,12 @@ def field(text: bytes, name: bytes) -> int:
     return int(words[words.index(name) + 1])
 
 
+def memory() -> tuple[int, int]:
+    """Return the guest's total and available memory, in bytes."""
+    meminfo = read("/proc/meminfo")
+    return field(meminfo, b"MemTotal:") << 10, field(meminfo, b"MemAvailable:") << 10
+
+
 class Cgroup:
     def __init__(self, parent: int, number: int, max_processes: int) -> None:
         path = f"{_WORK}/{number}"
@@ -70,8 +76,7 @@ class Cgroups:
     """Hands out cgroups, and reuses the empty ones, since making one costs more than a spawn."""
 
     def __init__(self) -> None:
-        meminfo = read("/proc/meminfo")
-        total, available = (field(meminfo, name) << 10 for name in (b"MemTotal:", b"MemAvailable:"))
+        total, available = memory()
         self.output_budget = min(total // 32, 256 << 20)
         self.max_processes = min(total >> 20, 16384)
         self._numbers = itertools.count()

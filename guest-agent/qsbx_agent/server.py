@@ -105,8 +105,7 @@ class Server:
             call.fail(error)
 
     def _status(self, call: Call) -> None:
-        cpu_seconds = self._system.cpu_seconds()
-        call.reply({"cpu_seconds": cpu_seconds, "keep_awake": self._commands.keep_awake()})
+        call.reply({**self._system.usage(), "keep_awake": self._commands.keep_awake()})
 
     def _release(self, call: Call, prefix: str) -> None:
         self._files.release(prefix)

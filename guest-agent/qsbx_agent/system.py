@@ -26,6 +26,7 @@ class System:
         self._workers = workers
         self._cgroups = groups
         self._random = os.open("/dev/random", os.O_WRONLY)
+        self._root = os.open("/proc/1/root", os.O_PATH)
         self._sizes: dict[int, int] = {}
         self.defaults = Defaults("root", b"/", {})
         self._configured = ""
@@ -45,10 +46,16 @@ class System:
         if call is not None:
             call.reply()
 
-    def cpu_seconds(self) -> float:
-        """Return the CPU time that the guest has used, waiting for its disks included."""
+    def usage(self) -> dict[str, float]:
+        """Return what the guest has used. Waiting for its disks counts as CPU time."""
         user, nice, system, _, waiting = map(int, cgroups.read("/proc/stat").split(None, 6)[1:6])
-        return (user + nice + system + waiting) / 100
+        total, available = cgroups.memory()
+        disk = os.statvfs(self._root)
+        return {
+            "cpu_seconds": (user + nice + system + waiting) / 100,
+            "memory_used": total - available,
+            "disk_used": (disk.f_blocks - disk.f_bfree) * disk.f_frsize,
+        }
 
     def configure(
         self,

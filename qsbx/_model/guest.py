@@ -314,8 +314,12 @@ class Greeting:
 
 @attrs.frozen(kw_only=True)
 class Status:
+    """`memory_used` leaves out what the kernel can reclaim. `disk_used` is of the root disk."""
+
     cpu_seconds: float
     keep_awake: bool
+    memory_used: int = 0
+    disk_used: int = 0
 
 
 @attrs.frozen(kw_only=True)

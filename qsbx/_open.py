@@ -2,24 +2,28 @@
 
 import contextlib
 import os
+import re
 from collections.abc import AsyncIterator
 from typing import Unpack
 
+from . import _listening, _tasks
 from ._api.host import Host
 from ._api.network import read_options
 from ._api.sandbox import Sandbox
 from ._host import doctor
-from ._host.service import open_embedded
+from ._model.address import parse_endpoint
+from ._model.errors import InvalidOption
 from ._model.info import Check
 from ._model.names import new_id
-from ._model.options import SandboxOptions, check_range
-from ._model.seam import Principal
-from ._model.units import parse_size
-from ._net.uplink import Proxy
-from ._net.world import World
-from ._remote.router import Router
-from ._remote.server import serving
+from ._model.options import SandboxOptions
+from ._model.units import Duration, parse_duration
+from ._remote.remote import Remote
+from ._remote.wire import Dialler
+from ._server.owner import open_owner
 from ._store.home import locate
+
+_TOKEN = re.compile(r"[!-~]{1,200}")
+_BLANKS = "\ufeff \t\r\n"
 
 
 @contextlib.asynccontextmanager
@@ -42,19 +46,43 @@ async def open_host(
             By default $QSBX_SYSLOG; "" for nowhere.
         proxy: The URL of an HTTP proxy through which its sandboxes reach public addresses.
     """
-    check_range("max_running", max_running, 1, 1 << 20)
-    memory = None if max_memory is None else parse_size(max_memory, "max_memory")
-    principal = Principal(f"uid {os.geteuid()}, pid {os.getpid()}", new_id())
-    path = locate(home)
-    world = World(path, None if proxy is None else Proxy.parse(proxy))
-    embedded = open_embedded(path, max_running, memory, syslog, world)
-    async with embedded as (dispatcher, spawn, socket):
-        world.transport = Router(dispatcher, Principal("its private network", new_id()), spawn)
-        try:
-            async with serving(socket, dispatcher, spawn):
-                yield Host(Router(dispatcher, principal, spawn))
-        finally:
-            await dispatcher.release(principal.client)
+    opening = open_owner(
+        home, max_running=max_running, max_memory=max_memory, syslog=syslog, proxy=proxy
+    )
+    async with opening as owner, owner.own_router() as router:
+        yield Host(router)
+
+
+@contextlib.asynccontextmanager
+async def connect(
+    url: str,
+    token: str | None = None,
+    *,
+    ca_certs: str | bytes | os.PathLike[str] | None = None,
+    reconnect: Duration = "60s",
+) -> AsyncIterator[Host]:
+    """Use the host of a server. On exit the sandboxes made here are destroyed, unless persistent.
+
+    Raises HostUnreachable if it cannot be reached now. Later, a broken connection is made again,
+    and calls go on with nothing lost or done twice.
+
+    Args:
+        url: As in `qsbx serve --listen`: unix:///path, ws://host:port or wss://host:port.
+        token: Needed over TCP, and by any user but the server's own.
+        ca_certs: The authority that wss:// trusts in place of the system's: PEM text, or a Path.
+        reconnect: How long a call waits for a server that is out of reach.
+    """
+    endpoint = parse_endpoint(url, "url")
+    if token is not None and not (
+        isinstance(token, str) and _TOKEN.fullmatch(token := token.strip(_BLANKS))
+    ):
+        raise InvalidOption("that is not a token", hint="give the `secret`, which starts qsbx_")
+    trusted = read_options({"ca_certs": ca_certs}, ["ca_certs"]).ca_certs or ""
+    tls = _listening.client_context(trusted) if endpoint.encrypted else None
+    remote = Remote(Dialler(endpoint, token, tls), new_id(), parse_duration(reconnect, "reconnect"))
+    async with _tasks.open_services() as spawn, contextlib.aclosing(remote):
+        await remote.connect(spawn)
+        yield Host(remote)
 
 
 @contextlib.asynccontextmanager

@@ -9,6 +9,7 @@ from ._api.sandbox import Sandbox
 from ._api.shell import Shell
 from ._api.stored import Checkpoints, Images, Volumes
 from ._api.streams import InputStream, OutputStream
+from ._api.tokens import Tokens
 from ._model.audit import AuditEntry, AuditFinding, AuditReport
 from ._model.errors import (
     AlreadyExists,
@@ -19,6 +20,7 @@ from ._model.errors import (
     ConnectionRefused,
     EmulationWarning,
     Error,
+    HostUnreachable,
     InUse,
     InvalidOption,
     LimitExceeded,
@@ -45,6 +47,7 @@ from ._model.events import (
     Lookup,
     PolicyChanged,
     Progress,
+    RequestDenied,
     Requested,
     RequestFailed,
     SecretUsed,
@@ -53,12 +56,16 @@ from ._model.events import (
 from ._model.info import Check, Checkpoint, ImageInfo, MountInfo, Removal, SandboxInfo, VolumeInfo
 from ._model.network import Secret
 from ._model.options import ForkOptions, Mount, SandboxOptions, UpdateOptions
+from ._model.records import Exposure
 from ._model.results import Exit, FileInfo, Output, ProcessInfo, Result, Transfer
+from ._model.seam import Scope
 from ._model.states import State
+from ._model.tokens import NewToken, Quota, TokenInfo
 from ._model.units import format_size
 from ._model.watching import GuestProcess, OpenConnection, Peek, RunningCommand, Stats
 from ._net.stream import Connection
-from ._open import diagnose, open_host, open_sandbox
+from ._open import connect, diagnose, open_host, open_sandbox
+from ._serve import Server, local_url, open_server
 
 __all__ = [
     "AlreadyExists",
@@ -86,12 +93,14 @@ __all__ = [
     "Event",
     "EventsLost",
     "Exit",
+    "Exposure",
     "FileInfo",
     "FileStream",
     "Files",
     "ForkOptions",
     "GuestProcess",
     "Host",
+    "HostUnreachable",
     "ImageInfo",
     "Images",
     "InUse",
@@ -101,6 +110,7 @@ __all__ = [
     "Lookup",
     "Mount",
     "MountInfo",
+    "NewToken",
     "NotFound",
     "NotRunning",
     "OpenConnection",
@@ -115,7 +125,9 @@ __all__ = [
     "ProcessInfo",
     "Progress",
     "ProtocolError",
+    "Quota",
     "Removal",
+    "RequestDenied",
     "RequestFailed",
     "Requested",
     "Result",
@@ -124,21 +136,28 @@ __all__ = [
     "SandboxGone",
     "SandboxInfo",
     "SandboxOptions",
+    "Scope",
     "Secret",
     "SecretUsed",
+    "Server",
     "Shell",
     "StaleHandle",
     "State",
     "StateChanged",
     "Stats",
     "StorageError",
+    "TokenInfo",
+    "Tokens",
     "Transfer",
     "UpdateOptions",
     "VolumeInfo",
     "Volumes",
+    "connect",
     "diagnose",
     "format_size",
+    "local_url",
     "open_host",
     "open_sandbox",
+    "open_server",
     "printable",
 ]

@@ -7,7 +7,7 @@ from __future__ import annotations
 import builtins
 import functools
 import os
-from collections.abc import AsyncIterator, Iterable, Mapping
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Literal, Self, Unpack
 
@@ -34,9 +34,11 @@ from . import (
     Event,
     EventsLost,
     Exit,
+    Exposure,
     FileInfo,
     ForkOptions,
     GuestProcess,
+    HostUnreachable,
     ImageInfo,
     InUse,
     InvalidOption,
@@ -44,6 +46,7 @@ from . import (
     Lookup,
     Mount,
     MountInfo,
+    NewToken,
     NotFound,
     NotRunning,
     OpenConnection,
@@ -56,7 +59,9 @@ from . import (
     ProcessInfo,
     Progress,
     ProtocolError,
+    Quota,
     Removal,
+    RequestDenied,
     Requested,
     RequestFailed,
     Result,
@@ -64,6 +69,7 @@ from . import (
     SandboxGone,
     SandboxInfo,
     SandboxOptions,
+    Scope,
     Secret,
     SecretUsed,
     StaleHandle,
@@ -71,10 +77,12 @@ from . import (
     StateChanged,
     Stats,
     StorageError,
+    TokenInfo,
     Transfer,
     UpdateOptions,
     VolumeInfo,
     format_size,
+    local_url,
     printable,
 )
 from . import Audit as _Audit
@@ -88,11 +96,15 @@ from . import InputStream as _InputStream
 from . import OutputStream as _OutputStream
 from . import Process as _Process
 from . import Sandbox as _Sandbox
+from . import Server as _Server
 from . import Shell as _Shell
+from . import Tokens as _Tokens
 from . import Volumes as _Volumes
+from . import connect as _connect
 from . import diagnose as _diagnose
 from . import open_host as _open_host
 from . import open_sandbox as _open_sandbox
+from . import open_server as _open_server
 from ._api.audit import Since
 from ._api.local import LocalPath
 from ._api.running import DEFAULT_MAX_OUTPUT, CommandLine, OutputCallback
@@ -131,12 +143,14 @@ __all__ = [
     "Event",
     "EventsLost",
     "Exit",
+    "Exposure",
     "FileInfo",
     "FileStream",
     "Files",
     "ForkOptions",
     "GuestProcess",
     "Host",
+    "HostUnreachable",
     "ImageInfo",
     "Images",
     "InUse",
@@ -146,6 +160,7 @@ __all__ = [
     "Lookup",
     "Mount",
     "MountInfo",
+    "NewToken",
     "NotFound",
     "NotRunning",
     "OpenConnection",
@@ -160,7 +175,9 @@ __all__ = [
     "ProcessInfo",
     "Progress",
     "ProtocolError",
+    "Quota",
     "Removal",
+    "RequestDenied",
     "RequestFailed",
     "Requested",
     "Result",
@@ -169,24 +186,52 @@ __all__ = [
     "SandboxGone",
     "SandboxInfo",
     "SandboxOptions",
+    "Scope",
     "Secret",
     "SecretUsed",
+    "Server",
     "Shell",
     "StaleHandle",
     "State",
     "StateChanged",
     "Stats",
     "StorageError",
+    "TokenInfo",
+    "Tokens",
     "Transfer",
     "UpdateOptions",
     "VolumeInfo",
     "Volumes",
+    "connect",
     "diagnose",
     "format_size",
+    "local_url",
     "open_host",
     "open_sandbox",
+    "open_server",
     "printable",
 ]
+
+
+def connect(
+    url: str,
+    token: str | None = None,
+    *,
+    ca_certs: str | bytes | os.PathLike[str] | None = None,
+    reconnect: Duration = "60s",
+) -> AbstractAsyncContextManager[Host]:
+    """Use the host of a server. On exit the sandboxes made here are destroyed, unless persistent.
+
+    Raises HostUnreachable if it cannot be reached now. Later, a broken connection is made again,
+    and calls go on with nothing lost or done twice.
+
+    Args:
+        url: As in `qsbx serve --listen`: unix:///path, ws://host:port or wss://host:port.
+        token: Needed over TCP, and by any user but the server's own.
+        ca_certs: The authority that wss:// trusts in place of the system's: PEM text, or a Path.
+        reconnect: How long a call waits for a server that is out of reach.
+    """
+    return _portal.Context(Host, _connect, url, token, ca_certs=ca_certs, reconnect=reconnect)
 
 
 async def diagnose(home: str | os.PathLike[str] | None = None) -> list[Check]:
@@ -232,6 +277,51 @@ def open_sandbox(
 ) -> AbstractAsyncContextManager[Sandbox]:
     """Make one sandbox in a host of its own, and destroy it on exit. See `Host.create`."""
     return _portal.Context(Sandbox, _open_sandbox, home=home, proxy=proxy, **options)
+
+
+def open_server(
+    home: str | os.PathLike[str] | None = None,
+    *,
+    listen: str | Sequence[str] = (),
+    tls_cert: str | os.PathLike[str] | None = None,
+    tls_key: str | os.PathLike[str] | None = None,
+    gateway: str | None = None,
+    gateway_domain: str | None = None,
+    grace: Duration = "60s",
+    max_running: int | None = None,
+    max_memory: str | None = None,
+    syslog: str | os.PathLike[str] | None = None,
+    proxy: str | None = None,
+) -> AbstractAsyncContextManager[Server]:
+    """Run a host, as `open_host` does, and serve it. A home has one server at most.
+
+    It adopts the persistent sandboxes that have no owner.
+
+    Args:
+        listen: URLs to listen at besides `local_url`: unix:///path, ws:// on loopback, or wss://.
+        tls_cert: The PEM file of the certificate for wss:// and https://, with its chain.
+        tls_key: The PEM file of its key, unless that is in `tls_cert`.
+        gateway: The http:// or https:// address to serve `Sandbox.expose` at.
+        gateway_domain: The domain whose subdomains all lead to `gateway`. Behind a reverse proxy,
+            give it with the scheme and port that browsers use.
+        grace: How long a client may be out of touch before its sandboxes are destroyed, unless
+            they are persistent.
+    """
+    return _portal.Context(
+        Server,
+        _open_server,
+        home,
+        listen=listen,
+        tls_cert=tls_cert,
+        tls_key=tls_key,
+        gateway=gateway,
+        gateway_domain=gateway_domain,
+        grace=grace,
+        max_running=max_running,
+        max_memory=max_memory,
+        syslog=syslog,
+        proxy=proxy,
+    )
 
 
 class Audit(Facade[_Audit]):
@@ -584,6 +674,10 @@ class Host(Facade[_Host]):
     def audit(self) -> Audit:
         return Audit(self._handle.audit)
 
+    @functools.cached_property
+    def tokens(self) -> Tokens:
+        return Tokens(self._handle.tokens)
+
     async def create(self, **options: Unpack[SandboxOptions]) -> Sandbox:
         """Make a running sandbox. If this fails or is cancelled, nothing is left.
 
@@ -899,6 +993,21 @@ class Sandbox(Facade[_Sandbox]):
         """
         return _portal.Context(lambda value: value, self._handle.forward, port, local_port)
 
+    async def expose(self, port: int, ttl: Duration | None = None) -> str:
+        """Return a URL for an HTTP server in the guest. Anyone who has the URL can use it.
+
+        A request wakes the sandbox. The URL works until `ttl` runs out or `unexpose` ends it.
+        """
+        return await _portal.call(self._handle.expose, port, ttl)
+
+    async def exposures(self) -> list[Exposure]:
+        """List what `expose` has made that still works, without the credentials."""
+        return await _portal.call(self._handle.exposures)
+
+    async def unexpose(self, url_or_id: str) -> None:
+        """End an exposure, and the connections that are using it."""
+        await _portal.call(self._handle.unexpose, url_or_id)
+
     async def info(self) -> SandboxInfo:
         """Describe it, without waking it."""
         return await _portal.call(self._handle.info)
@@ -977,6 +1086,27 @@ class Sandbox(Facade[_Sandbox]):
         await _portal.finish(self._handle.__aexit__, None, None, None)
 
 
+class Server(Facade[_Server]):
+    """A server that is running.
+
+    Attributes:
+        urls: Where it listens, with the ports filled in. The last is `local_url`.
+        host: The host that it serves, for this process's own use.
+    """
+
+    @property
+    def urls(self) -> list[str]:
+        return self._handle.urls
+
+    @functools.cached_property
+    def host(self) -> Host:
+        return Host(self._handle.host)
+
+    async def wait_unused(self, duration: Duration) -> None:
+        """Return once it has had no client, and owned no sandbox, for so long."""
+        await _portal.call(self._handle.wait_unused, duration)
+
+
 class Shell(Facade[_Shell]):
     """A bash whose directory, variables, functions, aliases and options last between commands.
 
@@ -1010,6 +1140,57 @@ class Shell(Facade[_Shell]):
             on_stdout=on_stdout,
             on_stderr=on_stderr,
         )
+
+
+class Tokens(Facade[_Tokens]):
+    """The tokens that the home's server accepts. See docs/server.md."""
+
+    async def create(
+        self,
+        name: str | None = None,
+        *,
+        scopes: str | Sequence[str] | None = None,
+        sandbox: str | None = None,
+        tenant: str | None = None,
+        ttl: Duration | None = "30d",
+        max_sandboxes: int | None = None,
+        max_cpus: int | None = None,
+        max_memory: str | None = None,
+        max_disk: str | None = None,
+        max_ttl: Duration | None = None,
+        allow: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] = (),
+    ) -> NewToken:
+        """Make a token. The limits and `allow` are for a tenant's, and `Quota` describes them.
+
+        Args:
+            scopes: Of "read", "exec", "manage" and "admin". Each brings those before it. By
+                default "exec" for one sandbox, and otherwise "manage".
+            sandbox: The id or name of the only sandbox that it sees.
+            tenant: It sees only what tokens of this tenant have made.
+            ttl: How long it works, or None for ever.
+        """
+        return await _portal.call(
+            self._handle.create,
+            name,
+            scopes=scopes,
+            sandbox=sandbox,
+            tenant=tenant,
+            ttl=ttl,
+            max_sandboxes=max_sandboxes,
+            max_cpus=max_cpus,
+            max_memory=max_memory,
+            max_disk=max_disk,
+            max_ttl=max_ttl,
+            allow=allow,
+        )
+
+    async def list(self) -> builtins.list[TokenInfo]:
+        """List the tokens that work, oldest first."""
+        return await _portal.call(self._handle.list)
+
+    async def revoke(self, id_or_name: str) -> None:
+        """End a token. Its clients are cut off, and lose their sandboxes unless persistent."""
+        await _portal.call(self._handle.revoke, id_or_name)
 
 
 class Volumes(Facade[_Volumes]):

@@ -9,7 +9,7 @@ import pytest
 import trio
 
 import qsbx
-from tests.support import homes, processes
+from tests.support import homes, processes, serving
 
 hypothesis.settings.register_profile("qsbx", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("qsbx")
@@ -60,10 +60,14 @@ def home(cached_home, scratch, monkeypatch, request):
         homes.keep_templates(path)
 
 
-@pytest.fixture
-async def host(home):
-    """An open host. Its guests' consoles are printed at the end, which a failure's report shows."""
-    async with qsbx.open_host(home) as opened:
+@pytest.fixture(params=["embedded", pytest.param("remote", marks=pytest.mark.slow)])
+async def host(home, request):
+    """An open host, in this process or across TCP.
+
+    Its guests' consoles are printed at the end, which a failure's report shows.
+    """
+    opening = qsbx.open_host(home) if request.param == "embedded" else serving.remote_host(home)
+    async with opening as opened:
         try:
             yield opened
         finally:

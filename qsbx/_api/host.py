@@ -17,6 +17,7 @@ from .audit import Audit
 from .network import read_options
 from .sandbox import Sandbox
 from .stored import Checkpoints, Images, Volumes
+from .tokens import Tokens
 
 
 class Host:
@@ -28,6 +29,7 @@ class Host:
         self.checkpoints: Checkpoints = Checkpoints(transport)
         self.volumes: Volumes = Volumes(transport)
         self.audit: Audit = Audit(transport)
+        self.tokens: Tokens = Tokens(transport)
 
     async def create(self, **options: Unpack[SandboxOptions]) -> Sandbox:
         """Make a running sandbox. If this fails or is cancelled, nothing is left.

@@ -7,14 +7,15 @@ from typing import Self, Unpack
 import attrs
 
 from .. import _tasks
-from .._model import guest, requests, watching
+from .._model import exposure, guest, requests, watching
 from .._model.errors import Error, InvalidOption, NotFound
 from .._model.info import Checkpoint, Removal, SandboxInfo
 from .._model.names import check_name
 from .._model.options import ForkOptions, UpdateOptions, check_range, check_text
+from .._model.records import Exposure
 from .._model.results import GuestPath, ProcessInfo, Result
 from .._model.seam import Transport
-from .._model.units import Duration
+from .._model.units import Duration, parse_duration
 from .._model.watching import Peek, Stats
 from .._net.stream import Connection
 from . import network, running
@@ -206,6 +207,23 @@ class Sandbox:
         """
         async with network.forward(self._link, port, local_port) as address:
             yield address
+
+    async def expose(self, port: int, ttl: Duration | None = None) -> str:
+        """Return a URL for an HTTP server in the guest. Anyone who has the URL can use it.
+
+        A request wakes the sandbox. The URL works until `ttl` runs out or `unexpose` ends it.
+        """
+        seconds = None if ttl is None else parse_duration(ttl, "ttl")
+        return await self._link.call(exposure.Expose(sandbox=self.id, port=port, ttl=seconds))
+
+    async def exposures(self) -> list[Exposure]:
+        """List what `expose` has made that still works, without the credentials."""
+        return list(await self._link.call(exposure.ListExposures(sandbox=self.id)))
+
+    async def unexpose(self, url_or_id: str) -> None:
+        """End an exposure, and the connections that are using it."""
+        key = "/".join(check_text("url_or_id", url_or_id).strip().partition("?")[0].split("/")[:3])
+        await self._link.call(exposure.Unexpose(sandbox=self.id, key=key))
 
     async def info(self) -> SandboxInfo:
         """Describe it, without waking it."""

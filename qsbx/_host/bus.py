@@ -43,11 +43,12 @@ class Subscription:
 
 class Bus:
     def __init__(self, record: Emit) -> None:
-        self._record = record
+        self.listeners = [record]  # Each is called at once, and never raises.
         self._subscriptions: set[Subscription] = set()
 
     def emit(self, event: Event) -> None:
-        self._record(event)
+        for listener in self.listeners:
+            listener(event)
         if isinstance(event, Progress) and not event.done:
             _log.info("%s: %s", event.task, event.step)
         for subscription in self._subscriptions:

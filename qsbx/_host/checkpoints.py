@@ -24,12 +24,12 @@ def locate(home: Home, key: str) -> Path:
     for folder, snapshot in folders.read_all(Snapshot, home.checkpoints):
         if snapshot.id == key:
             return folder
-    raise _not_found(key)
+    raise not_found(key)
 
 
 def borrow(home: Home, key: str, into: Path) -> Snapshot:
     if (snapshot := folders.borrow(Snapshot, locate(home, key), into)) is None:
-        raise _not_found(key)
+        raise not_found(key)
     return snapshot
 
 
@@ -76,5 +76,5 @@ def _taken(name: str) -> AlreadyExists:
     return AlreadyExists(f"there is a checkpoint named {name!r} already")
 
 
-def _not_found(key: str) -> NotFound:
+def not_found(key: str) -> NotFound:
     return NotFound(f"there is no checkpoint with the name or id {key!r}")

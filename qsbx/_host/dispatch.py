@@ -1,4 +1,4 @@
-"""Answering requests: who may ask, what is recorded, and which part of the host does the work."""
+"""Answering requests: what is recorded, and which part of the host does the work."""
 
 import contextlib
 import functools
@@ -15,16 +15,18 @@ from .._machine.context import Context
 from .._machine.machine import Machine
 from .._model import requests as r
 from .._model.audit import ReadAudit, VerifyAudit
-from .._model.errors import InvalidOption, PermissionDenied, SandboxGone
+from .._model.errors import InvalidOption, SandboxGone
+from .._model.exposure import Expose, ListExposures, Unexpose
 from .._model.guest import GuestRequest, Release, Run, Spawn
 from .._model.imaging import CommitImage, ImageRequest
 from .._model.info import Removal, SandboxInfo, checkpoint_info
 from .._model.records import Volume
 from .._model.seam import Done, Principal, R, Request
+from .._model.tokens import CreateToken, ListTokens, RevokeToken
 from .._model.watching import ReadConsole, ReadStats, TakePeek
 from .._store import folders
-from .._store.home import storage_errors
-from . import checkpoints, collection, trail
+from .._store.home import blocking, storage_errors
+from . import checkpoints, collection, exposures, tokens, trail
 from .archives import Archives
 from .bus import Bus
 from .creation import Creator
@@ -35,7 +37,8 @@ from .registry import Registry
 class Dispatcher:
     def __init__(self, context: Context, bus: Bus) -> None:
         self._home = context.home
-        self._bus = bus
+        self.context = context
+        self.bus = bus
         self._images = Catalogue(context.home, bus.emit)
         self._archives = Archives(context.home, self._images)
         self.registry = Registry(context)
@@ -52,21 +55,24 @@ class Dispatcher:
             if isinstance(request, r.SandboxRequest):
                 result = await self._call_sandbox(principal, request)
             else:
-                with self._admitted(principal, request), storage_errors():
+                with trail.recorded(self.bus.emit, principal, request), storage_errors():
                     result = await self._call_host(request)
             if isinstance(request, r.Create | r.Fork):
                 # A new sandbox's own trail also says who made it.
                 for info in result if isinstance(result, tuple) else [result]:
-                    self._bus.emit(trail.requested(principal, request, cast(SandboxInfo, info).id))
+                    self.bus.emit(trail.requested(principal, request, cast(SandboxInfo, info).id))
             return cast(R, Done() if request.reply is Done else result)
         raise SandboxGone("the host has closed")
 
     @contextlib.asynccontextmanager
     async def open_stream(self, principal: Principal, request: Request[R]) -> AsyncIterator[Any]:
-        with self._admitted(principal, request):
+        with trail.recorded(self.bus.emit, principal, request):
             pass
         if isinstance(request, r.Events):
-            with self._bus.subscribe(request.sandbox) as subscription:
+            if request.sandbox is not None and self.registry.resolve(request.sandbox):
+                with contextlib.suppress(SandboxGone), storage_errors():
+                    await self.registry.machine(request.sandbox)  # Its owner has its events.
+            with self.bus.subscribe(request.sandbox) as subscription:
                 yield subscription
         elif isinstance(request, r.Export):
             async with self._archives.export(request.kind, request.key) as chunks:
@@ -105,13 +111,6 @@ class Dispatcher:
                 if self._closed and not self._calls:
                     self._drained.set()
 
-    @contextlib.contextmanager
-    def _admitted(self, principal: Principal, request: Request[Any]) -> Iterator[None]:
-        with trail.recorded(self._bus.emit, principal, request):
-            if request.scope not in principal.scopes:
-                raise PermissionDenied(f"{principal.name} may not {request.op}")
-            yield
-
     async def _machine(self, request: r.SandboxRequest[Any]) -> Machine:
         if self._closed:
             raise SandboxGone("the host has closed")
@@ -125,7 +124,7 @@ class Dispatcher:
             if isinstance(request, r.Destroy):
                 return Removal()
             raise
-        with self._admitted(principal, request):
+        with trail.recorded(self.bus.emit, principal, request):
             if isinstance(request, GuestRequest):
                 machine.clients.add(principal.client)
                 return await self._call_guest(machine, request)
@@ -170,13 +169,19 @@ class Dispatcher:
             case r.Update():
                 await lifecycle.update(machine, request.options)
             case r.Destroy():
-                return await self.registry.destroy(machine, "it was destroyed")
+                return await self.registry.destroy(machine, request.why)
             case r.TakeCheckpoint():
                 return checkpoint_info(await checkpoints.take(self._home, machine, request.name))
             case r.Restore():
                 async with self._home.draft() as source:
                     snapshot = checkpoints.borrow(self._home, request.checkpoint, source)
                     await snapshots.restore(machine, snapshot, source)
+            case Expose():
+                return await exposures.expose(self.context.gateway, machine, request)
+            case ListExposures():
+                return tuple(each.exposure for each in exposures.live(machine))
+            case Unexpose():
+                await exposures.unexpose(self.context.gateway, machine, request.key)
             case CommitImage():
                 return await self._imaging.commit(machine, request)
             case r.Fork():
@@ -221,6 +226,13 @@ class Dispatcher:
                 return volumes.describe(home, imported)
             case r.Collect():
                 return await collection.collect(home, self.registry, request.template_limit)
+            case CreateToken():
+                within = request.within and await self.registry.find(request.within)
+                return await tokens.create(home, request, within.id if within else None)
+            case ListTokens():
+                return tuple(await blocking(tokens.list_all, home))
+            case RevokeToken():
+                await tokens.revoke(home, request.key)
             case VerifyAudit():
                 return await verify(home.audit, request)
             case _:

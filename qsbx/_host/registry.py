@@ -33,6 +33,10 @@ _MAX_REMEMBERED = 4096  # Reasons why sandboxes are gone, for the handles that o
 _log = logging.getLogger("qsbx")
 
 
+def no_sandbox(key: str) -> NotFound:
+    return NotFound(f"there is no sandbox with the name or id {key!r}")
+
+
 class Registry:
     def __init__(self, context: Context) -> None:
         self._context = context
@@ -59,7 +63,7 @@ class Registry:
                 except Moved:
                     if manifest := folders.read(Manifest, self._home.sandboxes / id):
                         return sandbox_info(manifest, None)
-        raise NotFound(f"there is no sandbox with the name or id {key!r}")
+        raise no_sandbox(key)
 
     def list(self, labels: Mapping[str, str], state: State | None) -> list[SandboxInfo]:
         """Describe the home's sandboxes, oldest first, without claiming or waking any."""
@@ -96,6 +100,7 @@ class Registry:
         finally:
             if machine.state is State.DESTROYED and machine.manifest.id in self.owned:
                 del self.owned[machine.manifest.id]
+                self._context.gateway.follow(machine.manifest.id, ())
                 self._gone[machine.manifest.id] = machine.gone().message
                 if len(self._gone) > _MAX_REMEMBERED:
                     self._gone.popitem(last=False)
@@ -182,5 +187,6 @@ class Registry:
                     del self.owned[machine.manifest.id]
                     await machine.commit(owner=last_owner)
                 raise
+            self._context.gateway.follow(machine.manifest.id, machine.manifest.exposures)
 
         await lifecycle.run_transition(machine, work, final=True)

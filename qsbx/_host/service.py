@@ -10,7 +10,7 @@ import trio
 from .. import _tasks
 from .._audit.syslog import open_syslog
 from .._audit.writer import Writer
-from .._channel.channel import Spawn
+from .._gateway.gateway import Gateway
 from .._machine.context import Context
 from .._machine.room import Room
 from .._net.world import World
@@ -19,7 +19,6 @@ from .._store import locks
 from .._store.home import open_home, storage_errors
 from .bus import Bus
 from .dispatch import Dispatcher
-from .registry import SOCKET
 
 
 @contextlib.asynccontextmanager
@@ -29,8 +28,8 @@ async def open_embedded(
     max_memory: int | None,
     syslog: str | os.PathLike[str] | None,
     world: World,
-) -> AsyncIterator[tuple[Dispatcher, Spawn, Path]]:
-    """Yield a host's dispatcher, a way to start tasks in it, and where its socket belongs."""
+    gateway: Gateway,
+) -> AsyncIterator[Dispatcher]:
     async with contextlib.AsyncExitStack() as stack:
         home = await stack.enter_async_context(open_home(path))
         lifeline, held_end = os.pipe()
@@ -50,6 +49,7 @@ async def open_embedded(
                 room=room,
                 lifeline=lifeline,
                 world=world,
+                gateway=gateway,
             )
             dispatcher = Dispatcher(context, bus)
             with storage_errors():
@@ -58,7 +58,7 @@ async def open_embedded(
             spawn(dispatcher.registry.keep_house)
             spawn(audit.keep_settled)
             try:
-                yield dispatcher, spawn, home.scratch / SOCKET
+                yield dispatcher
             finally:
                 with trio.CancelScope(shield=True):
                     await dispatcher.close()

@@ -3,6 +3,7 @@
 import attrs
 
 from .._channel.channel import Spawn
+from .._gateway.gateway import Gateway
 from .._model.events import Emit
 from .._net.world import World
 from .._qemu.qmp import Bridge
@@ -21,3 +22,4 @@ class Context:
     room: Room
     lifeline: int
     world: World
+    gateway: Gateway

@@ -47,6 +47,10 @@ def describe(home: Home, volume: Volume) -> VolumeInfo:
     )
 
 
+def not_found(name: str) -> NotFound:
+    return NotFound(f"there is no volume named {name!r}", hint="host.volumes.create makes one")
+
+
 def require_free(home: Home, name: str, tenant: str | None = None) -> Volume:
     """Return a volume that no sandbox is writing to. Call this under the home's lock.
 
@@ -54,7 +58,7 @@ def require_free(home: Home, name: str, tenant: str | None = None) -> Volume:
     """
     volume = folders.read(Volume, folder_of(home, name))
     if volume is None or tenant not in (None, volume.tenant):
-        raise NotFound(f"there is no volume named {name!r}", hint="host.volumes.create makes one")
+        raise not_found(name)
     if sandbox := holder(home, volume):
         raise InUse(
             f"the volume {name} is attached, writable, to the sandbox {sandbox}",

@@ -68,7 +68,7 @@ class AuditReport:
         return not self.problems
 
 
-@request("read_audit", Scope.READ)
+@request("read_audit", Scope.READ, stream=True)
 class ReadAudit(Request[AuditEntry]):
     """A stream: the entries that match, or the `last` of them, and with `follow` those to come."""
 

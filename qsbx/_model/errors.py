@@ -51,7 +51,7 @@ class AlreadyExists(Error):
 
 
 class PermissionDenied(Error):
-    """The caller's scopes do not cover the request."""
+    """The caller's token is not valid, or does not cover the request."""
 
 
 class InUse(Error):
@@ -68,6 +68,12 @@ class CapacityError(Error):
 
 class ConnectionRefused(Error):
     """Nothing in the guest listens on the port."""
+
+    retryable = True
+
+
+class HostUnreachable(Error):
+    """The server cannot be reached, and the call was never sent."""
 
     retryable = True
 

@@ -46,6 +46,19 @@ class RequestFailed(Event):
 
 
 @attrs.frozen(kw_only=True)
+class RequestDenied(Event):
+    """A server refused `principal` this `operation`, or with "hello" a connection."""
+
+    from_guest: ClassVar[bool] = True  # Strangers too can cause it at will, so it is rationed.
+
+    principal: str
+    operation: str
+    details: dict[str, str]
+    reason: str
+    allowed: bool = False
+
+
+@attrs.frozen(kw_only=True)
 class CommandEnded(Event):
     """The command requested with this `id` ended. If `exit` is None, `unknown` says why."""
 
@@ -161,7 +174,7 @@ EVENTS: dict[str, type[Event]] = {
 EVENTS |= {
     kind.__name__: kind
     for kind in (
-        *(PolicyChanged, Lookup, SecretUsed),
+        *(RequestDenied, PolicyChanged, Lookup, SecretUsed),
         *(ConnectionOpened, ConnectionDenied, ConnectionFailed, ConnectionClosed),
     )
 }

@@ -16,6 +16,7 @@ from .options import MAX_CPUS, MAX_DISK, MAX_MEMORY, MAX_VOLUMES
 from .states import State
 
 FORMAT = 1
+MAX_EXPOSURES = 64
 MAX_LAYERS = 64  # Chains are merged long before this.
 
 
@@ -153,6 +154,25 @@ class Snapshot:
 
 
 @attrs.frozen(kw_only=True)
+class Exposure:
+    """A guest's `port`, served at `origin`: its URL without the credential."""
+
+    id: str
+    port: int
+    origin: str
+    created_at: float
+    expires_at: float | None
+
+
+@attrs.frozen(kw_only=True)
+class Exposed:
+    """An exposure, with the SHA-256 of its credential."""
+
+    exposure: Exposure
+    digest: str
+
+
+@attrs.frozen(kw_only=True)
 class Manifest:
     """One sandbox. The last layer of each disk, and the memory, are its own and writable."""
 
@@ -178,6 +198,7 @@ class Manifest:
     saved: str | None = attrs.field(validator=_FILE)
     network: Network = attrs.Factory(Network)
     ssh_keys: tuple[str, ...] = ()
+    exposures: tuple[Exposed, ...] = ()
     tenant: str | None = attrs.field(default=None, validator=_name)
 
     @property

@@ -1,5 +1,7 @@
 """Requests that the host itself answers. Those that go on to the guest are in `guest`."""
 
+import attrs
+
 from .events import Event
 from .info import Checkpoint, Removal, SandboxInfo, VolumeInfo
 from .options import Options
@@ -61,7 +63,8 @@ class Reboot(SandboxRequest[Done]): ...
 
 
 @request("destroy", MANAGE, audit="")
-class Destroy(SandboxRequest[Removal]): ...
+class Destroy(SandboxRequest[Removal]):
+    why: str = attrs.field(default="it was destroyed", validator=attrs.validators.max_len(200))
 
 
 @request("update", MANAGE, audit="options")
@@ -111,7 +114,7 @@ class RemoveVolume(Request[Done]):
     name: str
 
 
-@request("export", MANAGE, audit="kind key")
+@request("export", MANAGE, audit="kind key", stream=True)
 class Export(Request[bytes]):
     """A stream: the archive of an "image", "checkpoint" or "volume"."""
 
@@ -145,7 +148,7 @@ class Collect(Request[Removal]):
     template_limit: int | None
 
 
-@request("events", READ)
+@request("events", READ, stream=True)
 class Events(Request[Event]):
     """A stream: what happens from now on, in one sandbox or in all."""
 

@@ -8,7 +8,7 @@ import enum
 import typing
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager
-from typing import Any, ClassVar, Generic, Protocol, TypeVar, dataclass_transform
+from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar, dataclass_transform
 
 import attrs
 
@@ -19,7 +19,7 @@ C = TypeVar("C", bound=type)
 
 
 class Scope(enum.StrEnum):
-    """What a principal must be allowed, to make a request."""
+    """What a token must have, to make a request."""
 
     READ = "read"  # Look at the host's records.
     EXEC = "exec"  # Commands and files in a sandbox.
@@ -41,7 +41,6 @@ class Principal:
 
     name: str
     client: str
-    scopes: frozenset[Scope] = frozenset(Scope)
 
 
 @attrs.frozen
@@ -58,6 +57,10 @@ class Request(Generic[R]):
     audited: ClassVar[tuple[str, ...] | None]
     repeatable: ClassVar[bool]
     use: ClassVar[Use]
+    stream: ClassVar[bool]
+
+    def but(self, **changes: Any) -> Self:
+        return typing.cast(Self, attrs.evolve(typing.cast(Any, self), **changes))
 
 
 REQUESTS: dict[str, type[Request[Any]]] = {}
@@ -77,18 +80,21 @@ def request(
     audit: str | None = None,
     repeatable: bool = True,
     use: Use = Use.ACTIVE,
+    stream: bool = False,
 ) -> Callable[[C], C]:
     """Declare a frozen request class.
 
     Args:
         audit: The fields to put in its `Requested` event, separated by spaces; None for no event.
         repeatable: Whether it can be sent again when its reply was lost.
+        stream: Whether it is for `open_stream`.
     """
 
     def declare(plain: Any) -> Any:
         kind = request_base(plain)
         (kind.reply,) = typing.get_args(kind.__orig_bases__[0])
         kind.op, kind.scope, kind.repeatable, kind.use = op, scope, repeatable, use
+        kind.stream = stream
         kind.audited = None if audit is None else tuple(audit.split())
         REQUESTS[op] = kind
         return kind

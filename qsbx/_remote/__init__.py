@@ -1,1 +1,1 @@
-"""The seam across a WebSocket, by which a process reaches sandboxes that another owns."""
+"""The seam across a WebSocket: to a server, or to the process that owns a sandbox."""

@@ -1,17 +1,21 @@
-"""What the two ends send: msgpack arrays of a kind, a call's number, and the rest."""
+"""What the two ends send: msgpack arrays. docs/server-protocol.md describes them."""
 
 import os
 from typing import Any
 
 import msgpack
 
-from .._model import errors
+from .._model import codec, errors
+from .._model.events import EVENTS, Event
+from .._model.seam import Moved
 
 VERSION = 1
-HELLO, CALL, CANCEL, RESULT, ERROR = "hello", "call", "cancel", "result", "error"
+HELLO, CALL, CANCEL, BYE = "hello", "call", "cancel", "bye"
+WELCOME, RESULT, ERROR, CANCELLED = "welcome", "result", "error", "cancelled"
+NEXT = "next"  # The operation that takes a stream's next items.
 
-MAX_MESSAGE = 8 << 20
-MAX_CALLS = 8192  # In flight on one connection.
+MAX_MESSAGE = 16 << 20
+MAX_CALLS = 8192  # In flight for one client, with its open streams.
 HANDSHAKE_SECONDS = 30
 SOCKET_OPTIONS: dict[str, Any] = {"max_message_size": MAX_MESSAGE, "receive_buffer_size": 1 << 18}
 
@@ -27,11 +31,22 @@ def unpack(data: bytes | str) -> Any:
         raise errors.ProtocolError(f"a message is not valid msgpack: {error!r}") from None
 
 
+def dump_item(item: object) -> object:
+    data = codec.dump(item)
+    return {"type": type(item).__name__, **data} if isinstance(item, Event) else data
+
+
+def load_item(kind: Any, data: Any) -> Any:
+    """An event of a later release comes out as a bare `Event`."""
+    return codec.load(EVENTS.get(data["type"], Event) if kind is Event else kind, data)
+
+
 def dump_error(error: errors.Error | OSError) -> dict[str, object]:
     if isinstance(error, OSError):
         name = error.filename and os.fsencode(error.filename)
         return {"type": "OSError", "errno": error.errno, "message": error.strerror, "name": name}
-    public = next(kind for kind in type(error).__mro__ if kind.__module__ == errors.__name__)
+    known = (errors.__name__, Moved.__module__)
+    public = next(kind for kind in type(error).__mro__ if kind.__module__ in known)
     evidence = {key: getattr(error, key) for key in ("hint", "stderr", "console")}
     return {"type": public.__name__, "message": error.message, **evidence}
 
@@ -39,7 +54,7 @@ def dump_error(error: errors.Error | OSError) -> dict[str, object]:
 def load_error(data: dict[str, Any]) -> errors.Error | OSError:
     if data["type"] == "OSError":
         return OSError(data["errno"], data["message"], data["name"] and os.fsdecode(data["name"]))
-    kind = getattr(errors, data["type"], None)
+    kind = Moved if data["type"] == Moved.__name__ else getattr(errors, data["type"], None)
     if not (isinstance(kind, type) and issubclass(kind, errors.Error)):
         kind = errors.Error
     return kind(data["message"], hint=data["hint"], stderr=data["stderr"], console=data["console"])

@@ -1,49 +1,110 @@
-"""The owner's end: a private Unix socket that answers requests about its sandboxes."""
+"""Accepting connections: who is calling, and which session or page they get."""
 
 import contextlib
 import functools
 import logging
 import math
+import re
 import socket
+import ssl
 import struct
-from collections.abc import AsyncIterator, Awaitable, Callable
-from pathlib import Path
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import AbstractAsyncContextManager
 from typing import Any, Protocol
 
+import attrs
+import h11
 import trio
 import trio_websocket
 
-from .. import _sockets
-from .._model import codec
-from .._model.errors import Error, InvalidOption, ProtocolError
-from .._model.names import check_name
-from .._model.requests import SandboxRequest
-from .._model.seam import REQUESTS, Principal, R, Request
-from . import messages
+from .. import _http
+from .._model.errors import CapacityError, Error, PermissionDenied, ProtocolError
+from .._model.seam import Transport
+from . import messages, wire
+from .session import Session
+
+MAX_CONNECTIONS = 4096  # For each listener. More wait in its queue.
+MAX_SESSIONS = 1024  # For each token or user, with those in their time of grace.
+_RECHECK_SECONDS = 0.5
+_CLIENT_ID = re.compile(r"[0-9a-f]{16,32}")
 
 _log = logging.getLogger("qsbx")
 
 
-class Answering(Protocol):
-    async def call(self, principal: Principal, request: Request[R]) -> R: ...
+@attrs.frozen
+class Caller:
+    """`uid` is known only over a Unix socket. `origin` says where it is, for the audit log."""
 
-    async def release(self, client: str) -> None: ...
+    token: str | None = attrs.field(repr=False)
+    uid: int | None
+    origin: str
 
 
-@contextlib.asynccontextmanager
-async def serving(
-    path: Path, host: Answering, spawn: Callable[[Callable[[], Awaitable[object]]], None]
-) -> AsyncIterator[None]:
-    """Serve during the block. The folder of `path` keeps other users out."""
-    scope, stopped = trio.CancelScope(), trio.Event()
+class Pass(Protocol):
+    """What one caller may do. Only the holder of the same `key` can resume its sessions."""
 
-    async def serve() -> None:
-        with scope:
-            await trio.serve_listeners(functools.partial(_serve_one, host=host), [listener])
-        stopped.set()
+    @property
+    def key(self) -> str: ...
 
-    with trio.socket.from_stdlib_socket(_sockets.listen(path)) as sock:
-        listener = trio.SocketListener(sock)
+    def check(self) -> None:
+        """Raise PermissionDenied if it has expired or been revoked."""
+
+    def open(self, client: str, name: str | None) -> AbstractAsyncContextManager[Transport]:
+        """Yield a client's way to the host, and clear up after the client on exit."""
+
+
+class Reception(Protocol):
+    def admit(self, caller: Caller) -> Pass:
+        """Raise PermissionDenied for a stranger."""
+
+    async def page(self, path: str, caller: Caller) -> str:
+        """Return a page's text, or raise Refusal or PermissionDenied."""
+
+
+@attrs.define
+class _Visit:
+    """A session. It is over when `scope` is cancelled, and cleared up when `ended` is set."""
+
+    scope: trio.CancelScope = attrs.Factory(trio.CancelScope)
+    ready: trio.Event = attrs.Factory(trio.Event)
+    ended: trio.Event = attrs.Factory(trio.Event)
+    session: Session | None = None
+    connections: int = 0
+
+
+class Server:
+    """A session ends `grace` seconds after its last connection, unless another comes."""
+
+    def __init__(self, reception: Reception, grace: float) -> None:
+        self._reception = reception
+        self._grace = grace
+        self._visits: dict[str, dict[str, _Visit]] = {}
+
+    @property
+    def clients(self) -> int:
+        return sum(map(len, self._visits.values()))
+
+    @contextlib.asynccontextmanager
+    async def serving(
+        self,
+        listeners: Sequence[tuple[trio.SocketListener, ssl.SSLContext | None]],
+        spawn: Callable[[Any], None],
+    ) -> AsyncIterator[None]:
+        """Serve during the block. At its end clients are cut off, and so hear of no failure."""
+        scope, stopped = trio.CancelScope(), trio.Event()
+
+        async def serve() -> None:
+            try:
+                with scope:
+                    async with trio.open_nursery() as nursery:
+                        for listener, tls in listeners:
+                            handle = functools.partial(self._handle, nursery, tls)
+                            nursery.start_soon(
+                                _http.accept_forever, listener, handle, MAX_CONNECTIONS
+                            )
+            finally:
+                stopped.set()
+
         spawn(serve)
         try:
             yield
@@ -52,85 +113,162 @@ async def serving(
             with trio.CancelScope(shield=True):
                 await stopped.wait()
 
+    async def _handle(
+        self, sessions: trio.Nursery, tls: ssl.SSLContext | None, accepted: trio.SocketStream
+    ) -> None:
+        stream: trio.abc.Stream = accepted
+        if tls is not None:
+            stream = trio.SSLStream(accepted, tls, server_side=True, https_compatible=True)
+        method = b"GET"
+        try:
+            with trio.fail_after(messages.HANDSHAKE_SECONDS):
+                request, head = await _read_head(stream)
+                caller, method = _identify(accepted.socket, request), request.method
+                if _http.values(request.headers, b"origin"):
+                    raise _http.Refusal(403, "web pages may not call a qsbx server")
+                if not _http.values(request.headers, b"upgrade"):
+                    path = request.target.decode().partition("?")[0]
+                    text = await self._reception.page(path, caller)
+                    return await _http.answer(stream, 200, text, method=method)
+                admitted = self._reception.admit(caller)
+        except PermissionDenied as denied:
+            challenge = [(b"WWW-Authenticate", b"Bearer")]
+            return await _http.answer(stream, 401, denied.message, challenge, method=method)
+        except _http.Refusal as refusal:
+            return await _http.answer(stream, refusal.status, refusal.text, method=method)
+        try:
+            await self._converse(sessions, wire.Wire(stream, head), admitted, caller.uid is None)
+        except* wire.BROKEN:
+            pass  # The client has left, or will connect again.
 
-async def _serve_one(stream: trio.SocketStream, host: Answering) -> None:
-    credentials = stream.socket.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-    name = "uid {1}, pid {0}".format(*struct.unpack("3i", credentials))
-    try:
+    async def _converse(
+        self, sessions: trio.Nursery, stream: wire.Wire, admitted: Pass, over_tcp: bool
+    ) -> None:
         async with trio.open_nursery() as nursery:
             with trio.fail_after(messages.HANDSHAKE_SECONDS):
                 opening = await trio_websocket.wrap_server_stream(
                     nursery, stream, **messages.SOCKET_OPTIONS
                 )
                 connection = await opening.accept()
-                client = _read_hello(messages.unpack(await connection.get_message()))
+                stream.opened = True
+                hello = await connection.get_message()
+            if over_tcp:  # Over a Unix socket a dead client is noticed, and a stopped one is kept.
+                nursery.start_soon(stream.keep_alive, connection)
             try:
-                await _Session(connection, host, Principal(name, client)).run()
-            finally:
-                await host.release(client)
-    except* (Error, trio.TooSlowError, trio.BrokenResourceError, trio_websocket.ConnectionClosed):
-        pass  # The peer has left or misbehaved, which ends its connection and nothing else.
+                await self._attend(sessions, connection, admitted, messages.unpack(hello))
+            except* Error as group:
+                error: Any = group
+                while isinstance(error, BaseExceptionGroup):
+                    error = error.exceptions[0]
+                with trio.move_on_after(messages.HANDSHAKE_SECONDS):
+                    last = messages.pack(messages.ERROR, None, messages.dump_error(error))
+                    await connection.send_message(last)
+                    await connection.aclose()
+            nursery.cancel_scope.cancel()
 
-
-def _read_hello(message: Any) -> str:
-    match message:
-        case [messages.HELLO, int(), str(client)]:
-            return check_name(client, "client")
-    raise ProtocolError("the first message is not a hello")
-
-
-class _Session:
-    def __init__(
-        self, connection: trio_websocket.WebSocketConnection, host: Answering, principal: Principal
+    async def _attend(
+        self,
+        sessions: trio.Nursery,
+        connection: trio_websocket.WebSocketConnection,
+        admitted: Pass,
+        hello: Any,
     ) -> None:
-        self._connection = connection
-        self._host = host
-        self._principal = principal
-        self._calls: dict[int, trio.CancelScope] = {}
-        # Bounded by MAX_CALLS, since a call counts until its reply has been sent.
-        self._replies, self._unsent = trio.open_memory_channel[tuple[int, bytes]](math.inf)
+        client, waiting, name = _read_hello(hello)
+        visit = await self._visit(sessions, admitted, client, name)
+        visit.connections += 1
+        visit.scope.deadline = math.inf
+        try:
+            await visit.ready.wait()
+            if visit.session is not None and await visit.session.attach(connection, waiting):
+                visit.scope.cancel()
+                await visit.ended.wait()
+        finally:
+            visit.connections -= 1
+            if not visit.connections:
+                visit.scope.relative_deadline = self._grace
 
-    async def run(self) -> None:
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(self._send)
-            while True:
-                match messages.unpack(await self._connection.get_message()):
-                    case [messages.CALL, int(n), str(op), args] if n not in self._calls:
-                        if len(self._calls) >= messages.MAX_CALLS:
-                            raise ProtocolError("too many calls at once")
-                        self._calls[n] = trio.CancelScope()
-                        nursery.start_soon(self._answer, n, op, args)
-                    case [messages.CANCEL, int(n)]:
-                        self._calls.get(n, trio.CancelScope()).cancel()
-                    case _:
-                        raise ProtocolError("a message has no known shape")
+    async def _visit(
+        self, sessions: trio.Nursery, admitted: Pass, client: str, name: str | None
+    ) -> _Visit:
+        while (visit := self._visits.get(admitted.key, {}).get(client)) is not None:
+            if not visit.scope.cancel_called:
+                return visit
+            await visit.ended.wait()
+        visits = self._visits.setdefault(admitted.key, {})
+        if len(visits) >= MAX_SESSIONS:
+            raise CapacityError(f"a token or user can have {MAX_SESSIONS} clients at once")
+        visits[client] = visit = _Visit()
+        sessions.start_soon(self._host, visit, admitted, client, name)
+        return visit
 
-    async def _answer(self, number: int, op: str, args: object) -> None:
-        with self._calls[number]:
-            try:
-                result = await self._host.call(self._principal, _load_request(op, args))
-                reply = messages.pack(messages.RESULT, number, codec.dump(result))
-            except (Error, OSError) as error:
-                reply = messages.pack(messages.ERROR, number, messages.dump_error(error))
-            except Exception as error:  # A fault in one request must not end this host.
-                _log.exception("the %s request of %s failed", op, self._principal.name)
-                fault = Error(f"the sandbox's owner failed in {op}: {error!r}")
-                reply = messages.pack(messages.ERROR, number, messages.dump_error(fault))
-            self._replies.send_nowait((number, reply))
-            return
-        del self._calls[number]
-
-    async def _send(self) -> None:
-        async for number, reply in self._unsent:
-            await self._connection.send_message(reply)
-            del self._calls[number]
+    async def _host(self, visit: _Visit, admitted: Pass, client: str, name: str | None) -> None:
+        try:
+            async with admitted.open(client, name) as transport:
+                with visit.scope:
+                    await _run_session(visit, transport, admitted)
+        except Exception:
+            _log.exception("clearing up after a client failed")
+        finally:
+            visit.scope.cancel()
+            del self._visits[admitted.key][client]
+            if not self._visits[admitted.key]:
+                del self._visits[admitted.key]
+            visit.ready.set()
+            visit.ended.set()
 
 
-def _load_request(op: str, args: object) -> Request[Any]:
-    kind = REQUESTS.get(op)
-    if kind is None or not issubclass(kind, SandboxRequest):
-        raise InvalidOption(f"the sandbox's owner does not know the request {op!r}")
+async def _run_session(visit: _Visit, transport: Transport, admitted: Pass) -> None:
+    async with trio.open_nursery() as nursery:
+        visit.session = session = Session(transport, nursery)
+        visit.ready.set()
+        try:
+            with contextlib.suppress(PermissionDenied):
+                while True:
+                    await trio.sleep(_RECHECK_SECONDS)
+                    admitted.check()
+        finally:
+            visit.scope.cancel()
+            visit.session = None
+            session.detach()
+
+
+async def _read_head(stream: trio.abc.Stream) -> tuple[h11.Request, bytes]:
+    """Return a request, and all the bytes that were read for it."""
+    parser, head = h11.Connection(h11.SERVER, _http.MAX_HEAD), b""
     try:
-        return codec.load(kind, args)
-    except ValueError as error:
-        raise InvalidOption(f"the {op} request is wrong: {error}") from None
+        while (event := parser.next_event()) is h11.NEED_DATA:
+            parser.receive_data(data := bytes(await stream.receive_some()))
+            head += data
+    except h11.RemoteProtocolError:
+        raise _http.Refusal(400, "that is not an HTTP request") from None
+    if not isinstance(event, h11.Request):
+        raise trio.BrokenResourceError
+    if event.method not in (b"GET", b"HEAD"):
+        raise _http.Refusal(405, "only GET is served here")
+    return event, head
+
+
+def _identify(sock: trio.socket.SocketType, request: h11.Request) -> Caller:
+    token = _http.bearer(request.headers)
+    if sock.family == socket.AF_UNIX:
+        credentials = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+        pid, uid, _ = struct.unpack("iII", credentials)
+        return Caller(token, uid, f"uid {uid}, pid {pid}")
+    try:
+        return Caller(token, None, sock.getpeername()[0])
+    except OSError:
+        raise trio.BrokenResourceError from None
+
+
+def _read_hello(message: Any) -> tuple[str, set[int], str | None]:
+    match message:
+        case [messages.HELLO, int(version), {"client": str(client)} as body] if version >= 1:
+            waiting, name = body.get("waiting", []), body.get("name")
+            if (
+                _CLIENT_ID.fullmatch(client)
+                and isinstance(name, str | None)
+                and isinstance(waiting, list)
+                and all(type(number) is int for number in waiting)
+            ):
+                return client, set(waiting), name
+    raise ProtocolError("the first message is not a hello with a client's id of 16 hex digits")

@@ -52,6 +52,17 @@ def storage_errors() -> Iterator[None]:
         raise StorageError(f"the host reported: {error}", hint="run `qsbx doctor`") from error
 
 
+@contextlib.contextmanager
+def home_errors(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise StorageError(
+            f"cannot use {path} as the qsbx home: {error.strerror}",
+            hint="set QSBX_HOME to a folder of your own that you can write to",
+        ) from None
+
+
 class Home:
     """A folder that several processes share. Each is an owner, alive while it holds its lock."""
 
@@ -68,6 +79,7 @@ class Home:
         self.checkpoints = path / "checkpoints"
         self.volumes = path / "volumes"
         self.trash = path / "trash"
+        self.tokens = path / "tokens"
         self.audit = path / "audit"
         self.scratch = self.owners / self.owner
 
@@ -110,6 +122,7 @@ class Home:
         for folder in (
             *(self.owners, self.locks, self.runtimes, self.images, self.templates),
             *(self.sandboxes, self.names, self.checkpoints, self.volumes, self.trash),
+            self.tokens,
         ):
             folder.mkdir(0o700, exist_ok=True)
 
@@ -118,17 +131,12 @@ class Home:
 async def open_home(path: Path) -> AsyncIterator[Home]:
     """Join a home as a new owner, making the home if need be."""
     home = Home(path)
-    try:
+    with home_errors(path):
         home.make_folders()
         # Under the lock, so that no sweep finds the folder before it is locked.
         async with home.lock():
             home.scratch.mkdir(0o700)
             held = locks.try_lock(home.scratch)
-    except OSError as error:
-        raise StorageError(
-            f"cannot use {path} as the qsbx home: {error.strerror}",
-            hint="set QSBX_HOME to a folder of your own that you can write to",
-        ) from None
     try:
         yield home
     finally:

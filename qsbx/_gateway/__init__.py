@@ -1,0 +1,1 @@
+"""The HTTP gateway, which serves guest ports at authenticated URLs."""

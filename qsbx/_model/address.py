@@ -1,0 +1,72 @@
+"""Where a server listens, as a URL."""
+
+import urllib.parse
+
+import attrs
+
+from .errors import InvalidOption
+from .rules import join_port, parse_address
+
+_PORTS = {"ws": 80, "wss": 443, "http": 80, "https": 443}
+_FORMS = {
+    "unix": "unix:///path",
+    **{scheme: f"{scheme}://host:port" for scheme in _PORTS},
+}
+
+
+@attrs.frozen
+class Endpoint:
+    """With the scheme "unix", `host` is the socket's path."""
+
+    scheme: str
+    host: str
+    port: int = 0
+
+    def __str__(self) -> str:
+        if self.scheme == "unix":
+            return f"unix://{self.host}"
+        return f"{self.scheme}://{self.authority}"
+
+    @property
+    def authority(self) -> str:
+        whole = join_port(self.host, self.port)
+        return whole.rpartition(":")[0] if self.port == _PORTS[self.scheme] else whole
+
+    @property
+    def encrypted(self) -> bool:
+        return self.scheme in ("wss", "https")
+
+    @property
+    def local(self) -> bool:
+        """Whether its traffic stays on this machine."""
+        if self.scheme == "unix" or self.host == "localhost":
+            return True
+        return (address := parse_address(self.host)) is not None and address.is_loopback
+
+
+def parse_endpoint(
+    url: object, option: str, schemes: tuple[str, ...] = ("unix", "ws", "wss")
+) -> Endpoint:
+    """Return the endpoint of a URL. One that would cross a network in the clear is refused."""
+    hint = "write " + " or ".join(_FORMS[scheme] for scheme in schemes)
+    if not isinstance(url, str) or not url.strip().isprintable():
+        raise InvalidOption(f"{option}={url!r} is not a URL", hint=hint)
+    scheme, _, rest = url.strip().partition("://")
+    if (scheme := scheme.lower()) == "unix" and scheme in schemes and rest.startswith("/"):
+        return Endpoint(scheme, rest)
+    if "@" in url or "?" in url:  # Not quoted, since it may hold a token.
+        raise InvalidOption(f"{option} has a user name or a query in it", hint=hint)
+    try:
+        parts = urllib.parse.urlsplit(url.strip())
+        host, port = (parts.hostname or "").encode("idna").decode(), parts.port
+    except ValueError as error:
+        raise InvalidOption(f"{option}={url!r} is not a URL: {error}", hint=hint) from None
+    if scheme not in schemes or scheme == "unix" or not host or parts.path not in ("", "/"):
+        raise InvalidOption(f"{option}={url!r} is not a server's URL", hint=hint)
+    endpoint = Endpoint(scheme, host, _PORTS[scheme] if port is None else port)
+    if not (endpoint.local or endpoint.encrypted):
+        raise InvalidOption(
+            f"{endpoint} is not on loopback, so it needs TLS",
+            hint=f"write {scheme}s://{join_port(host, endpoint.port)}",
+        )
+    return endpoint

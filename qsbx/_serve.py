@@ -1,0 +1,151 @@
+"""Running a server."""
+
+import contextlib
+import functools
+import logging
+import os
+import ssl
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+
+import trio
+
+from . import _listening, _tasks
+from ._api.host import Host
+from ._gateway.gateway import Gateway, Site
+from ._model.address import Endpoint, parse_endpoint
+from ._model.errors import AlreadyExists, Error, InvalidOption
+from ._model.units import Duration, parse_duration
+from ._remote import server as remote
+from ._server.owner import open_owner
+from ._server.reception import Reception
+from ._store import locks
+from ._store.home import Home, home_errors, locate
+
+_LOOK_SECONDS = 0.25
+
+_log = logging.getLogger("qsbx")
+
+
+class Server:
+    """A server that is running.
+
+    Attributes:
+        urls: Where it listens, with the ports filled in. The last is `local_url`.
+        host: The host that it serves, for this process's own use.
+    """
+
+    def __init__(self, urls: list[str], host: Host, in_use: Callable[[], bool]) -> None:
+        self.urls: list[str] = urls
+        self.host: Host = host
+        self._in_use = in_use
+
+    async def wait_unused(self, duration: Duration) -> None:
+        """Return once it has had no client, and owned no sandbox, for so long."""
+        seconds, since = parse_duration(duration), trio.current_time()
+        while True:
+            await trio.sleep(min(_LOOK_SECONDS, seconds))
+            if self._in_use():
+                since = trio.current_time()
+            elif trio.current_time() - since >= seconds:
+                return
+
+
+def local_url(home: str | os.PathLike[str] | None = None) -> str:
+    """Return the URL at which a home's server always listens, if it has one."""
+    return str(Endpoint("unix", str(locate(home) / "server.sock")))
+
+
+@contextlib.asynccontextmanager
+async def open_server(
+    home: str | os.PathLike[str] | None = None,
+    *,
+    listen: str | Sequence[str] = (),
+    tls_cert: str | os.PathLike[str] | None = None,
+    tls_key: str | os.PathLike[str] | None = None,
+    gateway: str | None = None,
+    gateway_domain: str | None = None,
+    grace: Duration = "60s",
+    max_running: int | None = None,
+    max_memory: str | None = None,
+    syslog: str | os.PathLike[str] | None = None,
+    proxy: str | None = None,
+) -> AsyncIterator[Server]:
+    """Run a host, as `open_host` does, and serve it. A home has one server at most.
+
+    It adopts the persistent sandboxes that have no owner.
+
+    Args:
+        listen: URLs to listen at besides `local_url`: unix:///path, ws:// on loopback, or wss://.
+        tls_cert: The PEM file of the certificate for wss:// and https://, with its chain.
+        tls_key: The PEM file of its key, unless that is in `tls_cert`.
+        gateway: The http:// or https:// address to serve `Sandbox.expose` at.
+        gateway_domain: The domain whose subdomains all lead to `gateway`. Behind a reverse proxy,
+            give it with the scheme and port that browsers use.
+        grace: How long a client may be out of touch before its sandboxes are destroyed, unless
+            they are persistent.
+    """
+    own = parse_endpoint(local_url(home), "home")
+    urls = [listen] if isinstance(listen, str) else listen
+    endpoints = [e for url in urls if (e := parse_endpoint(url, "listen")) != own] + [own]
+    site = None if gateway is None else parse_endpoint(gateway, "gateway", ("http", "https"))
+    if site is None and gateway_domain is not None:
+        raise InvalidOption("gateway_domain needs a gateway to listen at")
+    tls = _context([*endpoints, *filter(None, [site])], tls_cert, tls_key)
+    seconds = parse_duration(grace, "grace")
+    async with contextlib.AsyncExitStack() as stack:
+        stack.enter_context(_only_server(Home(locate(home))))
+        bound = [stack.enter_context(_listening.listen(endpoint)) for endpoint in endpoints]
+        shared = None
+        if site is not None:
+            listener, site = stack.enter_context(_listening.listen(site))
+            shared = Site.at(listener, site, tls if site.encrypted else None, gateway_domain)
+        opening = open_owner(
+            home,
+            max_running=max_running,
+            max_memory=max_memory,
+            syslog=syslog,
+            proxy=proxy,
+            gateway=Gateway(shared),
+        )
+        owner = await stack.enter_async_context(opening)
+        host = Host(await stack.enter_async_context(owner.own_router()))
+        server = remote.Server(reception := Reception(owner), seconds)
+        reception.clients = lambda: server.clients
+        listeners = [(listener, tls if at.encrypted else None) for listener, at in bound]
+        await stack.enter_async_context(server.serving(listeners, owner.context.spawn))
+        await _tasks.gather(functools.partial(_adopt, host, i.id) for i in await host.list())
+        owned = owner.dispatcher.registry.owned
+        yield Server([str(at) for _, at in bound], host, lambda: bool(server.clients or owned))
+
+
+async def _adopt(host: Host, id: str) -> None:
+    try:
+        await host.get(id)
+    except Error as error:
+        _log.warning("cannot adopt the sandbox %s: %s", id, error)
+
+
+def _context(
+    endpoints: Sequence[Endpoint],
+    certificate: str | os.PathLike[str] | None,
+    key: str | os.PathLike[str] | None,
+) -> ssl.SSLContext | None:
+    encrypted = [endpoint for endpoint in endpoints if endpoint.encrypted]
+    if encrypted and certificate is None:
+        raise InvalidOption(f"{encrypted[0]} needs a certificate", hint="give tls_cert and tls_key")
+    if not encrypted and (certificate or key):
+        raise InvalidOption("a certificate is given, but nothing listens at wss:// or https://")
+    return None if certificate is None else _listening.server_context(certificate, key)
+
+
+@contextlib.contextmanager
+def _only_server(home: Home) -> Iterator[None]:
+    with home_errors(home.path):
+        home.make_folders()
+        (home.locks / "server").touch(0o600)
+    if (held := locks.try_lock(home.locks / "server")) is None:
+        raise AlreadyExists(f"{home.path} has a server already", hint=f"use {local_url(home.path)}")
+    try:
+        yield
+    finally:
+        locks.close(held)

@@ -1,0 +1,135 @@
+"""One client of a server: checking each request against its token, and clearing up after it."""
+
+import contextlib
+import functools
+import logging
+from collections.abc import AsyncIterator, Iterator
+from typing import Any, cast
+
+import attrs
+import trio
+
+from .. import _tasks
+from .._host import tokens, trail
+from .._model import requests as r
+from .._model import traffic
+from .._model.errors import Error, PermissionDenied
+from .._model.events import RequestDenied
+from .._model.info import SandboxInfo
+from .._model.seam import Principal, R, Request, Scope
+from .._model.tokens import TokenInfo
+from .confinement import Confinement, Outside
+from .metrics import Metrics
+from .owner import Owner
+from .quotas import Quotas
+
+# The audit log leaves these to the guest that causes them.
+_OWNERS_ONLY = (traffic.ConnectPeer, traffic.DisconnectPeer)
+
+_log = logging.getLogger("qsbx")
+
+
+@attrs.frozen
+class Pass:
+    """What a caller may do: all that the server's own user may, unless it has a `token`."""
+
+    key: str
+    name: str
+    token: TokenInfo | None
+    owner: Owner
+    quotas: Quotas
+    metrics: Metrics
+
+    def check(self) -> None:
+        if self.token is not None:
+            tokens.require_valid(self.owner.context.home, self.token)
+
+    @contextlib.asynccontextmanager
+    async def open(self, client: str, name: str | None) -> AsyncIterator["Guard"]:
+        async with contextlib.aclosing(Guard(self, client)) as guard:
+            yield guard
+
+
+class Guard:
+    def __init__(self, admitted: Pass, client: str) -> None:
+        self.client = client
+        self._pass = admitted
+        self._router = admitted.owner.router(admitted.name, client)
+        self._scopes = tuple(Scope) if admitted.token is None else admitted.token.scopes
+        self._confinement = None
+        if (token := admitted.token) is not None and (token.sandbox or token.tenant):
+            self._confinement = Confinement(self._router, token, admitted.owner, admitted.quotas)
+        self._made: set[str] = set()
+        self._most_made = 64
+
+    async def call(self, request: Request[R]) -> R:
+        try:
+            with self._pass.metrics.timing(request.op), self._admitted(request):
+                result = await (self._confinement or self._router).call(request)
+        except Outside as outside:
+            if isinstance(outside.answer, Error):
+                raise outside.answer from None
+            return cast(R, outside.answer)
+        if isinstance(request, r.Create | r.Fork):
+            self._note_made(cast(Any, result if isinstance(result, tuple) else (result,)))
+        return cast(R, result)
+
+    @contextlib.asynccontextmanager
+    async def open_stream(self, request: Request[R]) -> AsyncIterator[AsyncIterator[R]]:
+        async with contextlib.AsyncExitStack() as stack:
+            try:
+                with self._pass.metrics.timing(request.op), self._admitted(request):
+                    opening = (self._confinement or self._router).open_stream(request)
+                    items = await stack.enter_async_context(opening)
+            except Outside as outside:
+                raise cast(Error, outside.answer) from None
+            yield items
+
+    async def aclose(self) -> None:
+        """Destroy the client's sandboxes that are not persistent, and let go of what it holds."""
+        with trio.CancelScope(shield=True):
+            await _tasks.gather(functools.partial(self._destroy, id) for id in self._made)
+            await self._router.aclose()
+
+    async def _destroy(self, id: str) -> None:
+        try:
+            await self._router.call(r.Destroy(sandbox=id, why="its client has gone"))
+        except Error as error:
+            _log.warning("cannot destroy the sandbox %s of a client that has gone: %s", id, error)
+
+    def _note_made(self, made: tuple[SandboxInfo, ...]) -> None:
+        self._made.update(info.id for info in made if not info.persistent)
+        if len(self._made) > self._most_made:
+            sandboxes = self._pass.owner.context.home.sandboxes
+            self._made = {id for id in self._made if (sandboxes / id).exists()}
+            self._most_made = 64 + 2 * len(self._made)
+
+    @contextlib.contextmanager
+    def _admitted(self, request: Request[Any]) -> Iterator[None]:
+        try:
+            self._pass.check()
+            if request.scope not in self._scopes:
+                message = f"the token may not {request.op}, which needs the scope {request.scope}"
+                raise PermissionDenied(message)
+            if isinstance(request, _OWNERS_ONLY):
+                raise PermissionDenied(f"{request.op} is not for clients")
+            yield
+        except PermissionDenied as denied:
+            self._record_denial(request, denied.message)
+            raise
+        except Outside:
+            self._record_denial(request, "it is not the token's, or does not exist")
+            raise
+
+    def _record_denial(self, request: Request[Any], reason: str) -> None:
+        # In the host's own chain, so that a stranger can add nothing to a sandbox's.
+        asked = trail.requested(Principal(self._pass.name, self.client), request, None)
+        named = {"sandbox": request.sandbox} if isinstance(request, r.SandboxRequest) else {}
+        self._pass.owner.context.emit(
+            RequestDenied(
+                principal=asked.principal,
+                operation=request.op,
+                details={**named, **asked.details},
+                reason=reason,
+            )
+        )

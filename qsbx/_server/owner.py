@@ -1,0 +1,107 @@
+"""An embedded host, wired to the other owners of its home."""
+
+import contextlib
+import os
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager
+
+import trio
+
+from .. import _http, _sockets
+from .._gateway.gateway import Gateway
+from .._host.dispatch import Dispatcher
+from .._host.registry import SOCKET
+from .._host.service import open_embedded
+from .._model.names import new_id
+from .._model.options import check_range
+from .._model.seam import Principal, R, Request, Transport
+from .._model.units import parse_size
+from .._net.uplink import Proxy
+from .._net.world import World
+from .._remote.router import Router
+from .._remote.server import Caller, Server
+from .._store.home import locate
+
+
+class Owner:
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        self.dispatcher = dispatcher
+        self.context = dispatcher.context
+
+    def router(self, name: str, client: str | None = None) -> Router:
+        """Return a way to every sandbox of the home, under `name` in the audit log."""
+        return Router(self.dispatcher, Principal(name, client or new_id()), self.context.spawn)
+
+    def own_router(self) -> AbstractAsyncContextManager[Router]:
+        return contextlib.aclosing(self.router(f"uid {os.geteuid()}, pid {os.getpid()}"))
+
+
+@contextlib.asynccontextmanager
+async def open_owner(
+    home: str | os.PathLike[str] | None,
+    *,
+    max_running: int | None,
+    max_memory: str | None,
+    syslog: str | os.PathLike[str] | None,
+    proxy: str | None,
+    gateway: Gateway | None = None,
+) -> AsyncIterator[Owner]:
+    check_range("max_running", max_running, 1, 1 << 20)
+    memory = None if max_memory is None else parse_size(max_memory, "max_memory")
+    path, gateway = locate(home), gateway or Gateway()
+    world = World(path, None if proxy is None else Proxy.parse(proxy))
+    async with open_embedded(path, max_running, memory, syslog, world, gateway) as dispatcher:
+        owner = Owner(dispatcher)
+        world.transport = owner.router("its private network")
+        gateway.start(owner.router("the HTTP gateway"), owner.context.spawn)
+        plain = _sockets.listen(owner.context.home.scratch / SOCKET)
+        with trio.socket.from_stdlib_socket(plain) as sock:
+            # Its peers repeat their own calls, so nothing is kept for one that has gone.
+            server = Server(_Private(dispatcher), grace=0)
+            async with server.serving([(trio.SocketListener(sock), None)], owner.context.spawn):
+                yield owner
+
+
+class _Private:
+    """The reception of an owner's socket, whose folder keeps other users out."""
+
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        self._dispatcher = dispatcher
+
+    def admit(self, caller: Caller) -> "_Peer":
+        return _Peer(self._dispatcher, caller.origin)
+
+    async def page(self, path: str, caller: Caller) -> str:
+        raise _http.Refusal(404, "there is no such page")
+
+
+class _Peer:
+    def __init__(self, dispatcher: Dispatcher, origin: str) -> None:
+        self._dispatcher = dispatcher
+        self.key = origin
+
+    def check(self) -> None:
+        pass
+
+    @contextlib.asynccontextmanager
+    async def open(self, client: str, name: str | None) -> AsyncIterator[Transport]:
+        try:
+            yield _Direct(self._dispatcher, Principal(name or self.key, client))
+        finally:
+            with trio.CancelScope(shield=True):
+                await self._dispatcher.release(client)
+
+
+class _Direct:
+    """It raises Moved for a sandbox that is not here, which the peer then looks for again."""
+
+    def __init__(self, dispatcher: Dispatcher, principal: Principal) -> None:
+        self.client = principal.client
+        self._dispatcher = dispatcher
+        self._principal = principal
+
+    async def call(self, request: Request[R]) -> R:
+        return await self._dispatcher.call(self._principal, request)
+
+    def open_stream(self, request: Request[R]) -> AbstractAsyncContextManager[AsyncIterator[R]]:
+        return self._dispatcher.open_stream(self._principal, request)

@@ -1,0 +1,77 @@
+"""What each tenant has, and whether there is room for more."""
+
+import contextlib
+from collections.abc import AsyncIterator, Iterable
+
+import attrs
+import trio
+
+from .._model import requests
+from .._model.errors import CapacityError
+from .._model.seam import Transport
+from .._model.tokens import Quota
+from .._model.units import format_size
+from .tenancy import Usage, of_checkpoint, of_sandbox
+
+
+def _total(parts: Iterable[Usage]) -> Usage:
+    return sum(parts, Usage())
+
+
+class Quotas:
+    """Usage is counted afresh from the store each time, so no crash can leave it wrong."""
+
+    def __init__(self, transport: Transport) -> None:
+        self._transport = transport
+        self._pending: dict[trio.Event, tuple[str, Usage]] = {}
+        self._turns: dict[str, trio.Lock] = {}
+
+    def turn(self, tenant: str) -> trio.Lock:
+        return self._turns.setdefault(tenant, trio.Lock())
+
+    @contextlib.asynccontextmanager
+    async def reserve(self, tenant: str, quota: Quota, more: Usage) -> AsyncIterator[None]:
+        """Hold room for `more` while the block makes it, or raise CapacityError."""
+        more = Usage(*(max(0, value) for value in attrs.astuple(more)))
+        while True:
+            async with self.turn(tenant):
+                # What is half made may count twice, so this refuses only when nothing is.
+                pending = {done: u for done, (who, u) in self._pending.items() if who == tenant}
+                used = await self._count(tenant, quota) + _total(pending.values())
+                if not (excess := _excess(quota, used, more)):
+                    self._pending[done := trio.Event()] = (tenant, more)
+                    break
+                if not pending:
+                    raise CapacityError(f"the tenant {tenant} {excess}")
+            await next(iter(pending)).wait()
+        try:
+            yield
+        finally:
+            del self._pending[done]
+            done.set()
+
+    async def _count(self, tenant: str, quota: Quota) -> Usage:
+        call = self._transport.call
+        sandboxes = await call(requests.ListSandboxes(labels={}, state=None))
+        used = _total(of_sandbox(info) for info in sandboxes if info.tenant == tenant)
+        if quota.disk is not None:
+            checkpoints = await call(requests.ListCheckpoints(sandbox=None))
+            used += _total(of_checkpoint(each) for each in checkpoints if each.tenant == tenant)
+            volumes = await call(requests.ListVolumes())
+            used += Usage(disk=sum(each.size for each in volumes if each.tenant == tenant))
+        return used
+
+
+def _excess(quota: Quota, used: Usage, more: Usage) -> str:
+    for name, show in (
+        ("sandboxes", str),
+        ("cpus", str),
+        ("memory", format_size),
+        ("disk", format_size),
+    ):
+        limit, has, wants = (getattr(each, name) for each in (quota, used, more))
+        if wants and limit is not None and has + wants > limit:
+            return (
+                f"has {show(has)} of its max_{name} of {show(limit)}, and this needs {show(wants)}"
+            )
+    return ""

@@ -1,0 +1,59 @@
+"""Who may use a server, and its pages."""
+
+import os
+from collections.abc import Callable
+
+from .._host import tokens
+from .._http import Refusal
+from .._machine import room
+from .._model.errors import PermissionDenied
+from .._model.events import RequestDenied
+from .._model.requests import ListSandboxes
+from .._remote.server import Caller
+from .guard import Pass
+from .metrics import Metrics
+from .owner import Owner
+from .quotas import Quotas
+
+
+class Reception:
+    """`clients` is set by whoever makes the server, and counts them."""
+
+    def __init__(self, owner: Owner) -> None:
+        self._owner = owner
+        self._home = owner.context.home
+        self._router = owner.router("the server")
+        self._quotas = Quotas(self._router)
+        self._metrics = Metrics()
+        self.clients: Callable[[], int] = lambda: 0
+        owner.dispatcher.bus.listeners.append(self._metrics.note)
+
+    def admit(self, caller: Caller) -> Pass:
+        shared = (self._owner, self._quotas, self._metrics)
+        try:
+            if caller.token is not None:
+                token = tokens.verify(self._home, caller.token)
+                name = f"token {token.name} ({token.id})" if token.name else f"token {token.id}"
+                return Pass(token.id, f"{name}, from {caller.origin}", token, *shared)
+            if caller.uid in (0, os.geteuid()):
+                return Pass(f"uid {caller.uid}", caller.origin, None, *shared)
+            raise PermissionDenied("this server needs a token, which `qsbx token create` makes")
+        except PermissionDenied as denied:
+            self._owner.context.emit(
+                RequestDenied(
+                    principal=caller.origin, operation="hello", details={}, reason=denied.message
+                )
+            )
+            raise
+
+    async def page(self, path: str, caller: Caller) -> str:
+        if path == "/healthz":
+            if self._home.free_space() < room.DISK_FLOOR:
+                raise Refusal(503, "the host's disk is full")
+            return "ok"
+        if path != "/metrics":
+            raise Refusal(404, "a qsbx server has /healthz, /metrics, and a WebSocket at /")
+        if (token := self.admit(caller).token) is not None and (token.sandbox or token.tenant):
+            raise Refusal(403, "the metrics cover the whole host, and this token does not")
+        listed = await self._router.call(ListSandboxes(labels={}, state=None))
+        return self._metrics.render(list(listed), self.clients(), self._home.free_space())

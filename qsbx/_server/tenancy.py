@@ -1,0 +1,74 @@
+"""What a tenant may ask for, and what each thing counts against its quota."""
+
+import attrs
+
+from .._model import options as defaults
+from .._model.errors import PermissionDenied
+from .._model.info import Checkpoint, SandboxInfo
+from .._model.options import Options
+from .._model.tokens import Quota
+from .._net import uplink
+from . import egress
+
+
+@attrs.frozen
+class Usage:
+    sandboxes: int = 0
+    cpus: int = 0
+    memory: int = 0
+    disk: int = 0
+
+    def __add__(self, other: "Usage") -> "Usage":
+        return Usage(*map(sum, zip(attrs.astuple(self), attrs.astuple(other), strict=True)))
+
+    def __mul__(self, count: int) -> "Usage":
+        return Usage(*(value * count for value in attrs.astuple(self)))
+
+
+def of_sandbox(info: SandboxInfo) -> Usage:
+    """Its named volumes count for themselves."""
+    copies = sum(mount.size for mount in info.volumes if mount.volume is None)
+    return Usage(1, info.cpus, info.memory, info.disk + copies)
+
+
+def of_copy(info: SandboxInfo) -> Usage:
+    return Usage(1, info.cpus, info.memory, info.disk + sum(mount.size for mount in info.volumes))
+
+
+def of_checkpoint(checkpoint: Checkpoint) -> Usage:
+    return Usage(disk=checkpoint.disk + checkpoint.memory)
+
+
+def of_new(options: Options, checkpoint: Checkpoint | None) -> Usage:
+    if checkpoint is not None:
+        return Usage(1, checkpoint.cpus, checkpoint.memory, checkpoint.disk + (options.disk or 0))
+    return Usage(
+        1,
+        options.cpus or defaults.DEFAULT_CPUS,
+        options.memory or defaults.DEFAULT_MEMORY,
+        options.disk or defaults.DEFAULT_DISK,
+    )
+
+
+def of_growth(info: SandboxInfo, options: Options) -> Usage:
+    return Usage(disk=max(0, (options.disk or 0) - info.disk))
+
+
+def checked(quota: Quota, options: Options, *, new_deadline: bool) -> Options:
+    """Return the options that a tenant gets for those it gave, or raise PermissionDenied.
+
+    With `new_deadline`, a time to live that is left out would take its default.
+    """
+    if options.accel == "tcg":
+        raise PermissionDenied("a tenant may not choose emulation, which is no security boundary")
+    egress.require_within(
+        quota.allow, options.allow or (), options.extra_hosts or {}, uplink.is_own
+    )
+    if quota.ttl is None:
+        return options
+    if options.ttl is None and new_deadline:
+        usual = defaults.NEVER if options.persistent else defaults.DEFAULT_TTL
+        return attrs.evolve(options, ttl=min(usual, quota.ttl))
+    if (options.ttl or 0) > quota.ttl:
+        raise PermissionDenied(f"the token permits a ttl of at most {quota.ttl:g} s")
+    return options

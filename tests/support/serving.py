@@ -1,0 +1,110 @@
+"""Servers for tests, and a link between a client and a server that a test can break."""
+
+import contextlib
+import functools
+import subprocess
+import sys
+
+import trio
+
+import qsbx
+from qsbx import _tasks
+
+_PROGRAM = """
+import signal, sys, trio, qsbx
+
+async def main():
+    with trio.open_signal_receiver(signal.SIGTERM) as signals:
+        async with qsbx.open_server(sys.argv[1], **{options!r}) as server:
+            print(*server.urls, flush=True)
+            await anext(signals)
+
+trio.run(main)
+"""
+
+
+@contextlib.asynccontextmanager
+async def remote_host(home):
+    async with qsbx.open_server(home, listen="ws://127.0.0.1:0") as server:
+        token = await server.host.tokens.create(scopes="admin")
+        async with qsbx.connect(server.urls[0], token.secret) as host:
+            yield host
+
+
+@contextlib.asynccontextmanager
+async def process(home, *, prefix=(), setup="", **options):
+    """Yield a server's process, which has its `urls`. It is stopped in good order on exit."""
+    argv = [*prefix, sys.executable, "-Wignore", "-c", setup + _PROGRAM.format(options=options)]
+    server = await trio.lowlevel.open_process([*argv, home], stdout=subprocess.PIPE)
+    async with server.stdout:
+        try:
+            urls = (await server.stdout.receive_some()).decode().split()
+            assert urls, "the server did not start"
+            yield Running(server, urls)
+        finally:
+            with trio.CancelScope(shield=True):
+                server.terminate()
+                await server.wait()
+
+
+class Running:
+    def __init__(self, process, urls):
+        self.process, self.urls = process, urls
+
+    async def kill(self):
+        self.process.kill()
+        await self.process.wait()
+
+    async def stop(self):
+        self.process.terminate()
+        assert await self.process.wait() == 0
+
+
+class Link:
+    """Passes TCP on to a port. `cut_after` can return how many bytes a connection lasts for."""
+
+    def __init__(self, port):
+        self._port = port
+        self._scopes = set()
+        self.url = None
+        self.down = self.deaf = False
+        self.cut_after = lambda: float("inf")
+        self.connections = 0
+
+    def cut(self):
+        for scope in self._scopes:
+            scope.cancel()
+
+    async def carry(self, client):
+        self.connections += 1
+        left = self.cut_after()
+
+        async def copy(source, target):
+            nonlocal left
+            with contextlib.suppress(trio.BrokenResourceError):
+                async for data in source:
+                    if not (self.deaf and target is client):
+                        await target.send_all(data[: max(0, min(len(data), left))])
+                    if (left := left - len(data)) <= 0:
+                        break
+            nursery.cancel_scope.cancel()
+
+        with contextlib.suppress(OSError):
+            async with client, await trio.open_tcp_stream("127.0.0.1", self._port) as server:
+                async with trio.open_nursery() as nursery:
+                    if not self.down:
+                        self._scopes.add(nursery.cancel_scope)
+                        nursery.start_soon(copy, client, server)
+                        nursery.start_soon(copy, server, client)
+                self._scopes.discard(nursery.cancel_scope)
+
+
+@contextlib.asynccontextmanager
+async def link_to(url):
+    link = Link(int(url.rpartition(":")[2]))
+    async with _tasks.open_nursery() as nursery:
+        serve = functools.partial(trio.serve_tcp, link.carry, 0, host="127.0.0.1")
+        (listener,) = await nursery.start(serve)
+        link.url = f"ws://127.0.0.1:{listener.socket.getsockname()[1]}"
+        yield link
+        nursery.cancel_scope.cancel()

@@ -4,8 +4,10 @@ import contextlib
 import functools
 import subprocess
 import sys
+import urllib.parse
 
 import trio
+import trio_websocket
 
 import qsbx
 from qsbx import _tasks
@@ -107,4 +109,16 @@ async def link_to(url):
         (listener,) = await nursery.start(serve)
         link.url = f"ws://127.0.0.1:{listener.socket.getsockname()[1]}"
         yield link
+        nursery.cancel_scope.cancel()
+
+
+@contextlib.asynccontextmanager
+async def websocket(url, headers=()):
+    """Like trio-websocket's own, which leaves its socket open when the other end hangs up."""
+    parts = urllib.parse.urlsplit(url)
+    stream = await trio.open_tcp_stream(parts.hostname, parts.port)
+    async with stream, _tasks.open_nursery() as nursery:
+        yield await trio_websocket.wrap_client_stream(
+            nursery, stream, parts.netloc, f"/?{parts.query}", extra_headers=list(headers)
+        )
         nursery.cancel_scope.cancel()

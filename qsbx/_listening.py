@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import functools
 import os
 import socket
 import ssl
@@ -68,6 +69,7 @@ def server_context(
     return context
 
 
+@functools.lru_cache(16)
 def client_context(ca_certs: str) -> ssl.SSLContext:
     """Trust `ca_certs`, which is PEM text, or with none the system's authorities."""
     try:

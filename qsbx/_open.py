@@ -2,11 +2,10 @@
 
 import contextlib
 import os
-import re
 from collections.abc import AsyncIterator
 from typing import Unpack
 
-from . import _listening, _tasks
+from . import _tasks
 from ._api.host import Host
 from ._api.network import read_options
 from ._api.sandbox import Sandbox
@@ -16,13 +15,14 @@ from ._model.errors import InvalidOption
 from ._model.info import Check
 from ._model.names import new_id
 from ._model.options import SandboxOptions
+from ._model.records import Route
 from ._model.units import Duration, parse_duration
+from ._remote.following import Following
 from ._remote.remote import Remote
 from ._remote.wire import Dialler
 from ._server.owner import open_owner
 from ._store.home import locate
 
-_TOKEN = re.compile(r"[!-~]{1,200}")
 _BLANKS = "\ufeff \t\r\n"
 
 
@@ -49,8 +49,8 @@ async def open_host(
     opening = open_owner(
         home, max_running=max_running, max_memory=max_memory, syslog=syslog, proxy=proxy
     )
-    async with opening as owner, owner.own_router() as router:
-        yield Host(router)
+    async with opening as owner, owner.own_transport() as transport:
+        yield Host(transport)
 
 
 @contextlib.asynccontextmanager
@@ -72,17 +72,20 @@ async def connect(
         ca_certs: The authority that wss:// trusts in place of the system's: PEM text, or a Path.
         reconnect: How long a call waits for a server that is out of reach.
     """
-    endpoint = parse_endpoint(url, "url")
-    if token is not None and not (
-        isinstance(token, str) and _TOKEN.fullmatch(token := token.strip(_BLANKS))
-    ):
-        raise InvalidOption("that is not a token", hint="give the `secret`, which starts qsbx_")
-    trusted = read_options({"ca_certs": ca_certs}, ["ca_certs"]).ca_certs or ""
-    tls = _listening.client_context(trusted) if endpoint.encrypted else None
-    remote = Remote(Dialler(endpoint, token, tls), new_id(), parse_duration(reconnect, "reconnect"))
+    if not isinstance(token, str | None):
+        raise InvalidOption("the token must be text", hint="give the token's `secret`")
+    route = Route(
+        url=str(parse_endpoint(url, "url")),
+        token=(token or "").strip(_BLANKS),
+        ca_certs=read_options({"ca_certs": ca_certs}, ["ca_certs"]).ca_certs or "",
+    )
+    patience = parse_duration(reconnect, "reconnect")
+    remote = Remote(Dialler.of(route), new_id(), patience)
     async with _tasks.open_services() as spawn, contextlib.aclosing(remote):
         await remote.connect(spawn)
-        yield Host(remote)
+        async with contextlib.aclosing(Following(remote, spawn, patience, route)) as following:
+            following.watch()
+            yield Host(following)
 
 
 @contextlib.asynccontextmanager

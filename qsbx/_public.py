@@ -24,6 +24,7 @@ from ._model.errors import (
     InUse,
     InvalidOption,
     LimitExceeded,
+    MigrationFailed,
     NotFound,
     NotRunning,
     OutcomeUnknown,
@@ -36,12 +37,14 @@ from ._model.errors import (
     printable,
 )
 from ._model.events import (
+    Arrived,
     CommandEnded,
     ConnectionClosed,
     ConnectionDenied,
     ConnectionEvent,
     ConnectionFailed,
     ConnectionOpened,
+    Departed,
     Event,
     EventsLost,
     Lookup,
@@ -54,6 +57,7 @@ from ._model.events import (
     StateChanged,
 )
 from ._model.info import Check, Checkpoint, ImageInfo, MountInfo, Removal, SandboxInfo, VolumeInfo
+from ._model.migration import Drained, Migration
 from ._model.network import Secret
 from ._model.options import ForkOptions, Mount, SandboxOptions, UpdateOptions
 from ._model.records import Exposure
@@ -69,6 +73,7 @@ from ._serve import Server, local_url, open_server
 
 __all__ = [
     "AlreadyExists",
+    "Arrived",
     "Audit",
     "AuditEntry",
     "AuditFinding",
@@ -88,6 +93,8 @@ __all__ = [
     "ConnectionFailed",
     "ConnectionOpened",
     "ConnectionRefused",
+    "Departed",
+    "Drained",
     "EmulationWarning",
     "Error",
     "Event",
@@ -108,6 +115,8 @@ __all__ = [
     "InvalidOption",
     "LimitExceeded",
     "Lookup",
+    "Migration",
+    "MigrationFailed",
     "Mount",
     "MountInfo",
     "NewToken",

@@ -108,7 +108,7 @@ async def open_server(
             gateway=Gateway(shared),
         )
         owner = await stack.enter_async_context(opening)
-        host = Host(await stack.enter_async_context(owner.own_router()))
+        host = Host(await stack.enter_async_context(owner.own_transport()))
         server = remote.Server(reception := Reception(owner), seconds)
         reception.clients = lambda: server.clients
         listeners = [(listener, tls if at.encrypted else None) for listener, at in bound]

@@ -13,6 +13,7 @@ from typing import Literal, Self, Unpack
 
 from . import (
     AlreadyExists,
+    Arrived,
     AuditEntry,
     AuditFinding,
     AuditReport,
@@ -29,6 +30,8 @@ from . import (
     ConnectionFailed,
     ConnectionOpened,
     ConnectionRefused,
+    Departed,
+    Drained,
     EmulationWarning,
     Error,
     Event,
@@ -44,6 +47,8 @@ from . import (
     InvalidOption,
     LimitExceeded,
     Lookup,
+    Migration,
+    MigrationFailed,
     Mount,
     MountInfo,
     NewToken,
@@ -105,6 +110,7 @@ from . import diagnose as _diagnose
 from . import open_host as _open_host
 from . import open_sandbox as _open_sandbox
 from . import open_server as _open_server
+from ._api import moving
 from ._api.audit import Since
 from ._api.local import LocalPath
 from ._api.running import DEFAULT_MAX_OUTPUT, CommandLine, OutputCallback
@@ -116,10 +122,11 @@ from ._model.results import GuestPath
 from ._model.units import Duration
 from ._portal import blocking as _portal
 from ._portal.blocking import fail_after
-from ._portal.facades import Facade, Reads
+from ._portal.facades import Facade, Reads, unwrap
 
 __all__ = [
     "AlreadyExists",
+    "Arrived",
     "Audit",
     "AuditEntry",
     "AuditFinding",
@@ -139,6 +146,8 @@ __all__ = [
     "ConnectionFailed",
     "ConnectionOpened",
     "ConnectionRefused",
+    "Departed",
+    "Drained",
     "EmulationWarning",
     "Error",
     "Event",
@@ -159,6 +168,8 @@ __all__ = [
     "InvalidOption",
     "LimitExceeded",
     "Lookup",
+    "Migration",
+    "MigrationFailed",
     "Mount",
     "MountInfo",
     "NewToken",
@@ -689,6 +700,24 @@ class Host(Facade[_Host]):
         """Remove what nothing refers to, and the least used templates beyond a size (2 GiB)."""
         return _portal.call(self._handle.gc, template_limit=template_limit)
 
+    def drain(
+        self,
+        *targets: Host,
+        timeout: Duration = moving.DEFAULT_TIMEOUT,
+        wait: Duration | None = "10m",
+    ) -> Drained:
+        """Refuse new sandboxes until `undrain`, and spread all that are here over `targets`.
+
+        Args:
+            timeout: For each move, as in `Sandbox.migrate`.
+            wait: How long to wait afterwards for the connections that this host relays to end.
+        """
+        return _portal.call(self._handle.drain, *map(unwrap, targets), timeout=timeout, wait=wait)
+
+    def undrain(self) -> None:
+        """Take new sandboxes again."""
+        _portal.call(self._handle.undrain)
+
     def events(self, *, sandbox: str | None = None) -> AbstractContextManager[Iterator[Event]]:
         """Follow what happens in this host from now on, or in the sandbox with the id `sandbox`."""
         return _portal.Context(
@@ -1061,6 +1090,25 @@ class Sandbox(Facade[_Sandbox]):
         They inherit its settings and its deadline. Several with a `name` get "-1", "-2" and so on.
         """
         return [Sandbox(each) for each in _portal.call(self._handle.fork, count, **overrides)]
+
+    def migrate(self, other_host: Host, *, timeout: Duration = moving.DEFAULT_TIMEOUT) -> Migration:
+        """Move it to another host as it runs, or as it sleeps. Its handles go on working.
+
+        If this raises OutcomeUnknown, it is held still until the two hosts can talk again. After
+        any other error, or if cancelled before the handover, it is where it was.
+
+        Args:
+            other_host: From `connect`, at a URL that this sandbox's host and clients can reach.
+            timeout: When to give up on a guest that changes faster than it can be copied.
+        """
+        return _portal.call(self._handle.migrate, unwrap(other_host), timeout=timeout)
+
+    def reclaim(self) -> None:
+        """Let it run here again, after a move whose destination will never say how it ended.
+
+        If that host did take it and still runs, there are now two copies.
+        """
+        _portal.call(self._handle.reclaim)
 
     def __enter__(self) -> Self:
         _portal.finish(self._handle.__aenter__)

@@ -83,7 +83,9 @@ def parse(function: Any) -> tuple[Function, types.ModuleType]:
 def evaluate(node: ast.expr, module: types.ModuleType) -> object:
     """Return what a plain or dotted name means in `module`, and None for anything else."""
     if isinstance(node, ast.Name):
-        return vars(module).get(node.id, getattr(builtins, node.id, None))
+        # A handle that is imported only for the type checker is found among the public names.
+        elsewhere = getattr(builtins, node.id, None) or getattr(qsbx, node.id, None)
+        return vars(module).get(node.id, elsewhere)
     if isinstance(node, ast.Attribute):
         return getattr(evaluate(node.value, module), node.attr, None)
     return None
@@ -267,7 +269,7 @@ class Writer:
             self.import_names(default, module)
         groups: list[tuple[str, collections.abc.Sequence[ast.arg | None]]] = [
             ("{value}", [*args.posonlyargs, *args.args]),
-            ("*{name}", [args.vararg]),
+            ("*{each}", [args.vararg]),
             ("{name}={value}", args.kwonlyargs),
             ("**{name}", [args.kwarg]),
         ]
@@ -275,7 +277,8 @@ class Writer:
             for arg in filter(None, group):
                 if arg.annotation is not None:
                     value = f"unwrap({arg.arg})" if self.has_handle(arg.annotation, module) else ""
-                    passed.append(template.format(name=arg.arg, value=value or arg.arg))
+                    each = f"map(unwrap, {arg.arg})" if value else arg.arg
+                    passed.append(template.format(name=arg.arg, value=value or arg.arg, each=each))
                     arg.annotation = self.translate(arg.annotation, module)
         return ast.unparse(args), ", ".join(passed)
 

@@ -9,10 +9,12 @@ from .._model import requests
 from .._model.errors import InvalidOption
 from .._model.events import Event
 from .._model.info import Removal, SandboxInfo
+from .._model.migration import Drained, SetDraining
 from .._model.options import SandboxOptions, as_dict
 from .._model.seam import Transport
 from .._model.states import State
-from .._model.units import parse_size
+from .._model.units import Duration, parse_size
+from . import moving
 from .audit import Audit
 from .network import read_options
 from .sandbox import Sandbox
@@ -60,6 +62,25 @@ class Host:
         """Remove what nothing refers to, and the least used templates beyond a size (2 GiB)."""
         limit = None if template_limit is None else parse_size(template_limit, "template_limit")
         return await self._transport.call(requests.Collect(template_limit=limit))
+
+    async def drain(
+        self,
+        *targets: "Host",
+        timeout: Duration = moving.DEFAULT_TIMEOUT,
+        wait: Duration | None = "10m",
+    ) -> Drained:
+        """Refuse new sandboxes until `undrain`, and spread all that are here over `targets`.
+
+        Args:
+            timeout: For each move, as in `Sandbox.migrate`.
+            wait: How long to wait afterwards for the connections that this host relays to end.
+        """
+        others = [moving.transport_of(target, "a target") for target in targets]
+        return await moving.drain(self._transport, others, timeout, wait)
+
+    async def undrain(self) -> None:
+        """Take new sandboxes again."""
+        await self._transport.call(SetDraining(draining=False))
 
     @contextlib.asynccontextmanager
     async def events(self, *, sandbox: str | None = None) -> AsyncIterator[AsyncIterator[Event]]:

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import AsyncIterator, Mapping
-from typing import Self, Unpack
+from typing import TYPE_CHECKING, Self, Unpack
 
 import attrs
 
@@ -10,6 +10,7 @@ from .. import _tasks
 from .._model import exposure, guest, requests, watching
 from .._model.errors import Error, InvalidOption, NotFound
 from .._model.info import Checkpoint, Removal, SandboxInfo
+from .._model.migration import Migration, Reclaim
 from .._model.names import check_name
 from .._model.options import ForkOptions, UpdateOptions, check_range, check_text
 from .._model.records import Exposure
@@ -18,13 +19,16 @@ from .._model.seam import Transport
 from .._model.units import Duration, parse_duration
 from .._model.watching import Peek, Stats
 from .._net.stream import Connection
-from . import network, running
+from . import moving, network, running
 from .files import Files
 from .link import Link
 from .process import Process, checked_size
 from .running import DEFAULT_MAX_OUTPUT, CommandLine, OutputCallback
 from .shell import Shell
 from .sources import Source
+
+if TYPE_CHECKING:
+    from .host import Host
 
 _DEFAULT_TERMINAL = (24, 80)
 
@@ -298,3 +302,25 @@ class Sandbox:
         options = network.read_options(overrides, ForkOptions.__annotations__)
         made = await self._link.call(requests.Fork(sandbox=self.id, count=count, options=options))
         return [Sandbox(self._link.transport, info) for info in made]
+
+    async def migrate(
+        self, other_host: "Host", *, timeout: Duration = moving.DEFAULT_TIMEOUT
+    ) -> Migration:
+        """Move it to another host as it runs, or as it sleeps. Its handles go on working.
+
+        If this raises OutcomeUnknown, it is held still until the two hosts can talk again. After
+        any other error, or if cancelled before the handover, it is where it was.
+
+        Args:
+            other_host: From `connect`, at a URL that this sandbox's host and clients can reach.
+            timeout: When to give up on a guest that changes faster than it can be copied.
+        """
+        target = moving.transport_of(other_host, "other_host")
+        return await moving.migrate(self._link.transport, self.id, target, timeout)
+
+    async def reclaim(self) -> None:
+        """Let it run here again, after a move whose destination will never say how it ended.
+
+        If that host did take it and still runs, there are now two copies.
+        """
+        await self._link.call(Reclaim(sandbox=self.id))

@@ -73,6 +73,7 @@ class Writer:
         self._rotation = rotation
         self._clock = clock
         self._accounts: OrderedDict[str, _Account] = OrderedDict()
+        self._diverted: dict[str, str] = {}
         self._owing: set[_Account] = set()
         self._owed = trio.Event()
 
@@ -80,7 +81,8 @@ class Writer:
         """Write an event's entry before returning, or count it as left out. Never raises."""
         if isinstance(event, Progress | EventsLost):
             return
-        account, kind = self._account(event.sandbox), type(event).__name__
+        account = self._account(self._diverted.get(event.sandbox or "", event.sandbox))
+        kind = type(event).__name__
         lane = GUEST if getattr(event, "from_guest", False) else MAIN
         if lane == GUEST and not self._admit(account, kind, event):
             return
@@ -94,6 +96,16 @@ class Writer:
         if self._syslog is not None:
             text = lines.to_json({"unwritten": True, "at": event.at, "type": kind, "data": data})
             self._syslog.send(account.chain.id, account.chain.head.last, text.encode())
+
+    def divert(self, sandbox: str, chain: str | None) -> None:
+        """Put a sandbox's entries in another chain of the same name, or with None in its own."""
+        self._diverted.pop(sandbox, None)
+        if chain is not None:
+            own = self._account(sandbox)
+            self._account(chain).name = own.name or own.chain.head.name
+            self._diverted[sandbox] = chain
+            if len(self._diverted) > _MAX_REMEMBERED:
+                del self._diverted[next(iter(self._diverted))]
 
     async def keep_settled(self) -> None:
         """Write the counts of what was left out soon after, even if no event follows."""

@@ -33,7 +33,8 @@ _REFUSALS = {
 
 
 class _Waiter:
-    def __init__(self) -> None:
+    def __init__(self, op: str, args: object) -> None:
+        self.op, self.args = op, args
         self.done = trio.Event()
         self.reply: wire.Reply | None = None
         self.error: errors.Error | None = None
@@ -44,12 +45,13 @@ class Channel:
     """While it is not attached, a channel holds no task or descriptor, and calls wait.
 
     Attributes:
+        owner: Whom the agent is told that it serves. At a change it resets its connections.
         last_heard: When the agent last answered, by trio's clock.
     """
 
     def __init__(self, spawn: Spawn, owner: str, on_violation: Callable[[str], None]) -> None:
         self._spawn = spawn
-        self._owner = owner
+        self.owner = owner
         self._on_violation = on_violation
         self._caller = wire.Caller()
         self._waiters: dict[str, _Waiter] = {}
@@ -129,6 +131,10 @@ class Channel:
                 self._to_send.set()
         return self._outcome(op, waiter, reply)
 
+    def unanswered(self) -> list[tuple[str, str, Any]]:
+        """Return the id, operation and arguments of each request that waits, oldest first."""
+        return [(id, waiter.op, waiter.args) for id, waiter in self._waiters.items()]
+
     def fail_all(self, error: errors.Error) -> None:
         """Make every waiting call raise `error`."""
         while self._waiters:
@@ -144,7 +150,7 @@ class Channel:
         except (ValueError, OverflowError) as error:
             raise errors.InvalidOption(f"cannot send the {op} request: {error}") from None
         self._to_send.set()
-        return self._waiters.setdefault(id, _Waiter())
+        return self._waiters.setdefault(id, _Waiter(op, args))
 
     def _outcome(self, op: str, waiter: _Waiter, kind: type[R]) -> R:
         if (reply := waiter.reply) is None:
@@ -171,7 +177,7 @@ class Channel:
         self._say_hello()
 
     def _say_hello(self) -> None:
-        body = {"now": time.time(), "entropy": os.urandom(64), "owner": self._owner}
+        body = {"now": time.time(), "entropy": os.urandom(64), "owner": self.owner}
         self._caller.hello(self._session, self._epoch, body)
         self._to_send.set()
 

@@ -4,8 +4,10 @@ import contextlib
 
 from .._images import runtime
 from .._machine import templates
+from .._migration import forwarding
 from .._model.info import Removal
 from .._store.home import Home
+from . import tokens
 from .registry import Registry
 
 
@@ -19,6 +21,8 @@ async def collect(home: Home, registry: Registry, template_limit: int | None) ->
         if folder.name != runtime.current_key():
             freed += await home.discard(folder)
             removed.append("outdated runtime")
+    await forwarding.discard_old(home)
+    await tokens.discard_spent(home)
     async with home.lock():
         for link in home.names.iterdir():
             with contextlib.suppress(FileNotFoundError):

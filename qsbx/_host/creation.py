@@ -33,6 +33,8 @@ from .._store.home import blocking
 from . import checkpoints, recovery
 from .registry import Registry
 
+_ALSO_INHERITED = ("ssh_keys", "tenant", "arrived_by")
+
 
 class Creator:
     """A call that fails or is cancelled leaves no sandbox, and neither does a crash during one."""
@@ -86,7 +88,7 @@ class Creator:
         names, manifest = await self._free_names(options, count), parent.manifest
         lifecycle.grown(manifest.disks, options.disk)
         fields = ("persistent", "expires_at", "idle", "pause_after", "labels", "accel")
-        inherited = {name: getattr(manifest, name) for name in (*fields, "ssh_keys", "tenant")}
+        inherited = {name: getattr(manifest, name) for name in (*fields, *_ALSO_INHERITED)}
         inherited["network"] = network_settings.changed(
             manifest.network, options, parent.gate.world
         )
@@ -108,6 +110,7 @@ class Creator:
     @contextlib.asynccontextmanager
     async def _room(self, count: int, memory: int) -> AsyncIterator[list[Ticket]]:
         """Yield tickets to take from. Those that are left are given back."""
+        room.require_not_draining(self._home)
         tickets = await self._context.room.take(count, memory)
         try:
             room.require_disk(self._home, count * memory)

@@ -10,18 +10,19 @@ import trio
 from .._audit.reader import Reading
 from .._audit.verify import verify
 from .._images.catalogue import Catalogue
-from .._machine import lifecycle, snapshots, volumes, watching
+from .._machine import clients, lifecycle, snapshots, volumes, watching
 from .._machine.context import Context
 from .._machine.machine import Machine
+from .._model import migration
 from .._model import requests as r
 from .._model.audit import ReadAudit, VerifyAudit
 from .._model.errors import InvalidOption, SandboxGone
 from .._model.exposure import Expose, ListExposures, Unexpose
-from .._model.guest import GuestRequest, Release, Run, Spawn
+from .._model.guest import GuestRequest, Run, Spawn
 from .._model.imaging import CommitImage, ImageRequest
 from .._model.info import Removal, SandboxInfo, checkpoint_info
 from .._model.records import Volume
-from .._model.seam import Done, Principal, R, Request
+from .._model.seam import Done, Migrated, Principal, R, Request, Use
 from .._model.tokens import CreateToken, ListTokens, RevokeToken
 from .._model.watching import ReadConsole, ReadStats, TakePeek
 from .._store import folders
@@ -31,6 +32,7 @@ from .archives import Archives
 from .bus import Bus
 from .creation import Creator
 from .imaging import Imaging
+from .moves import Moves
 from .registry import Registry
 
 
@@ -44,6 +46,7 @@ class Dispatcher:
         self.registry = Registry(context)
         self._creator = Creator(context, self.registry, self._images)
         self._imaging = Imaging(context, self._images, self._archives, self.registry, self._creator)
+        self.moves = Moves(context, self.registry)
         self._calls: set[trio.CancelScope] = set()
         self._drained = trio.Event()
         self._closed = False
@@ -77,6 +80,9 @@ class Dispatcher:
         elif isinstance(request, r.Export):
             async with self._archives.export(request.kind, request.key) as chunks:
                 yield chunks
+        elif isinstance(request, migration.Moves):
+            with self.moves.forwarding.watch() as moves:
+                yield moves
         elif isinstance(request, ReadAudit):
             yield await Reading(self._home.audit, request).start()
         else:
@@ -84,10 +90,8 @@ class Dispatcher:
 
     async def release(self, client: str) -> None:
         """Let go of all that a client holds open in the guests."""
-        for id, machine in list(self.registry.owned.items()):
-            if client in machine.clients:
-                machine.clients.discard(client)
-                await lifecycle.call(machine, Release(sandbox=id, prefix=client))
+        for machine in self.registry.owned.values():
+            clients.release(machine, client)
 
     async def close(self) -> None:
         """Refuse further calls, end those in flight, and give up every sandbox."""
@@ -96,6 +100,7 @@ class Dispatcher:
             scope.cancel()
         if self._calls:
             await self._drained.wait()
+        await self.moves.arrivals.close()
         await self.registry.close()
 
     @contextlib.contextmanager
@@ -120,13 +125,20 @@ class Dispatcher:
     async def _call_sandbox(self, principal: Principal, request: r.SandboxRequest[Any]) -> object:
         try:
             machine = await self._machine(request)
+        except Migrated:
+            if isinstance(request, GuestRequest) and request.use is Use.POSTED:
+                self.moves.forwarding.pass_on(request)
+                return None
+            raise
         except SandboxGone:
             if isinstance(request, r.Destroy):
                 return Removal()
             raise
         with trail.recorded(self.bus.emit, principal, request):
-            if isinstance(request, GuestRequest):
+            if isinstance(request, GuestRequest | migration.Tie):
                 machine.clients.add(principal.client)
+                machine.expected.discard(principal.client)
+            if isinstance(request, GuestRequest):
                 return await self._call_guest(machine, request)
             with storage_errors():
                 return await self._manage(machine, request)
@@ -135,12 +147,13 @@ class Dispatcher:
         send = functools.partial(lifecycle.call, machine, request)
         if not isinstance(request, Run | Spawn):
             return await send()
+        id, command = request.spec.id, str(request.spec)[:200]
         try:
             reply = await send()
         except trio.Cancelled:
-            trail.follow_command(machine, request, None)
+            clients.follow_command(machine, id, command)
             raise
-        trail.follow_command(machine, request, reply)
+        clients.follow_command(machine, id, command, reply.exit)
         return reply
 
     async def _manage(self, machine: Machine, request: r.SandboxRequest[Any]) -> object:
@@ -176,6 +189,12 @@ class Dispatcher:
                 async with self._home.draft() as source:
                     snapshot = checkpoints.borrow(self._home, request.checkpoint, source)
                     await snapshots.restore(machine, snapshot, source)
+            case migration.Migrate():
+                return await self.moves.departures.migrate(machine, request)
+            case migration.Reclaim():
+                await self.moves.departures.reclaim(machine)
+            case migration.Tie():
+                pass
             case Expose():
                 return await exposures.expose(self.context.gateway, machine, request)
             case ListExposures():
@@ -232,9 +251,10 @@ class Dispatcher:
             case ListTokens():
                 return tuple(await blocking(tokens.list_all, home))
             case RevokeToken():
-                await tokens.revoke(home, request.key)
+                for id in await tokens.revoke(home, request.key):
+                    await self.moves.forwarding.withdraw(id)
             case VerifyAudit():
                 return await verify(home.audit, request)
             case _:
-                raise InvalidOption(f"{request.op} is not a call")
+                return await self.moves.call(request)
         return None

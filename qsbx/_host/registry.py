@@ -6,7 +6,7 @@ import logging
 import os
 import time
 from collections import OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 
 import attrs
 import trio
@@ -18,8 +18,8 @@ from .._machine.machine import Machine
 from .._model.errors import Error, NotFound, SandboxGone
 from .._model.info import Removal, SandboxInfo, sandbox_info
 from .._model.names import check_name
-from .._model.records import Manifest
-from .._model.seam import Moved
+from .._model.records import Departure, Manifest
+from .._model.seam import Migrated, Moved
 from .._model.states import State
 from .._qemu import launcher
 from .._store import folders
@@ -44,6 +44,7 @@ class Registry:
         self._gone: OrderedDict[str, str] = OrderedDict()
         self.owned: dict[str, Machine] = {}
         self.swept = Removal()
+        self.before_adopting: Callable[[Machine], Awaitable[None]] = lambda _: trio.sleep(0)
 
     def resolve(self, key: str) -> str | None:
         """Return the id of the sandbox that has `key` as its id or name."""
@@ -92,18 +93,24 @@ class Registry:
                 claimed = None if id in self.owned else await self._claim(id)
             if claimed is not None:
                 await _tasks.shielded(self._adopt, *claimed)
-        return self.owned[id]
+        if (machine := self.owned[id]).onward is not None:
+            raise machine.gone()
+        return machine
 
     async def destroy(self, machine: Machine, why: str, *, unfinished: bool = False) -> Removal:
         try:
             return await teardown.destroy(machine, why, unfinished=unfinished)
         finally:
             if machine.state is State.DESTROYED and machine.manifest.id in self.owned:
-                del self.owned[machine.manifest.id]
-                self._context.gateway.follow(machine.manifest.id, ())
+                self.forget(machine)
                 self._gone[machine.manifest.id] = machine.gone().message
                 if len(self._gone) > _MAX_REMEMBERED:
                     self._gone.popitem(last=False)
+
+    def forget(self, machine: Machine) -> None:
+        if self.owned.get(id := machine.manifest.id) is machine:
+            del self.owned[id]
+            self._context.gateway.follow(id, ())
 
     async def sweep(self) -> None:
         """Clear up after dead owners, and keep the account of it for the next `gc`."""
@@ -147,13 +154,15 @@ class Registry:
     async def _give_up(self, machine: Machine) -> None:
         async def put_to_sleep() -> None:
             machine.channel.fail_all(machine.gone())
-            if machine.state.has_process:
+            if machine.state.has_process and machine.manifest.leaving is None:
                 await power.save(machine, "its host closed")
 
         try:
             if machine.manifest.persistent and machine.ending is None:
                 machine.end("its host has closed; `get` it from another")
                 await machine.transition(put_to_sleep, final=True)
+            elif machine.onward is not None:
+                await machine.transition(trio.lowlevel.checkpoint, final=True)  # It is clearing up.
             else:
                 await self.destroy(machine, "its host has closed")
         except Error as error:
@@ -161,6 +170,9 @@ class Registry:
 
     def _unowned(self, id: str) -> Manifest:
         if (manifest := folders.read(Manifest, self._home.sandboxes / id)) is None:
+            if (left := folders.read(Departure, self._home.departures / id)) is not None:
+                where = left.leaving.to.url
+                raise Migrated(f"the sandbox {left.name} is gone: it has moved to {where}")
             raise SandboxGone(self._gone.get(id, f"the sandbox {id} has been destroyed"))
         if manifest.owner != self._home.owner and self._home.is_alive(manifest.owner):
             raise Moved(str(self._home.owners / manifest.owner / SOCKET))
@@ -179,6 +191,7 @@ class Registry:
     async def _adopt(self, machine: Machine, last_owner: str) -> None:
         async def work() -> None:
             try:
+                await self.before_adopting(machine)
                 await power.adopt(machine)
             except (Error, OSError) as error:
                 if machine.state.has_process and machine.vm is None:

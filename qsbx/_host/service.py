@@ -45,6 +45,7 @@ async def open_embedded(
                 home=home,
                 spawn=spawn,
                 emit=bus.emit,
+                audit=audit,
                 bridge=bridge,
                 room=room,
                 lifeline=lifeline,

@@ -11,18 +11,19 @@ import attrs
 
 from .._model.errors import AlreadyExists, CapacityError, NotFound, PermissionDenied, StorageError
 from .._model.names import check_name, new_id
+from .._model.seam import Scope
 from .._model.tokens import MAX_TOKENS, CreateToken, NewToken, Token, TokenInfo
 from .._store import files, folders
 from .._store.home import Home, blocking
 
+_ORPHAN_SECONDS = 30 * 86400
 _SECRET = re.compile(r"qsbx_([0-9a-f]{16})_[0-9a-f]{48}")
 
 
 async def create(home: Home, request: CreateToken, sandbox: str | None) -> NewToken:
-    id, now = new_id(), time.time()
-    secret = f"qsbx_{id}_{secrets.token_hex(24)}"
+    now = time.time()
     info = TokenInfo(
-        id=id,
+        id=new_id(),
         name=request.name,
         scopes=request.scopes,
         sandbox=sandbox,
@@ -31,15 +32,68 @@ async def create(home: Home, request: CreateToken, sandbox: str | None) -> NewTo
         created_at=now,
         expires_at=request.ttl and now + request.ttl,
     )
+    return await _add(home, info)
+
+
+async def invite(home: Home, sandbox: str) -> NewToken:
+    """Make the token with which another host can bring a sandbox here, and ask after it later."""
+    id = new_id()
+    info = TokenInfo(
+        id=id,
+        name=None,
+        scopes=tuple(Scope),
+        sandbox=sandbox,
+        tenant=None,
+        quota=None,
+        created_at=time.time(),
+        expires_at=None,
+        migration=id,
+    )
+    return await _add(home, info)
+
+
+def invitation(home: Home, move: str) -> TokenInfo:
+    token = folders.read(Token, home.tokens / check_name(move, "move"))
+    if token is None or token.info.migration != move:
+        raise NotFound("the destination has no invitation for the move")
+    return token.info
+
+
+async def delegate(home: Home, invited: TokenInfo, holder: TokenInfo | None) -> NewToken:
+    """Make a token for a sandbox that migrates here, for a client of its last host."""
+    info = attrs.evolve(
+        holder or invited,
+        id=new_id(),
+        name=None,
+        sandbox=invited.sandbox,
+        created_at=time.time(),
+        migration=invited.id,
+        stands_for=holder.id if holder else None,
+    )
+    return await _add(home, info)
+
+
+async def withdraw(home: Home, move: str, holder: str | None) -> list[str]:
+    """Revoke the tokens of a move, or those that stand for `holder`, and return their ids."""
+    found = await blocking(list_all, home)
+    ids = [i.id for i in found if i.migration == move and holder in (None, i.stands_for)]
+    for id in ids:
+        await home.discard(home.tokens / id)
+    await blocking(files.sync, home.tokens)
+    return ids
+
+
+async def _add(home: Home, info: TokenInfo) -> NewToken:
+    secret = f"qsbx_{info.id}_{secrets.token_hex(24)}"
     async with home.lock("tokens"), home.draft() as draft:
-        if request.name is not None or len(os.listdir(home.tokens)) >= MAX_TOKENS:
+        if info.name is not None or len(os.listdir(home.tokens)) >= MAX_TOKENS:
             await discard_spent(home)
             if len(others := await blocking(list_all, home)) >= MAX_TOKENS:
                 raise CapacityError(f"a home takes {MAX_TOKENS} tokens", hint="revoke some")
-            if request.name is not None and any(request.name in (o.name, o.id) for o in others):
-                raise AlreadyExists(f"there is a token named {request.name!r} already")
+            if info.name is not None and any(info.name in (o.name, o.id) for o in others):
+                raise AlreadyExists(f"there is a token named {info.name!r} already")
         record = Token(info=info, digest=_digest(secret))
-        await blocking(folders.publish, draft, record, home.tokens / id)
+        await blocking(folders.publish, draft, record, home.tokens / info.id)
     return NewToken(**attrs.asdict(info, recurse=False), secret=secret)
 
 
@@ -49,21 +103,28 @@ def list_all(home: Home) -> list[TokenInfo]:
     return sorted((info for info in found if not _expired(info)), key=lambda i: i.created_at)
 
 
-async def revoke(home: Home, key: str) -> None:
+async def revoke(home: Home, key: str) -> list[str]:
+    """Revoke a token, with any that were made through it, and return their ids."""
     if not (folder := home.tokens / check_name(key, "token")).exists():
         named = [info.id for info in await blocking(list_all, home) if info.name == key]
         if not named:
             raise NotFound(f"there is no token with the name or id {key!r}")
         folder = home.tokens / named[0]
+    derived = await withdraw(home, folder.name, None)
     await home.discard(folder)
     await blocking(files.sync, home.tokens)
+    return list({folder.name, *derived})
 
 
 async def discard_spent(home: Home) -> None:
-    """Remove the tokens that have expired."""
+    """Remove the tokens that have expired, and old ones of a sandbox that is no longer here."""
     for folder, token in await blocking(lambda: list(folders.read_all(Token, home.tokens))):
-        if _expired(token.info):
+        info = token.info
+        places = (home.sandboxes, home.departures)
+        orphaned = info.sandbox and not any((place / info.sandbox).exists() for place in places)
+        if _expired(info) or (orphaned and time.time() - info.created_at > _ORPHAN_SECONDS):
             await home.discard(folder)
+            (home.arrivals / info.id).unlink(missing_ok=True)
 
 
 def verify(home: Home, secret: str) -> TokenInfo:

@@ -4,13 +4,11 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from .._machine.machine import Machine
 from .._model.errors import Error
-from .._model.events import CommandEnded, Emit, Requested, RequestFailed
-from .._model.guest import Command, Polled, Run, Spawn
+from .._model.events import Emit, Requested, RequestFailed
+from .._model.guest import Command
 from .._model.options import Options
-from .._model.results import Exit
-from .._model.seam import Principal, Request
+from .._model.seam import Migrated, Principal, Request
 
 # Named one by one, so that an option which holds a secret is never told by default.
 _TOLD_OPTIONS = (
@@ -45,6 +43,8 @@ def recorded(emit: Emit, principal: Principal, request: Request[Any]) -> Iterato
     emit(event := requested(principal, request, getattr(request, "sandbox", None)))
     try:
         yield
+    except Migrated:
+        raise  # The next host tells how it ends.
     except (Error, OSError) as error:
         why = f"{type(error).__name__}: {getattr(error, 'message', error)}"
         emit(
@@ -53,27 +53,6 @@ def recorded(emit: Emit, principal: Principal, request: Request[Any]) -> Iterato
             )
         )
         raise
-
-
-def follow_command(machine: Machine, request: Run | Spawn, reply: object) -> None:
-    """Tell of a command's end, now or when it comes, whether or not its caller is still listening.
-
-    `reply` is the first about the command, or None if the caller gave up before that.
-    """
-    emit, sandbox, id = machine.context.emit, request.sandbox, request.spec.id
-    command = str(request.spec)[:200]
-
-    def ended(outcome: Exit | Error | OSError) -> None:
-        if isinstance(outcome, Exit):
-            emit(CommandEnded(sandbox=sandbox, id=id, command=command, exit=outcome))
-        else:
-            why = getattr(outcome, "message", str(outcome))
-            emit(CommandEnded(sandbox=sandbox, id=id, command=command, exit=None, unknown=why))
-
-    if isinstance(reply, Polled) and reply.exit is not None:
-        ended(reply.exit)
-    else:
-        machine.channel.post_for_reply("wait", {"id": id}, Exit, ended)
 
 
 def _text(value: object) -> str:

@@ -2,6 +2,7 @@
 
 import attrs
 
+from .._audit.writer import Writer
 from .._channel.channel import Spawn
 from .._gateway.gateway import Gateway
 from .._model.events import Emit
@@ -18,6 +19,7 @@ class Context:
     home: Home
     spawn: Spawn
     emit: Emit
+    audit: Writer
     bridge: Bridge
     room: Room
     lifeline: int

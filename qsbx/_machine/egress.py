@@ -1,5 +1,6 @@
 """Between a guest and its gate: hearing what the guest wants, and carrying its connections."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
@@ -10,6 +11,7 @@ import trio
 from .._model import codec, traffic
 from .._model.errors import Error, StaleHandle
 from .._model.guest import ENVELOPE, GuestRequest
+from .._model.seam import Migrated
 from .._net.pace import Bucket
 from .._net.stream import Connection
 from .machine import Machine
@@ -53,12 +55,23 @@ def _is_current(machine: Machine, epoch: str | None) -> bool:
 
 
 async def _call(machine: Machine, in_use: InUse, request: GuestRequest[Any]) -> Any:
-    """Make a request about an outgoing connection. Only bytes count as use of the guest."""
+    """Make a request about an outgoing connection, of the guest wherever it now is."""
+    if machine.onward is None:
+        with contextlib.suppress(Migrated):
+            return await _call_here(machine, in_use, request)
+    assert machine.onward is not None
+    return await machine.onward.call(request.but(resumed=True))
+
+
+async def _call_here(machine: Machine, in_use: InUse, request: GuestRequest[Any]) -> Any:
+    """Only bytes count as use of the guest."""
     args = {key: value for key, value in codec.dump(request).items() if key not in ENVELOPE}
 
     async def ask() -> Any:
         if not _is_current(machine, request.epoch):
             raise StaleHandle("the sandbox was restored, rebooted or stopped")
+        if machine.onward is not None:
+            raise machine.gone()
         if isinstance(request, traffic.Disconnect):
             return machine.channel.post(request.op, args)
         return await machine.channel.call(request.op, args, request.reply)

@@ -3,7 +3,7 @@
 import attrs
 
 from .._model.errors import BootError
-from .._model.records import Hardware
+from .._model.records import Hardware, Manifest
 from .._qemu import architectures, command, probe
 
 
@@ -38,6 +38,16 @@ async def for_reboot(old: Hardware, accel: str) -> Hardware:
 def require_native(arch: str) -> None:
     if arch != (native := architectures.native().name):
         raise BootError(f"the guest is for {arch}, and this host is {native}")
+
+
+async def require_runnable(manifest: Manifest) -> None:
+    """Raise BootError unless a sandbox from another host could run here as it is."""
+    require_native(manifest.hardware.arch)
+    command.devices_of(manifest.hardware)
+    if not manifest.state.has_memory:
+        await for_reboot(manifest.hardware, manifest.accel)
+    elif problem := await why_not_resumable(manifest.hardware):
+        raise BootError(f"it cannot run on the destination: {problem}")
 
 
 async def why_not_resumable(hardware: Hardware) -> str | None:

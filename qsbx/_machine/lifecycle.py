@@ -16,9 +16,10 @@ from .._model.options import NEVER, Options
 from .._model.records import Disk
 from .._model.seam import Done, R, Use
 from .._model.states import State
+from .._model.traffic import Disconnect
 from .._model.units import format_size
 from .._net import settings as network_settings
-from . import activity, egress, power
+from . import activity, clients, egress, power
 from .machine import Machine
 from .vm import Vm
 
@@ -65,7 +66,7 @@ def _has_no_process(machine: Machine) -> Callable[[], bool]:
 async def wake(machine: Machine) -> None:
     """Make the guest run. Of many callers, the first does it and the rest find it done."""
     machine.last_use = trio.current_time()
-    if not (machine.settled and machine.state is State.RUNNING and machine.ending is None):
+    if not machine.answering:
         resume = functools.partial(power.resume, machine)
         await run_transition(machine, resume, needs_room=_has_no_process(machine))
 
@@ -88,12 +89,16 @@ async def call(machine: Machine, request: GuestRequest[R]) -> R:
     for key in ENVELOPE:
         del args[key]
     if request.use is Use.POSTED:
+        if isinstance(request, Disconnect):
+            machine.relayed.pop(request.id, None)
         if machine.state.has_memory and request.epoch in (None, machine.manifest.epoch):
             machine.channel.post(request.op, args)
         return Done()  # type: ignore[return-value]
     _require_epoch(machine, request)
     async with contextlib.AsyncExitStack() as stack:
-        await stack.enter_async_context(in_use(machine))
+        still_waiting = request.resumed and request.use is Use.PASSIVE
+        if not (still_waiting and machine.state.has_memory and machine.ending is None):
+            await stack.enter_async_context(in_use(machine))
         _require_epoch(machine, request)
         if request.use is Use.PASSIVE:
             await stack.aclose()
@@ -214,6 +219,8 @@ async def update(machine: Machine, options: Options) -> None:
     async def work() -> None:
         before = machine.manifest.disks
         network = network_settings.changed(machine.manifest.network, options, machine.gate.world)
+        if network != machine.manifest.network:
+            clients.cut_relayed(machine)  # The host that carries them knows only the old policy.
         await machine.commit(
             disks=grown(before, options.disk), network=network, **settings(options)
         )

@@ -14,10 +14,12 @@ import trio
 
 from .._channel.channel import Channel
 from .._model import states
-from .._model.errors import Error, SandboxGone
+from .._model.errors import Error, OutcomeUnknown, SandboxGone
 from .._model.events import StateChanged
 from .._model.info import SandboxInfo, sandbox_info
+from .._model.names import new_id
 from .._model.records import Manifest
+from .._model.seam import Migrated, Transport
 from .._model.states import State
 from .._net.gate import Gate
 from .._store import folders
@@ -40,6 +42,13 @@ class Machine:
         last_use: When it was last in use, by trio's clock.
         last_wish: The number of the guest's newest lookup or connection that the gate has had.
         ending: Why it is being destroyed or given up, from the moment that is decided.
+        commands: The text of each command whose end is still to be told, by id.
+        answers_meanwhile: Whether the transition that is under way leaves the guest running.
+        interruptible: The part of that transition which `end` cancels.
+        expected: Clients of its last host that have yet to follow it here.
+        relayed: For each connection that an earlier host carries, that host's client id.
+        relay_client: The id under which this host would do so, after the move it last began.
+        onward: The way to it, once it has migrated.
     """
 
     def __init__(self, context: Context, manifest: Manifest) -> None:
@@ -57,6 +66,13 @@ class Machine:
         self.woke_at: float | None = None
         self.wake_seconds: float | None = None
         self.ending: str | None = None
+        self.commands: dict[str, str] = {}
+        self.answers_meanwhile = False
+        self.interruptible = trio.CancelScope()
+        self.expected: set[str] = set()
+        self.relayed: dict[str, str] = {}
+        self.relay_client = new_id()
+        self.onward: Transport | None = None
         self.settings_changed = trio.Event()
         self._gate = trio.Semaphore(1)
         self._first_in_queue = trio.Lock()
@@ -71,16 +87,30 @@ class Machine:
         """Whether no transition is under way."""
         return self._gate.value == 1
 
+    @property
+    def answering(self) -> bool:
+        """Whether a call can go straight to the guest."""
+        free = self.settled or self.answers_meanwhile
+        return free and self.state is State.RUNNING and self.ending is None
+
     def info(self) -> SandboxInfo:
         return sandbox_info(self.manifest, self.vm.process.pid if self.vm else None)
 
     def gone(self) -> SandboxGone:
-        return SandboxGone(f"the sandbox {self.manifest.name} is gone: {self.ending}")
+        kind = SandboxGone if self.onward is None else Migrated
+        return kind(f"the sandbox {self.manifest.name} is gone: {self.ending}")
+
+    def unsettled(self) -> OutcomeUnknown:
+        return OutcomeUnknown(
+            f"the sandbox {self.manifest.name} is held still: {self.manifest.reason}",
+            hint="this is settled once that host answers; if it never will, `reclaim` the sandbox",
+        )
 
     def end(self, why: str) -> None:
         """Refuse all further use."""
         self.ending = self.ending or why
         self._queueing.cancel()
+        self.interruptible.cancel()
 
     async def transition(
         self,
@@ -96,13 +126,13 @@ class Machine:
 
         Args:
             needs_room: Says, when its turn has come, whether `work` will launch a VM.
-            final: Whether it may run after `end`.
+            final: Whether it may run after `end`, and while a move is unsettled.
             wait_out: Whether a cancelled caller still waits for work that has begun.
         """
         await self._take_turn(needs_room)
-        if self.ending is not None and not final:
+        if (self.ending is not None or self.manifest.leaving is not None) and not final:
             self._release()
-            raise self.gone()
+            raise self.unsettled() if self.ending is None else self.gone()
         done = trio.Event()
         outcome: list[Any] = []
 
@@ -192,7 +222,8 @@ class Machine:
         """Acquire the gate, with a ticket if one is needed. Queueing for it blocks no one."""
 
         def lacks_room() -> bool:
-            return self.ending is None and self.ticket is None and needs_room()
+            refused = self.ending is not None or self.manifest.leaving is not None
+            return not refused and self.ticket is None and needs_room()
 
         try:
             await self._gate.acquire()

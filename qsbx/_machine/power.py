@@ -18,7 +18,7 @@ from .._model.names import new_id
 from .._model.records import Manifest
 from .._model.states import State
 from .._net.settings import guest_authorities, guest_defaults
-from .._qemu import command, control, launcher
+from .._qemu import command, control, launcher, moving
 from .._store import files, folders
 from .._store.home import blocking
 from . import hardware, room
@@ -268,6 +268,16 @@ async def fail(machine: Machine, why: str, state: State = State.FAILED) -> None:
     machine.channel.fail_all(machine.gone() if machine.ending else lost)
 
 
+async def hold(machine: Machine) -> None:
+    """Record that a sandbox whose move is unsettled waits. Its QEMU, if any, has stopped it."""
+    manifest = machine.manifest
+    assert manifest.leaving is not None
+    machine.context.audit.divert(manifest.id, manifest.leaving.side_chain(manifest.id))
+    state = State.PAUSED if manifest.state.has_process else manifest.state
+    reason = f"it may have been handed over to {manifest.leaving.to.url}, which has not said"
+    await machine.note(state=state, reason=reason)
+
+
 async def adopt(machine: Machine) -> None:
     """Take over whatever a dead owner left: a running QEMU, a stray one, or none."""
     process = await launcher.find(machine.folder)
@@ -281,6 +291,8 @@ async def adopt(machine: Machine) -> None:
         machine.ticket = machine.context.room.count_in(machine.manifest.hardware.memory)
         machine.vm.process.set_deadline(keeper_deadline(machine.manifest))
         await _reconcile(machine, machine.vm)
+    if machine.manifest.leaving is not None:
+        await hold(machine)
     await blocking(folders.prune, machine.folder, machine.manifest)
 
 
@@ -292,7 +304,10 @@ async def _reconcile(machine: Machine, vm: Vm) -> None:
     try:
         async with vm.step("take over the VM"):
             await vm.connect()
-            await control.end_migration(vm.monitor)
+            # Only a guest that QEMU has sent whole can have been handed over.
+            if machine.manifest.leaving is not None and await moving.has_sent(vm.monitor):
+                return
+            await moving.undo(vm.monitor)
             chains = await control.open_chains(vm.monitor)
             merging = await vm.monitor.execute("query-block-jobs")
     except BootError as error:
@@ -305,7 +320,7 @@ async def _reconcile(machine: Machine, vm: Vm) -> None:
         else attrs.evolve(disk, layers=disk.layers[:-1])
         for disk in machine.manifest.disks
     )
-    await machine.commit(state=State.RUNNING, disks=disks)
+    await machine.commit(state=State.RUNNING, disks=disks, leaving=None)
     await thaw(machine)
     lengths = [chains.get(command.node_name(disk.slot, disk.layers[-1])) for disk in disks]
     if merging or lengths != [len(disk.layers) for disk in disks]:

@@ -23,6 +23,14 @@ def require_disk(home: Home, needed: int) -> None:
         )
 
 
+def require_not_draining(home: Home) -> None:
+    if home.draining.exists():
+        raise CapacityError(
+            "the host is being drained, and takes no new sandbox",
+            hint="`qsbx drain --undo` ends that",
+        )
+
+
 class Ticket:
     """The right to run one VM."""
 
@@ -69,6 +77,13 @@ class Room:
         tickets = [Ticket(self, memory) for _ in range(count)]
         self._out.update(tickets)
         return tickets
+
+    def take_now(self, memory: int) -> Ticket:
+        """Return a ticket, or raise CapacityError rather than wait."""
+        self.require_possible(1, memory)
+        if self._queue or not self._fits(1, memory):
+            raise CapacityError("the host is running all that max_running and max_memory allow")
+        return self.count_in(memory)
 
     def give_back(self, ticket: Ticket) -> None:
         self._out.discard(ticket)

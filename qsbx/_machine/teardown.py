@@ -13,10 +13,10 @@ import attrs
 from .. import _tasks
 from .._model.errors import StorageError
 from .._model.info import Removal
-from .._model.records import Manifest, Snapshot
+from .._model.records import Manifest, Snapshot, Volume
 from .._model.states import State
 from .._qemu import launcher
-from .._store import folders, locks
+from .._store import files, folders, locks
 from .._store.home import Home, blocking
 from . import power, volumes
 from .machine import Machine
@@ -38,6 +38,8 @@ async def destroy(machine: Machine, why: str, *, unfinished: bool = False) -> Re
     async def work() -> Removal:
         if machine.state is State.DESTROYED:
             return Removal()
+        if machine.onward is not None:
+            raise machine.gone()
         had_process = machine.vm is not None
         machine.channel.fail_all(machine.gone())
         # Only what a crash could leave harmlessly half done comes before the rename.
@@ -55,6 +57,23 @@ async def destroy(machine: Machine, why: str, *, unfinished: bool = False) -> Re
         return removal
 
     return await _tasks.shielded(machine.transition, work, final=True)
+
+
+async def leave(machine: Machine, name: str) -> None:
+    """Remove the copy of a sandbox that has migrated, and of the volumes that went with it."""
+    home, manifest = machine.context.home, machine.manifest
+    async with home.lock():
+        for disk in manifest.disks:
+            if disk.leased and disk.volume is not None:
+                volume = folders.read(Volume, place := volumes.folder_of(home, disk.volume))
+                if volume is not None and volume.lease == manifest.id:
+                    await home.discard(place)
+        held = locks.try_lock(machine.folder)
+        machine.folder.rename(home.trash / name)
+        if manifest.name != manifest.id:
+            (home.names / manifest.name).unlink(missing_ok=True)
+    await finish(home, name, held)
+    await blocking(files.sync, home.sandboxes, home.volumes)
 
 
 def condemn(home: Home, folder: Path, *, unfinished: bool) -> int | None:
@@ -86,7 +105,8 @@ async def _finish(home: Home, folder: Path, had_process: bool) -> Removal:
         orphan.kill()
         await orphan.wait()
         removed = ["process"]
-    if (manifest := folders.read_if_whole(Manifest, folder)) is not None:
+    # A folder under another name is a copy on its way in or out, to which nothing belongs.
+    if (manifest := folders.read_if_whole(Manifest, folder)) and manifest.id == folder.name:
         if manifest.memory is not None:
             removed.append("memory")
             # First, so that a full disk has room for the volumes' records.

@@ -8,7 +8,6 @@ import trio
 from .._model.errors import Error
 from .._model.guest import Status
 from .._model.seam import R
-from .._model.states import State
 from .._model.watching import Peek, Stats
 from .._qemu import keeper
 from .._store import files
@@ -54,7 +53,7 @@ def console(machine: Machine) -> str:
 
 async def _ask(machine: Machine, op: str, reply: type[R]) -> R | None:
     await trio.lowlevel.checkpoint()
-    if machine.state is State.RUNNING and machine.settled:
+    if machine.answering:
         with trio.move_on_after(_ANSWER_SECONDS), contextlib.suppress(Error, OSError):
             return await machine.channel.call(op, {}, reply)
     return None

@@ -98,6 +98,12 @@ class SandboxGone(Error):
     """The sandbox was destroyed, or its host closed."""
 
 
+class MigrationFailed(Error):
+    """A move was given up before the handover. The sandbox is where it was."""
+
+    retryable = True
+
+
 class StaleHandle(Error):
     """The process, shell or transfer dates from before a restore, reboot or stop."""
 

@@ -69,6 +69,21 @@ class CommandEnded(Event):
 
 
 @attrs.frozen(kw_only=True)
+class Departed(Event):
+    """The sandbox has migrated to the host at `url`, in the move with the id `move`."""
+
+    url: str
+    move: str
+
+
+@attrs.frozen(kw_only=True)
+class Arrived(Event):
+    """The sandbox has migrated to this host."""
+
+    move: str
+
+
+@attrs.frozen(kw_only=True)
 class Progress(Event):
     """Long work, such as an image build, has reached `step`, or has ended if `done`."""
 
@@ -174,7 +189,7 @@ EVENTS: dict[str, type[Event]] = {
 EVENTS |= {
     kind.__name__: kind
     for kind in (
-        *(RequestDenied, PolicyChanged, Lookup, SecretUsed),
+        *(Departed, Arrived, RequestDenied, PolicyChanged, Lookup, SecretUsed),
         *(ConnectionOpened, ConnectionDenied, ConnectionFailed, ConnectionClosed),
     )
 }

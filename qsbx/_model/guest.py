@@ -17,13 +17,17 @@ EXEC = Scope.EXEC
 
 @request_base
 class GuestRequest(SandboxRequest[R]):
-    """With `epoch`, it is refused if the guest has since been restored or booted."""
+    """With `epoch`, it is refused if the guest has since been restored or booted.
+
+    `resumed` says that it was waiting at another host, and so is no reason to wake the guest.
+    """
 
     call_id: str = attrs.field(factory=new_id)
     epoch: str | None = None
+    resumed: bool = False
 
 
-ENVELOPE = ("sandbox", "call_id", "epoch")
+ENVELOPE = ("sandbox", "call_id", "epoch", "resumed")
 
 
 @attrs.frozen(kw_only=True)

@@ -173,8 +173,34 @@ class Exposed:
 
 
 @attrs.frozen(kw_only=True)
+class Route:
+    """How to reach another host."""
+
+    url: str
+    token: str = attrs.field(repr=False)
+    ca_certs: str
+
+
+@attrs.frozen(kw_only=True)
+class Leaving:
+    """One move of a sandbox to another host."""
+
+    move: str = attrs.field(validator=_WORD)
+    to: Route
+
+    def side_chain(self, sandbox: str) -> str:
+        """Return the audit chain for what the old host records once the log has moved on."""
+        return f"{sandbox}.{self.move[:8]}"
+
+
+@attrs.frozen(kw_only=True)
 class Manifest:
-    """One sandbox. The last layer of each disk, and the memory, are its own and writable."""
+    """One sandbox. The last layer of each disk, and the memory, are its own and writable.
+
+    Attributes:
+        leaving: A move that may have handed it over. Until that is known, it must not run here.
+        arrived_by: The move that brought it, or its ancestor, to this host.
+    """
 
     id: str = attrs.field(validator=_name)
     name: str = attrs.field(validator=_name)
@@ -199,6 +225,8 @@ class Manifest:
     network: Network = attrs.Factory(Network)
     ssh_keys: tuple[str, ...] = ()
     exposures: tuple[Exposed, ...] = ()
+    leaving: Leaving | None = None
+    arrived_by: str | None = attrs.field(default=None, validator=_WORD)
     tenant: str | None = attrs.field(default=None, validator=_name)
 
     @property
@@ -233,3 +261,16 @@ class Volume:
 
     def files(self) -> list[str]:
         return list(self.layers)
+
+
+@attrs.frozen(kw_only=True)
+class Departure:
+    """Where a sandbox has gone, for the clients that still look for it here."""
+
+    name: str
+    tenant: str | None
+    leaving: Leaving
+    at: float
+
+    def files(self) -> list[str]:
+        return []

@@ -12,7 +12,7 @@ from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar, dataclass_tr
 
 import attrs
 
-from .errors import Error
+from .errors import Error, SandboxGone
 
 R = TypeVar("R")
 C = TypeVar("C", bound=type)
@@ -104,6 +104,14 @@ def request(
 
 class Moved(Error):
     """Another process owns the sandbox. The message is the path of that owner's socket."""
+
+
+class Migrated(SandboxGone):
+    """The sandbox is on another host now, and the request has had no effect here."""
+
+
+class MigratedMeanwhile(Migrated):
+    """It moved while its guest had the request, which is answered if it is sent there again."""
 
 
 class Transport(Protocol):

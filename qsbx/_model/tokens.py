@@ -41,7 +41,12 @@ class Quota:
 
 @attrs.frozen(kw_only=True)
 class TokenInfo:
-    """A token. With `sandbox`, an id, or with `tenant`, it sees nothing else."""
+    """A token. With `sandbox`, an id, or with `tenant`, it sees nothing else.
+
+    Attributes:
+        migration: The move that it was made for, if it was: the id of that move's own token.
+        stands_for: The token at the sandbox's earlier host whose client uses this one.
+    """
 
     id: str
     name: str | None
@@ -51,6 +56,8 @@ class TokenInfo:
     quota: Quota | None
     created_at: float
     expires_at: float | None
+    migration: str | None = None
+    stands_for: str | None = None
 
 
 @attrs.frozen(kw_only=True)

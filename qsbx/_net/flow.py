@@ -39,6 +39,7 @@ class Flow:
 
     def __init__(self, gate: "Gate", client: Connection, host: str, port: int) -> None:
         self._gate = gate
+        self.id = client._id
         self._guest = client
         self._client: trio.abc.Stream = client
         self._server: trio.abc.Stream | None = None

@@ -90,6 +90,9 @@ class Gate:
     def connections(self) -> tuple[OpenConnection, ...]:
         return tuple(flow.describe() for flow in self._flows)
 
+    def connection_ids(self) -> list[str]:
+        return [flow.id for flow in self._flows]
+
     def secret(self, name: str) -> bytes:
         return secrets.usable(name, self.network.secrets[name], self.values.get(name))
 

@@ -30,6 +30,7 @@ class Connection(trio.abc.HalfCloseableStream):
 
     def __init__(self, call: Call, sandbox: str, epoch: str | None, id: str) -> None:
         self._call = call
+        self._id = id
         self._address: dict[str, Any] = {"sandbox": sandbox, "epoch": epoch, "id": id}
         self._busy: dict[str, trio.CancelScope] = {}
         self._unread = self._unconfirmed = b""

@@ -114,13 +114,13 @@ def arguments(
         ("-mon", "chardev=qmp,mode=control"),
         ("-chardev", f"socket,id={CHANNEL},fd={channel_fd},server=on,wait=off"),
         *(("-blockdev", json.dumps(node)) for node in nodes),
-        *(("-device", device.format(**drives)) for device in _devices(hardware)),
+        *(("-device", device.format(**drives)) for device in devices_of(hardware)),
         *([("-incoming", "defer")] if incoming else []),
     ]
     return [word for option in options for word in option]
 
 
-def _devices(hardware: Hardware) -> list[str]:
+def devices_of(hardware: Hardware) -> list[str]:
     if unknown := [name for name in hardware.devices if name not in DEVICES]:
         raise BootError(f"this qsbx does not know the device {unknown[0]}", hint="upgrade qsbx")
     return [device for name in hardware.devices for device in DEVICES[name]]

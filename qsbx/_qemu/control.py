@@ -11,9 +11,19 @@ from . import command
 from .qmp import Monitor, QemuError
 
 MAX_STATE = 64 << 20  # Device state is about 100 KB, and grows with the number of vCPUs.
-_CAPABILITIES = {
-    "capabilities": [{"capability": name, "state": True} for name in ("x-ignore-shared", "events")]
-}
+_CAPABILITIES = (
+    "x-ignore-shared",
+    "pause-before-switchover",
+    "auto-converge",
+    "late-block-activate",
+)
+
+
+async def set_capabilities(monitor: Monitor, *wanted: str) -> None:
+    """Turn off all others too, since QEMU keeps them from one migration to the next."""
+    states = {"events": True} | {name: name in wanted for name in _CAPABILITIES}
+    listed = [{"capability": name, "state": state} for name, state in states.items()]
+    await monitor.execute("migrate-set-capabilities", {"capabilities": listed})
 
 
 async def load_state(monitor: Monitor, state: bytes) -> None:
@@ -42,7 +52,7 @@ async def _migration(monitor: Monitor, verb: str) -> AsyncIterator[trio.SocketSt
     ours, theirs = socket.socketpair()
     with ours, monitor.events() as events:
         with theirs:
-            await monitor.execute("migrate-set-capabilities", _CAPABILITIES)
+            await set_capabilities(monitor, "x-ignore-shared")
             await monitor.execute("getfd", {"fdname": "state"}, fd=theirs.fileno())
         await monitor.execute(verb, {"uri": "fd:state"})
         with trio.socket.from_stdlib_socket(ours) as sock:

@@ -40,7 +40,7 @@ class Client:
         self._name = name
         self._ledger = Ledger()
         self._to_send = trio.Event()
-        self._connected = self._leaving = False
+        self.connected = self._leaving = False
         self._running = trio.CancelScope()
         self._ended = trio.Event()
 
@@ -78,7 +78,7 @@ class Client:
         """Have the server clear up after this client now, if it can be told, and end `run`."""
         self._leaving = True
         with trio.move_on_after(seconds, shield=True):
-            if self._connected:
+            if self.connected:
                 self._ledger.outbox.append(messages.pack(messages.BYE))
                 self._to_send.set()
                 await self._ended.wait()
@@ -102,8 +102,8 @@ class Client:
         lost_at, delay = 0.0, _FIRST_RETRY
         while True:
             why = await self._converse()
-            if self._connected:
-                self._connected, lost_at, delay = False, trio.current_time(), _FIRST_RETRY
+            if self.connected:
+                self.connected, lost_at, delay = False, trio.current_time(), _FIRST_RETRY
             if self._leaving or not (self._patience and self.tried.is_set()):
                 return why
             if isinstance(why, Error) and not why.retryable:
@@ -145,7 +145,7 @@ class Client:
                 raise _checked(messages.load_error, error)
             case _:
                 raise ProtocolError("that is no qsbx server: its first message is not a welcome")
-        self._connected = True
+        self.connected = True
         self.tried.set()
 
     async def _send(self, connection: trio_websocket.WebSocketConnection) -> None:
@@ -184,7 +184,7 @@ class Client:
 
     async def _outlasted_cancel(self, call: Call) -> bool:
         """Cancel a call that makes something, and return whether it had succeeded all the same."""
-        if call.sent and self._connected and not call.done.is_set():
+        if call.sent and self.connected and not call.done.is_set():
             self._cancel(call)
             with trio.move_on_after(_CANCEL_SECONDS, shield=True):
                 await call.done.wait()

@@ -5,9 +5,8 @@ from typing import Any
 
 import msgpack
 
-from .._model import codec, errors
+from .._model import codec, errors, seam
 from .._model.events import EVENTS, Event
-from .._model.seam import Moved
 
 VERSION = 1
 HELLO, CALL, CANCEL, BYE = "hello", "call", "cancel", "bye"
@@ -45,7 +44,7 @@ def dump_error(error: errors.Error | OSError) -> dict[str, object]:
     if isinstance(error, OSError):
         name = error.filename and os.fsencode(error.filename)
         return {"type": "OSError", "errno": error.errno, "message": error.strerror, "name": name}
-    known = (errors.__name__, Moved.__module__)
+    known = (errors.__name__, seam.__name__)
     public = next(kind for kind in type(error).__mro__ if kind.__module__ in known)
     evidence = {key: getattr(error, key) for key in ("hint", "stderr", "console")}
     return {"type": public.__name__, "message": error.message, **evidence}
@@ -54,7 +53,7 @@ def dump_error(error: errors.Error | OSError) -> dict[str, object]:
 def load_error(data: dict[str, Any]) -> errors.Error | OSError:
     if data["type"] == "OSError":
         return OSError(data["errno"], data["message"], data["name"] and os.fsdecode(data["name"]))
-    kind = Moved if data["type"] == Moved.__name__ else getattr(errors, data["type"], None)
+    kind = getattr(errors, data["type"], None) or getattr(seam, data["type"], None)
     if not (isinstance(kind, type) and issubclass(kind, errors.Error)):
         kind = errors.Error
     return kind(data["message"], hint=data["hint"], stderr=data["stderr"], console=data["console"])

@@ -6,10 +6,14 @@ import functools
 from collections.abc import AsyncIterator, Awaitable, Callable
 
 from .._model.errors import Error, HostUnreachable, OutcomeUnknown, SandboxGone
+from .._model.names import new_id
+from .._model.records import Route
 from .._model.seam import R, Request
 from .client import Client, Translated
 from .ledger import Disconnected
 from .wire import Dialler
+
+Spawn = Callable[[Callable[[], Awaitable[object]]], None]
 
 _LEAVE_SECONDS = 120  # The server first destroys the client's sandboxes.
 
@@ -21,9 +25,16 @@ class Remote:
         self._client = Client(dialler, client, patience=patience)
         self._left = False
 
-    async def connect(self, spawn: Callable[[Callable[[], Awaitable[object]]], None]) -> None:
-        """Make the first connection, with no second attempt."""
+    @property
+    def connected(self) -> bool:
+        return self._client.connected
+
+    def start(self, spawn: Spawn) -> None:
         spawn(self._client.run)
+
+    async def connect(self, spawn: Spawn) -> None:
+        """Like `start`, but wait for the first connection, which gets no second attempt."""
+        self.start(spawn)
         await self._client.tried.wait()
         if isinstance(why := self._client.closed, Error):
             raise copy.copy(why)
@@ -46,10 +57,10 @@ class Remote:
                 raise translate(lost) from None
             yield Translated(items, translate)
 
-    async def aclose(self) -> None:
+    async def aclose(self, seconds: float = _LEAVE_SECONDS) -> None:
         """Have the server clear up after this client. This is never cancelled."""
         self._left = True
-        await self._client.leave(_LEAVE_SECONDS)
+        await self._client.leave(seconds)
 
     def _translated(self, op: str, lost: Disconnected) -> Error:
         url = self.dialler.endpoint
@@ -61,3 +72,14 @@ class Remote:
         return HostUnreachable(
             f"cannot reach {url}: {lost.why}", hint=hint or "is `qsbx serve` running there?"
         )
+
+
+@contextlib.asynccontextmanager
+async def visit(route: Route, spawn: Spawn) -> AsyncIterator[Remote]:
+    """Yield a connection for a few calls, which is not made again if it breaks."""
+    remote = Remote(Dialler.of(route), new_id(), patience=0)
+    try:
+        await remote.connect(spawn)
+        yield remote
+    finally:
+        await remote.aclose(1.0)

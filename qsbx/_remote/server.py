@@ -18,9 +18,9 @@ import trio
 import trio_websocket
 
 from .. import _http
-from .._model.errors import CapacityError, Error, PermissionDenied, ProtocolError
+from .._model.errors import CapacityError, Error, NotFound, PermissionDenied, ProtocolError
 from .._model.seam import Transport
-from . import messages, wire
+from . import messages, tunnel, wire
 from .session import Session
 
 MAX_CONNECTIONS = 4096  # For each listener. More wait in its queue.
@@ -51,6 +51,9 @@ class Pass(Protocol):
 
     def open(self, client: str, name: str | None) -> AbstractAsyncContextManager[Transport]:
         """Yield a client's way to the host, and clear up after the client on exit."""
+
+    def tunnel(self, move: str, name: str) -> trio.abc.Stream:
+        """Return a stream to the QEMU that a guest is migrating to."""
 
 
 class Reception(Protocol):
@@ -131,11 +134,15 @@ class Server:
                     text = await self._reception.page(path, caller)
                     return await _http.answer(stream, 200, text, method=method)
                 admitted = self._reception.admit(caller)
+                target = _tunnel_for(request, admitted)
         except PermissionDenied as denied:
             challenge = [(b"WWW-Authenticate", b"Bearer")]
             return await _http.answer(stream, 401, denied.message, challenge, method=method)
         except _http.Refusal as refusal:
             return await _http.answer(stream, refusal.status, refusal.text, method=method)
+        if target is not None:
+            async with target:
+                return await tunnel.accept_tunnel(stream, target)
         try:
             await self._converse(sessions, wire.Wire(stream, head), admitted, caller.uid is None)
         except* wire.BROKEN:
@@ -246,6 +253,16 @@ async def _read_head(stream: trio.abc.Stream) -> tuple[h11.Request, bytes]:
     if event.method not in (b"GET", b"HEAD"):
         raise _http.Refusal(405, "only GET is served here")
     return event, head
+
+
+def _tunnel_for(request: h11.Request, admitted: Pass) -> trio.abc.Stream | None:
+    if _http.values(request.headers, b"upgrade") != [tunnel.PROTOCOL]:
+        return None
+    match request.target.decode().split("/"):
+        case ["", "tunnel", move, name]:
+            with contextlib.suppress(NotFound, OSError):
+                return admitted.tunnel(move, name)
+    raise _http.Refusal(404, "there is no such tunnel")
 
 
 def _identify(sock: trio.socket.SocketType, request: h11.Request) -> Caller:

@@ -1,6 +1,7 @@
 """The byte stream under a WebSocket, watched for an early end and for silence."""
 
 import contextlib
+import re
 import ssl
 from collections.abc import AsyncIterator
 from pathlib import Path
@@ -10,13 +11,15 @@ import attrs
 import trio
 import trio_websocket
 
-from .. import _sockets
-from .._model.address import Endpoint
-from .._model.errors import CapacityError, Error, PermissionDenied, ProtocolError
+from .. import _listening, _sockets
+from .._model.address import Endpoint, parse_endpoint
+from .._model.errors import CapacityError, Error, InvalidOption, PermissionDenied, ProtocolError
+from .._model.records import Route
 from . import messages
 
 PING_SECONDS = 10.0
 _SILENT_PINGS = 3
+_TOKEN = re.compile(r"[!-~]{0,200}")
 
 # All that says no more than that the connection is over.
 BROKEN = (
@@ -92,17 +95,32 @@ class Wire(trio.abc.Stream):
 @attrs.frozen
 class Dialler:
     endpoint: Endpoint
-    token: str | None = attrs.field(default=None, repr=False)
+    token: str = attrs.field(default="", repr=False)
     tls: ssl.SSLContext | None = None
+
+    @classmethod
+    def of(cls, route: Route) -> "Dialler":
+        endpoint = parse_endpoint(route.url, "url")
+        if not _TOKEN.fullmatch(route.token):
+            raise InvalidOption("that is not a token", hint="give the `secret`, which starts qsbx_")
+        tls = _listening.client_context(route.ca_certs) if endpoint.encrypted else None
+        return cls(endpoint, route.token, tls)
+
+    @property
+    def host(self) -> str:
+        return "qsbx" if self.endpoint.scheme == "unix" else self.endpoint.authority
+
+    @property
+    def headers(self) -> list[tuple[bytes, bytes]]:
+        return [(b"Authorization", f"Bearer {self.token}".encode())] if self.token else []
 
     @contextlib.asynccontextmanager
     async def dial(self) -> AsyncIterator[trio_websocket.WebSocketConnection]:
         """Yield a connection that is kept alive. Its failures come in an ExceptionGroup."""
-        headers = [(b"Authorization", f"Bearer {self.token}".encode())] if self.token else []
-        host = "qsbx" if self.endpoint.scheme == "unix" else self.endpoint.authority
+        host, headers = self.host, self.headers
         async with contextlib.AsyncExitStack() as stack:
             with trio.fail_after(messages.HANDSHAKE_SECONDS):
-                wire: Any = await stack.enter_async_context(Wire(await self._connect()))
+                wire: Any = await stack.enter_async_context(Wire(await self.connect()))
             nursery = await stack.enter_async_context(trio.open_nursery())
             with trio.fail_after(messages.HANDSHAKE_SECONDS):
                 connection = await trio_websocket.wrap_client_stream(
@@ -113,7 +131,7 @@ class Dialler:
             yield connection
             nursery.cancel_scope.cancel()
 
-    async def _connect(self) -> trio.abc.Stream:
+    async def connect(self) -> trio.abc.Stream:
         endpoint = self.endpoint
         if endpoint.scheme == "unix":
             while True:

@@ -14,7 +14,7 @@ import attrs
 from .._host import checkpoints
 from .._host.registry import no_sandbox
 from .._machine import volumes
-from .._model import exposure, imaging
+from .._model import exposure, imaging, migration
 from .._model import requests as r
 from .._model.audit import ReadAudit, VerifyAudit
 from .._model.errors import NotFound, PermissionDenied, SandboxGone, StorageError
@@ -22,7 +22,7 @@ from .._model.events import Event, EventsLost
 from .._model.info import Checkpoint, Removal, SandboxInfo, checkpoint_info
 from .._model.names import check_name
 from .._model.options import MAX_FORKS, Options, check_range
-from .._model.records import Manifest, Snapshot, Volume
+from .._model.records import Departure, Manifest, Snapshot, Volume
 from .._model.seam import Request, Scope, Transport
 from .._model.tokens import Quota, TokenInfo
 from .._store import folders
@@ -41,7 +41,10 @@ _TAKE_NO_ROOM = (
     r.Destroy,
     exposure.Expose,
     exposure.Unexpose,
+    migration.Migrate,
+    migration.Reclaim,
 )
+_UNDER_QUOTA = (r.Update, r.Fork, r.TakeCheckpoint)
 
 
 class Outside(Exception):
@@ -67,18 +70,24 @@ class Confinement:
 
     def sees(self, id: str | None) -> bool:
         """Whether the sandbox is in the view. One that was stays so, to say why it has gone."""
-        if self._token.sandbox is not None or id is None:
-            return id is not None and id == self._token.sandbox
+        token = self._token
+        if id is None or id == token.sandbox:
+            return id is not None
+        if token.sandbox is not None and Scope.MANAGE not in token.scopes:
+            return False
         if id not in self._seen:
             try:
                 manifest = folders.read(Manifest, self._home.sandboxes / check_name(id, "sandbox"))
+                record = manifest or folders.read(Departure, self._home.departures / id)
             except StorageError:
                 return False
-            if manifest is None:
+            if record is None:
                 return False
             if len(self._seen) >= _MAX_REMEMBERED:
                 self._seen.clear()
-            self._seen[id] = manifest.tenant == self._token.tenant
+            # A token that came with a migration also has the forks of its sandbox.
+            is_fork = manifest is not None and manifest.arrived_by == token.migration
+            self._seen[id] = is_fork if token.sandbox else record.tenant == token.tenant
         return self._seen[id]
 
     async def call(self, request: Request[Any]) -> object:
@@ -92,6 +101,14 @@ class Confinement:
                 if request.scope in (Scope.READ, Scope.EXEC):
                     return await call(request)
                 return await self._manage(request)
+            case migration.Locate():
+                if not self.sees(request.id):
+                    raise Outside(no_sandbox(request.id))
+                return await call(request)
+            case migration.MoveRequest() if request.move == self._token.id:
+                return await call(request)
+            case r.Create() | r.CreateVolume() | r.RemoveVolume() if self._token.sandbox:
+                pass
             case r.Create():
                 return await self._create(request.options)
             case r.Find():
@@ -129,11 +146,13 @@ class Confinement:
                     own = request.sandbox if self.sees(request.sandbox) else self._token.sandbox
                     shown = functools.partial(self._shows, request.sandbox)
                     items: AsyncIterator[Any] = _Filtered(await enter(r.Events(sandbox=own)), shown)
+                case migration.Moves():
+                    items = _Filtered(await enter(request), lambda move: self.sees(move.sandbox))
                 case ReadAudit():
                     items = await enter(request.but(key=await self._log_of(request.key)))
                 case r.Export(kind="checkpoint"):
                     items = await enter(request.but(key=self._checkpoint(request.key).id))
-                case r.Export(kind="volume"):
+                case r.Export(kind="volume") if not self._token.sandbox:
                     async with self._own_volume(request.key):
                         items = await enter(request)
                 case _:
@@ -155,7 +174,7 @@ class Confinement:
 
     def _has_checkpoint(self, checkpoint: Checkpoint) -> bool:
         if self._token.sandbox is not None:
-            return checkpoint.sandbox == self._token.sandbox
+            return self.sees(checkpoint.sandbox)
         return checkpoint.tenant == self._tenant
 
     def _checkpoint(self, key: str) -> Checkpoint:
@@ -189,7 +208,8 @@ class Confinement:
             return await self._transport.call(r.Create(options=options))
 
     async def _manage(self, request: r.SandboxRequest[Any]) -> object:
-        if isinstance(request, _TAKE_NO_ROOM):
+        unlimited = self._token.tenant is None and isinstance(request, _UNDER_QUOTA)
+        if unlimited or isinstance(request, _TAKE_NO_ROOM):
             return await self._call(request)
         info = await self._transport.call(r.Info(sandbox=request.sandbox))
         match request:
@@ -222,16 +242,16 @@ class Confinement:
 
 
 class _Filtered:
-    def __init__(self, events: AsyncIterator[Event], shown: Callable[[Event], bool]) -> None:
-        self._events, self._shown = events, shown
+    def __init__(self, items: AsyncIterator[Any], shown: Callable[[Any], bool]) -> None:
+        self._items, self._shown = items, shown
 
     def __aiter__(self) -> "_Filtered":
         return self
 
-    async def __anext__(self) -> Event:
-        while not self._shown(event := await anext(self._events)):
+    async def __anext__(self) -> Any:
+        while not self._shown(item := await anext(self._items)):
             pass
-        return event
+        return item
 
 
 def _refused(op: str) -> PermissionDenied:

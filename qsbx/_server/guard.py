@@ -11,13 +11,14 @@ import trio
 
 from .. import _tasks
 from .._host import tokens, trail
+from .._model import migration, traffic
 from .._model import requests as r
-from .._model import traffic
 from .._model.errors import Error, PermissionDenied
 from .._model.events import RequestDenied
 from .._model.info import SandboxInfo
-from .._model.seam import Principal, R, Request, Scope
-from .._model.tokens import TokenInfo
+from .._model.seam import Migrated, Principal, R, Request, Scope
+from .._model.tokens import ListTokens, TokenInfo
+from . import tenancy
 from .confinement import Confinement, Outside
 from .metrics import Metrics
 from .owner import Owner
@@ -44,6 +45,13 @@ class Pass:
         if self.token is not None:
             tokens.require_valid(self.owner.context.home, self.token)
 
+    def tunnel(self, move: str, name: str) -> trio.abc.Stream:
+        token = self.token
+        is_operator = token is None or (Scope.ADMIN in token.scopes and token.sandbox is None)
+        if not is_operator and (token is None or token.id != move):
+            raise PermissionDenied("the token is not that move's invitation")
+        return self.owner.dispatcher.moves.arrivals.connect(move, name)
+
     @contextlib.asynccontextmanager
     async def open(self, client: str, name: str | None) -> AsyncIterator["Guard"]:
         async with contextlib.aclosing(Guard(self, client)) as guard:
@@ -65,11 +73,15 @@ class Guard:
     async def call(self, request: Request[R]) -> R:
         try:
             with self._pass.metrics.timing(request.op), self._admitted(request):
-                result = await (self._confinement or self._router).call(request)
+                result = await (self._confinement or self._router).call(
+                    await self._readied(request)
+                )
         except Outside as outside:
             if isinstance(outside.answer, Error):
                 raise outside.answer from None
             return cast(R, outside.answer)
+        if isinstance(request, migration.Tie) and request.destroy:
+            self._made.add(request.sandbox)
         if isinstance(request, r.Create | r.Fork):
             self._note_made(cast(Any, result if isinstance(result, tuple) else (result,)))
         return cast(R, result)
@@ -91,9 +103,28 @@ class Guard:
             await _tasks.gather(functools.partial(self._destroy, id) for id in self._made)
             await self._router.aclose()
 
+    async def _readied(self, request: Request[Any]) -> Request[Any]:
+        """Do the server's part of a request about migration."""
+        match request:
+            case migration.Locate():
+                return request.but(holder=self._pass.token)
+            case migration.Tie(destroy=False):
+                self._made.discard(request.sandbox)
+            case migration.Tie() if Scope.MANAGE not in self._scopes:
+                raise PermissionDenied("the token may not destroy, which needs the scope manage")
+            case migration.Offer() if (tenant := request.manifest.tenant) is not None:
+                listed = await self._router.call(ListTokens())
+                limits = [
+                    each.quota for each in listed if each.tenant == tenant and not each.migration
+                ]
+                await self._pass.quotas.require_any(tenant, limits, tenancy.of_arrival(request))
+        return request
+
     async def _destroy(self, id: str) -> None:
         try:
             await self._router.call(r.Destroy(sandbox=id, why="its client has gone"))
+        except Migrated:
+            pass
         except Error as error:
             _log.warning("cannot destroy the sandbox %s of a client that has gone: %s", id, error)
 

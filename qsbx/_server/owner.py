@@ -18,9 +18,12 @@ from .._model.seam import Principal, R, Request, Transport
 from .._model.units import parse_size
 from .._net.uplink import Proxy
 from .._net.world import World
+from .._remote.following import Following
 from .._remote.router import Router
 from .._remote.server import Caller, Server
 from .._store.home import locate
+
+_PATIENCE_SECONDS = 60.0  # For a host that a sandbox has migrated to.
 
 
 class Owner:
@@ -32,8 +35,14 @@ class Owner:
         """Return a way to every sandbox of the home, under `name` in the audit log."""
         return Router(self.dispatcher, Principal(name, client or new_id()), self.context.spawn)
 
-    def own_router(self) -> AbstractAsyncContextManager[Router]:
-        return contextlib.aclosing(self.router(f"uid {os.geteuid()}, pid {os.getpid()}"))
+    @contextlib.asynccontextmanager
+    async def own_transport(self) -> AsyncIterator[Transport]:
+        """Yield this process's own way to the host."""
+        router = self.router(f"uid {os.geteuid()}, pid {os.getpid()}")
+        following = Following(router, self.context.spawn, _PATIENCE_SECONDS)
+        async with contextlib.aclosing(router), contextlib.aclosing(following):
+            following.watch()
+            yield following
 
 
 @contextlib.asynccontextmanager
@@ -82,6 +91,9 @@ class _Peer:
 
     def check(self) -> None:
         pass
+
+    def tunnel(self, move: str, name: str) -> trio.abc.Stream:
+        return self._dispatcher.moves.arrivals.connect(move, name)
 
     @contextlib.asynccontextmanager
     async def open(self, client: str, name: str | None) -> AsyncIterator[Transport]:

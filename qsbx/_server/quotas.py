@@ -1,7 +1,7 @@
 """What each tenant has, and whether there is room for more."""
 
 import contextlib
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Iterable, Sequence
 
 import attrs
 import trio
@@ -49,6 +49,16 @@ class Quotas:
         finally:
             del self._pending[done]
             done.set()
+
+    async def require_any(self, tenant: str, quotas: Sequence[Quota | None], more: Usage) -> None:
+        """Raise CapacityError if the tenant has tokens here, and none has room for `more`."""
+        refusals = []
+        for quota in set(filter(None, quotas)):
+            if not (excess := _excess(quota, await self._count(tenant, quota), more)):
+                return
+            refusals.append(excess)
+        if refusals:
+            raise CapacityError(f"the tenant {tenant} {min(refusals)}")
 
     async def _count(self, tenant: str, quota: Quota) -> Usage:
         call = self._transport.call

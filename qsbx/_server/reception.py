@@ -50,6 +50,8 @@ class Reception:
         if path == "/healthz":
             if self._home.free_space() < room.DISK_FLOOR:
                 raise Refusal(503, "the host's disk is full")
+            if self._home.draining.exists():
+                raise Refusal(503, "the host is being drained")
             return "ok"
         if path != "/metrics":
             raise Refusal(404, "a qsbx server has /healthz, /metrics, and a WebSocket at /")

@@ -4,7 +4,8 @@ import attrs
 
 from .._model import options as defaults
 from .._model.errors import PermissionDenied
-from .._model.info import Checkpoint, SandboxInfo
+from .._model.info import Checkpoint, SandboxInfo, checkpoint_info, sandbox_info
+from .._model.migration import Offer
 from .._model.options import Options
 from .._model.tokens import Quota
 from .._net import uplink
@@ -48,6 +49,11 @@ def of_new(options: Options, checkpoint: Checkpoint | None) -> Usage:
         options.memory or defaults.DEFAULT_MEMORY,
         options.disk or defaults.DEFAULT_DISK,
     )
+
+
+def of_arrival(offer: Offer) -> Usage:
+    checkpoints = (of_checkpoint(checkpoint_info(each)) for each in offer.checkpoints)
+    return sum(checkpoints, of_copy(sandbox_info(offer.manifest, None)))
 
 
 def of_growth(info: SandboxInfo, options: Options) -> Usage:

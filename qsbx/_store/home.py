@@ -80,6 +80,9 @@ class Home:
         self.volumes = path / "volumes"
         self.trash = path / "trash"
         self.tokens = path / "tokens"
+        self.arrivals = path / "arrivals"
+        self.departures = path / "departures"
+        self.draining = path / "draining"
         self.audit = path / "audit"
         self.scratch = self.owners / self.owner
 
@@ -122,7 +125,7 @@ class Home:
         for folder in (
             *(self.owners, self.locks, self.runtimes, self.images, self.templates),
             *(self.sandboxes, self.names, self.checkpoints, self.volumes, self.trash),
-            self.tokens,
+            *(self.tokens, self.arrivals, self.departures),
         ):
             folder.mkdir(0o700, exist_ok=True)
 

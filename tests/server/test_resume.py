@@ -87,7 +87,7 @@ async def test_a_server_out_of_reach_fails_calls_by_whether_they_were_sent(tmp_p
             await host.tokens.create("unsent")
         assert caught.value.retryable
         link.down = False
-        await eventually(lambda: host._transport._client._connected)
+        await eventually(lambda: host._transport._home.connected)
         assert [token.name for token in await host.tokens.list()] == [None, "unheard"]
     with pytest.raises(qsbx.SandboxGone, match="closed"):
         await host.list()

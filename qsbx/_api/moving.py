@@ -1,0 +1,94 @@
+"""Moving one sandbox, or all of a host's, to other hosts."""
+
+import contextlib
+import math
+from collections.abc import Sequence
+
+import trio
+
+from .._model import migration as m
+from .._model import requests
+from .._model.errors import Error, InvalidOption, OutcomeUnknown, PermissionDenied, SandboxGone
+from .._model.info import SandboxInfo
+from .._model.records import Route
+from .._model.seam import Transport
+from .._model.units import Duration, parse_duration
+
+DEFAULT_TIMEOUT = "10m"
+_WITHDRAW_SECONDS = 2.0
+_LOOK_SECONDS = 0.25
+
+
+def transport_of(host: object, option: str) -> Transport:
+    transport: Transport | None = getattr(host, "_transport", None)
+    if transport is None or not hasattr(host, "drain"):
+        hint = "give the Host from `qsbx.connect(url, token)`"
+        raise InvalidOption(f"{option} must be a Host, not {type(host).__name__}", hint=hint)
+    return transport
+
+
+async def migrate(source: Transport, id: str, target: Transport, timeout: Duration) -> m.Migration:
+    seconds = parse_duration(timeout, "timeout")
+    invitation = await target.call(m.Invite(id=id))
+    route: Route = getattr(target, "route", None) or Route(
+        url=invitation.url, token="", ca_certs=""
+    )
+    request = m.Migrate(
+        sandbox=id,
+        move=invitation.move,
+        url=route.url,
+        token=invitation.token,
+        ca_certs=route.ca_certs,
+        timeout=seconds,
+    )
+    try:
+        return await source.call(request)
+    except (OutcomeUnknown, PermissionDenied, SandboxGone):
+        raise  # The source may need the invitation, to ask how the move ended.
+    except Error:
+        with trio.move_on_after(_WITHDRAW_SECONDS), contextlib.suppress(Error):
+            await target.call(m.Withdraw(move=invitation.move, holder=None))
+        raise
+
+
+async def drain(
+    source: Transport, targets: Sequence[Transport], timeout: Duration, wait: Duration | None
+) -> m.Drained:
+    parse_duration(timeout, "timeout")
+    patience = math.inf if wait is None else 0 if wait == 0 else parse_duration(wait, "wait")
+    if not targets:
+        raise InvalidOption("a drain needs at least one host to move to")
+    await source.call(m.SetDraining(draining=True))
+    moved: list[m.Migration] = []
+    failed: dict[str, str] = {}
+    load = dict.fromkeys(range(len(targets)), 0)
+    # Again and again, since a create may have been under way.
+    while left := [info for info in await _list(source) if info.name not in failed]:
+        for info in sorted(left, key=lambda info: not info.state.has_process):
+            reasons = []
+            for index in sorted(load, key=load.__getitem__):
+                try:
+                    moved.append(await migrate(source, info.id, targets[index], timeout))
+                except SandboxGone:
+                    break
+                except Error as error:
+                    reasons.append(error.message)
+                    if isinstance(error, OutcomeUnknown) or len(reasons) == len(targets):
+                        failed[info.name] = "; ".join(reasons)
+                        break
+                else:
+                    load[index] += info.memory
+                    break
+    deadline = trio.current_time() + patience
+    while (duties := await source.call(m.CountDuties())).telling or (
+        duties.relayed and trio.current_time() < deadline
+    ):
+        await trio.sleep(_LOOK_SECONDS)
+    checkpoints = await source.call(requests.ListCheckpoints(sandbox=None))
+    kept = [f"checkpoint {each.name}" for each in checkpoints if each.name]
+    kept += [f"volume {each.name}" for each in await source.call(requests.ListVolumes())]
+    return m.Drained(moved=tuple(moved), failed=failed, relayed=duties.relayed, kept=tuple(kept))
+
+
+async def _list(source: Transport) -> tuple[SandboxInfo, ...]:
+    return await source.call(requests.ListSandboxes(labels={}, state=None))

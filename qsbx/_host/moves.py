@@ -1,0 +1,87 @@
+"""Answering the requests about migration."""
+
+from typing import Any
+
+from .._machine import room
+from .._machine.context import Context
+from .._machine.machine import Machine
+from .._migration import arrival
+from .._migration.arrivals import Arrivals
+from .._migration.departure import Departures
+from .._migration.forwarding import Forwarding
+from .._model import migration as m
+from .._model.address import Endpoint
+from .._model.errors import InvalidOption, PermissionDenied
+from .._model.names import check_name
+from .._model.seam import Request
+from .._store import files
+from .._store.home import blocking
+from . import tokens
+from .registry import SOCKET, Registry
+
+
+class Moves:
+    def __init__(self, context: Context, registry: Registry) -> None:
+        self._home = context.home
+        self.forwarding = Forwarding(context)
+        self.arrivals = Arrivals(context, registry)
+        self.departures = Departures(registry, self.forwarding)
+        registry.before_adopting = self._before_adopting
+
+    async def call(self, request: Request[Any]) -> object:
+        home = self._home
+        match request:
+            case m.Invite():
+                room.require_not_draining(home)
+                token = await tokens.invite(home, check_name(request.id, "sandbox"))
+                url = str(Endpoint("unix", str(home.scratch / SOCKET)))
+                return m.Invitation(move=token.id, token=token.secret, url=url)
+            case m.Locate():
+                return await self.forwarding.locate(request)
+            case m.CountDuties():
+                return self.forwarding.duties()
+            case m.SetDraining():
+                if request.draining:
+                    home.draining.touch(0o600)
+                else:
+                    home.draining.unlink(missing_ok=True)
+                await blocking(files.sync, home.path)
+                return None
+            case m.MoveRequest():
+                return await self._of_source(request)
+        raise InvalidOption(f"{request.op} is not a call")
+
+    async def _of_source(self, request: m.MoveRequest[Any]) -> object:
+        match request:
+            case m.Offer():
+                if request.manifest.id != self._invited(request.move):
+                    raise PermissionDenied("the invitation is for another sandbox")
+                return await self.arrivals.offer(request)
+            case m.Put():
+                await self.arrivals.put(request)
+            case m.PrepareArrival():
+                await self.arrivals.prepare(request.move)
+            case m.TakeOver():
+                await self.arrivals.take_over(request)
+            case m.Settle():
+                return await self._settle(request.move)
+            case m.Delegate():
+                invitation = tokens.invitation(self._home, request.move)
+                return (await tokens.delegate(self._home, invitation, request.holder)).secret
+            case m.Withdraw():
+                if request.holder is None and await self._settle(request.move):
+                    raise InvalidOption("the move has been made, and cannot be called off")
+                for id in await tokens.withdraw(self._home, request.move, request.holder):
+                    await self.forwarding.withdraw(id)
+        return None
+
+    def _invited(self, move: str) -> str:
+        return tokens.invitation(self._home, move).sandbox or ""
+
+    async def _settle(self, move: str) -> bool:
+        return await self.arrivals.settle(move, self._invited(move))
+
+    async def _before_adopting(self, machine: Machine) -> None:
+        await blocking(arrival.complete, self._home, machine.manifest)
+        if machine.manifest.leaving is not None:
+            machine.context.spawn(lambda: self.departures.keep_asking(machine))

@@ -1,0 +1,1 @@
+"""Moving sandboxes between hosts, such that exactly one copy ever runs."""

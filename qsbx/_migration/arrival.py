@@ -1,0 +1,273 @@
+"""The destination's side of one move.
+
+A sandbox arrives in a locked folder in the trash, so a crash leaves it for the next sweep. The
+handover is the rename that makes it a sandbox. A receipt follows before its guest runs, and
+answers for the move ever after, whatever becomes of the sandbox.
+"""
+
+import contextlib
+import functools
+import os
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import attrs
+import trio
+
+from .._machine import clients, hardware, lifecycle, power, room, teardown, volumes
+from .._machine.context import Context
+from .._machine.machine import Machine
+from .._machine.vm import Vm, new_memory
+from .._model.errors import AlreadyExists, Error, InvalidOption, NotFound, StorageError
+from .._model.events import Arrived
+from .._model.migration import Carried, Offer, Piece, TakeOver
+from .._model.records import Disk, Manifest, Volume
+from .._qemu import moving
+from .._store import files, folders, locks, qcow2
+from .._store.home import Home, blocking
+from . import cargo
+from .registry import Registry
+
+_FOLLOW_SECONDS = 120  # For the clients of the old host to show up here.
+_LOG = "audit"
+
+
+class Arrival:
+    """One step runs at a time. `discard` undoes all, unless `take_over` has got far enough."""
+
+    def __init__(self, context: Context, registry: Registry, offer: Offer) -> None:
+        self._context = context
+        self._home = context.home
+        self._registry = registry
+        self._offer = offer
+        self._live = offer.manifest.state.has_process
+        changes = {"exposures": (), "leaving": None, "arrived_by": offer.move}
+        manifest = attrs.evolve(offer.manifest, owner=self._home.owner, **changes)  # type: ignore[arg-type]
+        self._machine = Machine(context, manifest)
+        self._missing: dict[str, int] = {}
+        self._held: int | None = None
+        self._vm: Vm | None = None
+        self._prepared = self._interrupted = self._deciding = self._taken = False
+        self._old_log = self._home.scratch / f"log-{offer.move}"
+        self.folder = self._home.trash / f"arriving-{offer.move}"
+
+    async def begin(self) -> tuple[str, ...]:
+        """Check that the sandbox can live here, and return the files that must be sent."""
+        offer, manifest = self._offer, self._machine.manifest
+        records: list[folders.Record] = [manifest, *offer.checkpoints]
+        if offer.files.keys() != {name for record in records for name in record.files()}:
+            raise InvalidOption("the move's files are not those that its records name")
+        if {name for name, each in offer.files.items() if not each.digest} != set(
+            cargo.changing(manifest)
+        ):
+            raise InvalidOption("the move lists a file without its digest")
+        self._require_free_names()
+        await hardware.require_runnable(manifest)
+        if self._live:
+            self._machine.ticket = self._context.room.take_now(manifest.hardware.memory)
+        async with self._home.lock():  # So that no sweep finds the folder before it is locked.
+            self.folder.mkdir(0o700)
+            self._held = locks.try_lock(self.folder)
+        own = cargo.own_files(manifest)
+        missing = await blocking(cargo.link_known, self._home, offer.files, own, self.folder)
+        self._missing = {name: offer.files[name].size for name in missing}
+        needed = sum(offer.files[name].used for name in {*missing, *own} if name != manifest.memory)
+        room.require_disk(self._home, needed + manifest.hardware.memory * bool(manifest.memory))
+        return tuple(missing)
+
+    async def put(self, pieces: Sequence[Piece], *, audit: bool) -> None:
+        room.require_disk(self._home, 0)
+        if audit:
+            await blocking(cargo.write_log, self.folder / _LOG, pieces)
+        elif pieces:
+            await blocking(cargo.write, self.folder, pieces, self._missing)
+
+    async def prepare(self) -> None:
+        machine, missing = self._machine, self._missing
+        self._missing = {}  # Nothing may change them once they are checked.
+        for name in missing:
+            await blocking(cargo.check, self.folder / name, self._offer.files[name])
+        await blocking(self._lay_out)
+        if self._live:
+            manifest = machine.manifest
+            assert manifest.memory is not None
+            self._vm = vm = Vm.launch(
+                *(self._context, machine.channel, self.folder),
+                *(manifest.hardware, manifest.disks, manifest.memory),
+                incoming=True,
+                persistent=manifest.persistent,
+                deadline=power.keeper_deadline(manifest),
+            )
+            async with vm.step("start QEMU at the destination"):
+                await vm.connect()
+                await moving.receive(vm.monitor, manifest.disks)
+        self._prepared = True
+
+    async def take_over(self, request: TakeOver) -> None:
+        """Return once the sandbox is this host's for good. Its guest is resumed meanwhile."""
+        machine, taken = self._machine, trio.Event()
+        if not self._prepared:
+            raise InvalidOption("the move has not been prepared")
+        if (vm := self._vm) is not None:
+            async with vm.step("load the guest"):
+                await moving.finish_receiving(vm.monitor)
+        if self._interrupted:
+            raise NotFound("the destination has given up the move")
+        self._deciding = True
+        failures: list[Exception] = []
+
+        async def work() -> None:
+            try:
+                async with self._home.lock():
+                    self._require_free_names()
+                    await blocking(self._commit, request)
+                    self._own(request.carried)
+                    await blocking(complete, self._home, machine.manifest)
+            except Exception as error:
+                failures.append(error)
+            taken.set()
+            if self._taken:
+                await self._resume()
+
+        machine.in_background(functools.partial(lifecycle.run_transition, machine, work))
+        with trio.CancelScope(shield=True):
+            await taken.wait()
+        if failures:
+            raise failures[0]
+
+    def interrupt(self) -> None:
+        """Make the step that is running end soon, unless it is the handover itself."""
+        self._interrupted = True
+        if self._vm is not None and not self._deciding:
+            self._vm.abort("the move was given up")
+
+    async def discard(self) -> None:
+        with trio.CancelScope(shield=True):
+            if not self._taken:
+                if self._vm is not None:
+                    await self._vm.kill()
+                if self._machine.ticket is not None:
+                    self._machine.ticket.give_back()
+                if self._held is not None:
+                    await self._home.discard(self.folder)
+            if self._held is not None:
+                locks.close(self._held)
+                self._held = None
+
+    async def _resume(self) -> None:
+        machine = self._machine
+        while not receipt(self._home, self._offer.move).exists():  # As when the disk is full.
+            if machine.ending is not None:
+                return
+            await trio.sleep(1)
+            with contextlib.suppress(Error, OSError):
+                await blocking(complete, self._home, machine.manifest)
+        self._context.emit(Arrived(sandbox=machine.manifest.id, move=self._offer.move))
+        if machine.vm is not None:
+            await power.thaw(machine)
+        await self._home.discard(self._old_log)
+
+    def _require_free_names(self) -> None:
+        manifest = self._machine.manifest
+        if any(map(self._registry.resolve, (manifest.id, manifest.name))):
+            raise AlreadyExists(f"the destination has a sandbox named {manifest.name!r} already")
+        for disk in _leased(manifest):
+            if volumes.folder_of(self._home, disk.volume or "").exists():
+                raise AlreadyExists(f"the destination has a volume named {disk.volume!r} already")
+
+    def _lay_out(self) -> None:
+        """Make the folder all that a sandbox's is, so that the handover has little left to do."""
+        manifest, folder = self._machine.manifest, self.folder
+        if self._live:
+            (folder / new_memory(folder, manifest.hardware.memory)).rename(
+                folder / str(manifest.memory)
+            )
+            for disk in manifest.disks:
+                (folder / qcow2.new_layer(folder, disk.size)).rename(folder / disk.layers[-1])
+        for snapshot in self._offer.checkpoints:
+            (place := folder / teardown.CHECKPOINTS / snapshot.id).mkdir(0o700, parents=True)
+            files.link_all(snapshot.files(), folder, place)
+            files.sync(*(place / name for name in snapshot.files()))
+            folders.commit(place, snapshot, durable=True)
+        folders.prune(folder, manifest)
+        files.sync(
+            *(folder / name for name in manifest.files()), *folder.glob(teardown.CHECKPOINTS)
+        )
+        folders.commit(folder, manifest, durable=True)
+
+    def _commit(self, request: TakeOver) -> None:
+        home, manifest = self._home, self._machine.manifest
+        cargo.write_log(log := self.folder / _LOG, request.audit)
+        for name in set(os.listdir(log)) - set(request.audit_files):
+            (log / name).unlink()
+        # What this host has of the log dates from an earlier stay, and the new log starts with it.
+        home.audit.mkdir(0o700, exist_ok=True)
+        with contextlib.suppress(FileNotFoundError):
+            (home.audit / manifest.id).rename(self._old_log)
+        log.rename(home.audit / manifest.id)
+        if manifest.name != manifest.id:
+            (home.names / manifest.name).unlink(missing_ok=True)
+            (home.names / manifest.name).symlink_to(manifest.id)
+        self.folder.rename(home.sandboxes / manifest.id)
+        self._taken = True
+
+    def _own(self, carried: Carried) -> None:
+        machine = self._machine
+        self._registry.owned[machine.manifest.id] = machine
+        if (vm := self._vm) is not None:
+            machine.vm, vm.process.folder = vm, machine.folder
+        machine.gate.values = dict(carried.secrets)
+        machine.channel.owner, machine.last_wish = carried.owner, carried.last_wish
+        machine.relayed = dict(carried.relayed)
+        machine.expected = {*carried.clients, *carried.relayed.values()}
+        self._context.audit.divert(machine.manifest.id, None)
+        for id, command in carried.commands.items():
+            clients.follow_command(machine, id, command)
+        if machine.expected:
+            machine.in_background(functools.partial(_give_up_on_stragglers, machine))
+
+
+async def _give_up_on_stragglers(machine: Machine) -> None:
+    deadline = time.monotonic() + _FOLLOW_SECONDS
+    while machine.expected and machine.ending is None and time.monotonic() < deadline:
+        await trio.sleep(1)
+    for client in list(machine.expected):
+        clients.release(machine, client)
+
+
+def receipt(home: Home, move: str) -> Path:
+    return home.arrivals / move
+
+
+def complete(home: Home, manifest: Manifest) -> None:
+    """Give an arrived sandbox its volumes and its receipt, unless it has them. This blocks."""
+    if manifest.arrived_by is None or receipt(home, manifest.arrived_by).exists():
+        return
+    for disk in _leased(manifest):
+        target = volumes.folder_of(home, disk.volume or "")
+        if (found := folders.read(Volume, target)) is not None:
+            if found.lease != manifest.id:
+                raise StorageError(f"another volume has taken the name {disk.volume!r}")
+            continue
+        volume = Volume(
+            name=target.name,
+            size=disk.size,
+            layers=disk.layers[:-1],
+            created_at=time.time(),
+            lease=manifest.id,
+            tenant=manifest.tenant,
+        )
+        (draft := home.scratch / f"volume-{manifest.arrived_by}-{disk.slot}").mkdir(
+            0o700, exist_ok=True
+        )
+        files.link_all(volume.layers, home.sandboxes / manifest.id, draft)
+        folders.publish(draft, volume, target)
+    folders.remove(home.departures / manifest.id)
+    files.sync(home.sandboxes, home.names)
+    receipt(home, manifest.arrived_by).touch(0o600)
+    files.sync(home.arrivals)
+
+
+def _leased(manifest: Manifest) -> list[Disk]:
+    return [disk for disk in manifest.disks if disk.leased]

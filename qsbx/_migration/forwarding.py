@@ -1,0 +1,170 @@
+"""What a host does for sandboxes that have left: directing clients, and relaying connections."""
+
+import contextlib
+import functools
+import math
+import time
+from collections import OrderedDict
+from collections.abc import AsyncIterator, Iterator
+from typing import Any
+
+import attrs
+import trio
+
+from .._machine.context import Context
+from .._machine.machine import Machine
+from .._model import codec
+from .._model import migration as m
+from .._model.errors import Error, NotFound
+from .._model.guest import GuestRequest
+from .._model.names import check_name
+from .._model.records import Departure, Leaving, Manifest, Route
+from .._model.seam import REQUESTS, Request, Use
+from .._remote.following import Following
+from .._remote.remote import Remote, visit
+from .._remote.wire import Dialler
+from .._store import folders
+from .._store.home import Home, blocking
+
+KEPT_SECONDS = 30 * 86400.0  # For the record of where a sandbox went.
+_TELLING_SECONDS = 2.0  # For connected clients to hear of a move, and follow it.
+_PATIENCE_SECONDS = 60.0
+_LOOK_SECONDS = 0.25
+_MAX_QUEUED = 4096  # For each client. One that misses a move follows at its next call.
+_MAX_ROUTES = 4096
+_MAX_POSTS = 256
+
+
+class Forwarding:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._home = context.home
+        self._recent: dict[str, Departure] = {}  # Under way, or not yet on disk.
+        self._routes: OrderedDict[tuple[str, str | None], Route] = OrderedDict()
+        self._watchers: set[trio.MemorySendChannel[m.Move]] = set()
+        self._relaying: set[Machine] = set()
+        self._left_at = -math.inf
+        self._posts = 0
+
+    def find(self, id: str) -> Departure | None:
+        return self._recent.get(id) or folders.read(
+            Departure, self._home.departures / check_name(id, "sandbox")
+        )
+
+    def duties(self) -> m.Duties:
+        relayed = sum(len(machine.gate.connection_ids()) for machine in self._relaying)
+        telling = trio.current_time() - self._left_at < _TELLING_SECONDS
+        return m.Duties(relayed=relayed, telling=telling)
+
+    @contextlib.contextmanager
+    def watch(self) -> Iterator[AsyncIterator[m.Move]]:
+        sender, receiver = trio.open_memory_channel[m.Move](_MAX_QUEUED)
+        self._watchers.add(sender)
+        try:
+            yield receiver
+        finally:
+            self._watchers.remove(sender)
+
+    def announce(self, machine: Machine, leaving: Leaving, *, done: bool = False) -> None:
+        self._recent[machine.manifest.id] = _departure(machine.manifest, leaving)
+        for watcher in self._watchers:
+            with contextlib.suppress(trio.WouldBlock):
+                watcher.send_nowait(m.Move(sandbox=machine.manifest.id, done=done))
+
+    def call_off(self, machine: Machine, leaving: Leaving) -> None:
+        """Forget a move that has failed, and have its destination do so if it can be told."""
+        self._recent.pop(machine.manifest.id, None)
+        request = m.Withdraw(move=leaving.move, holder=None)
+        self._context.spawn(functools.partial(self._tell, leaving.to, request))
+
+    def begin(self, machine: Machine, leaving: Leaving) -> None:
+        """Start to relay for a sandbox that has just been handed over."""
+        id, spawn = machine.manifest.id, self._context.spawn
+        remote = Remote(Dialler.of(leaving.to), machine.relay_client, _PATIENCE_SECONDS)
+        machine.onward = onward = Following(remote, spawn, _PATIENCE_SECONDS)
+        self._left_at = trio.current_time()
+        self._relaying.add(machine)
+        remote.start(spawn)
+        onward.watch(id)
+        spawn(functools.partial(self._relay, machine, onward, remote, list(_unsent(machine))))
+        self.announce(machine, leaving, done=True)
+
+    async def record(self, manifest: Manifest, leaving: Leaving) -> None:
+        departure = _departure(manifest, leaving)
+        (folder := self._home.departures / manifest.id).mkdir(0o700, exist_ok=True)
+        await blocking(lambda: folders.commit(folder, departure, durable=True))
+        if (recent := self._recent.get(manifest.id)) and recent.leaving == leaving:
+            del self._recent[manifest.id]
+
+    async def locate(self, request: m.Locate) -> Route:
+        if (departure := self.find(request.id)) is None:
+            raise NotFound(f"the sandbox {request.id} has not moved from this host")
+        leaving, holder = departure.leaving, request.holder
+        if (key := (leaving.move, holder.id if holder else None)) not in self._routes:
+            async with visit(leaving.to, self._context.spawn) as remote:
+                token = await remote.call(m.Delegate(move=leaving.move, holder=holder))
+            self._routes.setdefault(key, attrs.evolve(leaving.to, token=token))
+            if len(self._routes) > _MAX_ROUTES:
+                self._routes.popitem(last=False)
+        return self._routes[key]
+
+    def pass_on(self, request: GuestRequest[Any]) -> None:
+        """Send a request that expects no reply, whose sender so cannot learn that it came late."""
+
+        async def send(to: Route) -> None:
+            await self._tell(to, request)
+            self._posts -= 1
+
+        if self._posts < _MAX_POSTS and (departure := self.find(request.sandbox)) is not None:
+            self._posts += 1
+            self._context.spawn(functools.partial(send, departure.leaving.to))
+
+    async def withdraw(self, holder: str) -> None:
+        """Have the tokens that stand for one of this host's revoked, where that can be said."""
+        found = await blocking(lambda: list(folders.read_all(Departure, self._home.departures)))
+        departures = [*self._recent.values(), *(each for _, each in found)]
+
+        async def tell_all() -> None:
+            for leaving in (each.leaving for each in departures):
+                await self._tell(leaving.to, m.Withdraw(move=leaving.move, holder=holder))
+
+        self._context.spawn(tell_all)
+
+    async def _tell(self, to: Route, request: Request[Any]) -> None:
+        with trio.move_on_after(_PATIENCE_SECONDS), contextlib.suppress(Error):
+            async with visit(to, self._context.spawn) as remote:
+                await remote.call(request)
+
+    async def _relay(
+        self, machine: Machine, onward: Following, remote: Remote, unsent: list[GuestRequest[Any]]
+    ) -> None:
+        with contextlib.suppress(Error):
+            for request in unsent:
+                await onward.call(request)
+            await onward.call(m.Tie(sandbox=machine.manifest.id, destroy=False))
+        while machine.gate.connection_ids():
+            await trio.sleep(_LOOK_SECONDS)
+        self._relaying.remove(machine)
+        await onward.aclose()
+        await remote.aclose()
+
+
+async def discard_old(home: Home) -> None:
+    for folder, departure in await blocking(
+        lambda: list(folders.read_all(Departure, home.departures))
+    ):
+        if time.time() - departure.at > KEPT_SECONDS:
+            await home.discard(folder)
+
+
+def _departure(manifest: Manifest, leaving: Leaving) -> Departure:
+    return Departure(name=manifest.name, tenant=manifest.tenant, leaving=leaving, at=time.time())
+
+
+def _unsent(machine: Machine) -> Iterator[GuestRequest[Any]]:
+    """Yield the requests that nobody waits for, and that the agent has yet to answer."""
+    envelope = {"sandbox": machine.manifest.id, "epoch": machine.manifest.epoch}
+    for id, op, args in machine.channel.unanswered():
+        if op in REQUESTS and REQUESTS[op].use is Use.POSTED:
+            kind: Any = REQUESTS[op]
+            yield codec.load(kind, {**args, **envelope, "call_id": id})

@@ -1,0 +1,16 @@
+"""What a move needs of the host's registry."""
+
+from typing import Protocol
+
+from .._machine.machine import Machine
+
+
+class Registry(Protocol):
+    owned: dict[str, Machine]
+
+    def resolve(self, key: str) -> str | None: ...
+
+    async def machine(self, id: str) -> Machine: ...
+
+    def forget(self, machine: Machine) -> None:
+        """Stop owning a sandbox whose folder has gone."""

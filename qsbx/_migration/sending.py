@@ -1,0 +1,168 @@
+"""The source's side of one move, up to the moment at which it may hand the sandbox over."""
+
+import contextlib
+import time
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+
+import attrs
+import trio
+
+from .. import _sockets, _tasks
+from .._machine.machine import Machine
+from .._machine.vm import Vm
+from .._model import migration as m
+from .._model.errors import HostUnreachable
+from .._model.events import Progress
+from .._model.units import format_size
+from .._qemu import control, moving
+from .._remote import tunnel, wire
+from .._remote.remote import Remote
+from .._store.home import blocking
+from . import cargo
+
+Handover = Callable[[], Awaitable[None]]
+
+SILENCE_SECONDS = 10.0  # The guest's writes wait for the mirror, so a dead link is given up soon.
+_PUTS_IN_FLIGHT = 4
+_REPORT_SECONDS = 0.2
+
+
+class Sending:
+    """Nothing here changes the sandbox's files or record, so a failure needs only QEMU tidied.
+
+    Attributes:
+        stopped_at: When the guest stopped, by the monotonic clock.
+    """
+
+    def __init__(self, machine: Machine, move: str, remote: Remote) -> None:
+        self._machine = machine
+        self._move = move
+        self._remote = remote
+        self._task = f"Moving {machine.manifest.name} to {remote.dialler.endpoint}"
+        self._reported_at = 0.0
+        self.log = cargo.Log(machine.context.home.audit / machine.manifest.id)
+        self.accepted = False
+        self.sent = 0
+        self.stopped_at: float | None = None
+
+    async def run(
+        self, accepted: Callable[[], None], hand_over: Callable[[Handover], Awaitable[None]]
+    ) -> None:
+        """Copy all, and call `hand_over` for the end while the tunnels are still open."""
+        machine = self._machine
+        try:
+            async with _tasks.open_nursery() as nursery:
+                paths, missing = await self._offer()
+                self.accepted = True
+                accepted()
+                nursery.start_soon(self._keep_in_touch)
+                await self._send_files({name: paths[name] for name in missing})
+                self.report("checking the files")
+                await self._remote.call(m.PrepareArrival(move=self._move))
+                await self._send_log()
+                if (vm := machine.vm) is not None:
+                    for name in m.TUNNELS:
+                        await nursery.start(self._carry, name)
+                    await self._copy_guest(vm)
+                await hand_over(self._finish)
+                nursery.cancel_scope.cancel()
+        finally:
+            machine.answers_meanwhile = False
+            machine.context.emit(
+                Progress(sandbox=machine.manifest.id, task=self._task, step="", done=True)
+            )
+
+    def report(self, what: str, done: int = 0, total: int = 0) -> None:
+        if not total or time.monotonic() - self._reported_at >= _REPORT_SECONDS:
+            self._reported_at = time.monotonic()
+            step = f"{what}: {format_size(done)} of {format_size(total)}" if total else what
+            sandbox = self._machine.manifest.id
+            self._machine.context.emit(Progress(sandbox=sandbox, task=self._task, step=step))
+
+    async def _offer(self) -> tuple[dict[str, Path], tuple[str, ...]]:
+        self.report("asking for room")
+        before = self._machine.manifest
+        manifest = attrs.evolve(before, exposures=(), **cargo.without_lost_memory(before))  # type: ignore[arg-type]
+        checkpoints, paths = await blocking(cargo.locate, self._machine.folder, manifest)
+        listed = await trio.to_thread.run_sync(
+            cargo.describe, paths, cargo.changing(manifest), abandon_on_cancel=True
+        )
+        offer = m.Offer(move=self._move, manifest=manifest, checkpoints=checkpoints, files=listed)
+        return paths, tuple(name for name in await self._remote.call(offer) if name in paths)
+
+    async def _keep_in_touch(self) -> None:
+        while True:
+            await trio.sleep(SILENCE_SECONDS / 10)
+            before = self.sent
+            with trio.move_on_after(SILENCE_SECONDS):
+                await self._remote.call(m.Put(move=self._move, pieces=(), audit=False))
+                continue
+            if self.sent == before:
+                raise HostUnreachable(f"it has not answered for {SILENCE_SECONDS:g} s")
+
+    async def _send_files(self, paths: dict[str, Path]) -> None:
+        total = await blocking(lambda: sum(path.stat().st_blocks * 512 for path in paths.values()))
+        room = trio.Semaphore(_PUTS_IN_FLIGHT)
+
+        async def put(pieces: tuple[m.Piece, ...]) -> None:
+            await self._remote.call(m.Put(move=self._move, pieces=pieces, audit=False))
+            self._count(sum(len(piece.data) for piece in pieces))
+            self.report("files", min(self.sent, total), total)
+            room.release()
+
+        with contextlib.closing(cargo.batches(paths.items())) as batches:
+            async with _tasks.open_nursery() as nursery:
+                while pieces := await blocking(next, batches, None):
+                    await room.acquire()
+                    nursery.start_soon(put, pieces)
+
+    async def _send_log(self) -> None:
+        is_all = False
+        while not is_all:
+            pieces, is_all = await blocking(self.log.more)
+            await self._remote.call(m.Put(move=self._move, pieces=pieces, audit=True))
+
+    async def _copy_guest(self, vm: Vm) -> None:
+        disks = self._machine.manifest.disks
+        async with vm.step("copy the guest", float("inf")):
+            await moving.mirror_disks(vm.monitor, disks, self.report)
+            await moving.copy_memory(vm.monitor, len(disks), self.report)
+        self.stopped_at = time.monotonic()
+
+    async def _finish(self) -> None:
+        if (vm := self._machine.vm) is not None:
+            self._machine.channel.detach()
+            async with vm.step("send the last of the guest"):
+                await control.wait_channel_closed(vm.monitor)
+                await moving.send_rest(vm.monitor, len(self._machine.manifest.disks))
+
+    async def _carry(self, name: str, task_status: trio.TaskStatus[None]) -> None:
+        """Join each connection that QEMU makes to the far QEMU's socket of the same name."""
+
+        async def join(near: trio.SocketStream) -> None:
+            try:
+                opening = tunnel.open_tunnel(self._remote.dialler, f"/tunnel/{self._move}/{name}")
+                async with near, opening as (far, early):
+                    await near.send_all(early)
+                    # A break is for QEMU to judge: it may have had all that it needs.
+                    with contextlib.suppress(trio.BrokenResourceError):
+                        await tunnel.splice(near, far, self._count)
+                    await trio.aclose_forcefully(near)
+                    if name == moving.RAM_SOCKET:  # Closing early could discard its last bytes.
+                        await trio.sleep_forever()
+            except wire.BROKEN as error:
+                raise HostUnreachable(f"no tunnel: {wire.describe(error)}") from None
+
+        path = self._machine.folder / name
+        with trio.socket.from_stdlib_socket(_sockets.listen(path)) as sock:
+            try:
+                async with _tasks.open_nursery() as nursery:
+                    task_status.started()
+                    while True:
+                        nursery.start_soon(join, await trio.SocketListener(sock).accept())
+            finally:
+                path.unlink(missing_ok=True)
+
+    def _count(self, size: int) -> None:
+        self.sent += size

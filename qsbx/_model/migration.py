@@ -1,0 +1,229 @@
+"""Requests about moving a sandbox to another host. docs/migration.md has the whole exchange."""
+
+import attrs
+
+from .network import MAX_CONNECTIONS
+from .options import MAX_DISK
+from .records import Manifest, Route, Snapshot
+from .requests import ADMIN, READ, SandboxRequest
+from .seam import Done, R, Request, request, request_base
+from .tokens import TokenInfo
+from .units import parse_duration
+
+
+@attrs.frozen(kw_only=True)
+class Migration:
+    """A move that has been made, to the host at `url`.
+
+    Attributes:
+        live: Whether the guest ran meanwhile.
+        sent: The bytes of memory, disks and files that crossed.
+        downtime: The seconds from the guest's stop here to its agent's first word there.
+    """
+
+    sandbox: str
+    name: str
+    url: str
+    live: bool
+    sent: int
+    duration: float
+    downtime: float
+
+
+@attrs.frozen(kw_only=True)
+class Drained:
+    """What a drain moved, and what it left that would be out of reach with the host off.
+
+    Attributes:
+        failed: For each sandbox that is still here, by name, the reason.
+        relayed: Connections of guests that have left, which this host still carries.
+        kept: Named checkpoints and free volumes, as entries such as "volume data".
+    """
+
+    moved: tuple[Migration, ...]
+    failed: dict[str, str]
+    relayed: int
+    kept: tuple[str, ...]
+
+    @property
+    def safe_to_stop(self) -> bool:
+        return not self.failed and not self.relayed
+
+
+@attrs.frozen(kw_only=True)
+class Invitation:
+    """The token for one move, whose id is the move's. `url` is the host's private socket."""
+
+    move: str
+    token: str = attrs.field(repr=False)
+    url: str
+
+
+@request("invite", ADMIN, audit="id", repeatable=False)
+class Invite(Request[Invitation]):
+    """Asked of the destination by the caller, whose own token the source then never sees."""
+
+    id: str
+
+
+@request("migrate", ADMIN, audit="move url timeout", repeatable=False)
+class Migrate(SandboxRequest[Migration]):
+    move: str
+    url: str
+    token: str = attrs.field(repr=False)
+    ca_certs: str
+    timeout: float
+
+    def __attrs_post_init__(self) -> None:
+        parse_duration(self.timeout, "timeout")
+
+
+@request("reclaim", ADMIN, audit="")
+class Reclaim(SandboxRequest[Done]): ...
+
+
+@request("set_draining", ADMIN, audit="draining")
+class SetDraining(Request[Done]):
+    draining: bool
+
+
+@attrs.frozen(kw_only=True)
+class Duties:
+    """What a host still does for sandboxes that have left: connections, and clients to tell."""
+
+    relayed: int
+    telling: bool
+
+
+@request("duties", ADMIN)
+class CountDuties(Request[Duties]): ...
+
+
+# Between a client and the hosts that its sandbox passes through.
+
+
+@attrs.frozen(kw_only=True)
+class Move:
+    """A sandbox is about to leave, or with `done` has left."""
+
+    sandbox: str
+    done: bool
+
+
+@request("moves", READ, stream=True)
+class Moves(Request[Move]):
+    """A stream: the moves of the sandboxes that this client sees."""
+
+
+@request("locate", READ)
+class Locate(Request[Route]):
+    """Ask where a sandbox has gone, or is going. The server puts the caller's token in `holder`."""
+
+    id: str
+    holder: TokenInfo | None = None
+
+
+@request("tie", READ)
+class Tie(SandboxRequest[Done]):
+    """Say that this client has followed. With `destroy`, the sandbox is to end with it."""
+
+    destroy: bool
+
+
+# From the source to the destination.
+
+
+@request_base
+class MoveRequest(Request[R]):
+    """Besides the operator, only the invitation `move` may ask."""
+
+    move: str
+
+
+@attrs.frozen(kw_only=True)
+class Listed:
+    """A file. One with no `digest` is still changing, and comes through QEMU."""
+
+    size: int = attrs.field(validator=[attrs.validators.ge(0), attrs.validators.le(2 * MAX_DISK)])
+    used: int
+    digest: str | None
+
+
+@request("offer", ADMIN, audit="move")
+class Offer(MoveRequest[tuple[str, ...]]):
+    """Ask for a place, and be told which of the `files` to send."""
+
+    manifest: Manifest
+    checkpoints: tuple[Snapshot, ...]
+    files: dict[str, Listed]
+
+
+@attrs.frozen(kw_only=True)
+class Piece:
+    name: str
+    offset: int = attrs.field(validator=attrs.validators.ge(0))
+    data: bytes
+
+
+@request("put", ADMIN)
+class Put(MoveRequest[Done]):
+    """Parts of files, or with `audit` of the sandbox's log. With none, a sign of life."""
+
+    pieces: tuple[Piece, ...]
+    audit: bool
+
+
+@request("prepare_arrival", ADMIN)
+class PrepareArrival(MoveRequest[Done]):
+    """Check the files, and for a live move start the QEMU that takes the rest."""
+
+
+@attrs.frozen(kw_only=True)
+class Carried:
+    """What only the owner's memory holds of a sandbox.
+
+    Attributes:
+        owner: Whom the agent takes for its owner. A new one would make it reset its connections.
+        clients: Those that may hold something open in the guest.
+        relayed: For each connection that an earlier host carries, that host's client id.
+        commands: The text of each command whose end the audit log has yet to tell, by id.
+    """
+
+    secrets: dict[str, str] = attrs.field(repr=False)
+    owner: str
+    last_wish: int
+    clients: tuple[str, ...]
+    relayed: dict[str, str] = attrs.field(validator=attrs.validators.max_len(4 * MAX_CONNECTIONS))
+    commands: dict[str, str]
+
+
+@request("take_over", ADMIN)
+class TakeOver(MoveRequest[Done]):
+    """The handover. `audit` is the rest of the log, and `audit_files` all that it now has."""
+
+    carried: Carried
+    audit: tuple[Piece, ...]
+    audit_files: tuple[str, ...]
+
+
+@request("settle", ADMIN)
+class Settle(MoveRequest[bool]):
+    """Ask whether the handover happened. If it has not, it now never will."""
+
+
+@request("delegate", ADMIN, audit="move")
+class Delegate(MoveRequest[str]):
+    """Make a token for the moving sandbox, with no more rights than `holder` had at the source."""
+
+    holder: TokenInfo | None
+
+
+@request("withdraw", ADMIN, audit="move holder")
+class Withdraw(MoveRequest[Done]):
+    """Revoke the tokens that stand for the source's `holder`, or with None call off the move."""
+
+    holder: str | None
+
+
+TUNNELS = ("ram.sock", "disks.sock")
+"""The sockets of the destination's QEMU, which the source reaches at /tunnel/MOVE/NAME."""

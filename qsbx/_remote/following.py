@@ -1,0 +1,192 @@
+"""A transport that follows sandboxes to the hosts that they migrate to."""
+
+import contextlib
+import copy
+import functools
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager
+from typing import Any
+
+import attrs
+import trio
+
+from .. import _tasks
+from .._model import requests
+from .._model.errors import Error, HostUnreachable, NotFound, PermissionDenied, SandboxGone
+from .._model.guest import GuestRequest
+from .._model.info import SandboxInfo
+from .._model.migration import Locate, Moves, Tie
+from .._model.records import Route
+from .._model.seam import Migrated, MigratedMeanwhile, R, Request, Transport
+from .remote import Remote, Spawn
+from .wire import Dialler
+
+_MAX_HOPS = 64
+_MAX_KNOWN = 1 << 17  # A sandbox that is forgotten is still followed, at its next call.
+_WATCH_AGAIN_SECONDS = 1.0
+
+
+@attrs.define(eq=False)
+class _Hop:
+    """A connection to another host. `scope` ends the watch on the moves from there."""
+
+    remote: Remote
+    route: Route
+    scope: trio.CancelScope = attrs.Factory(trio.CancelScope)
+
+
+class Following:
+    """It hears of each move as it begins, so it is connected in time, and follows even if idle.
+
+    Attributes:
+        route: How another host can reach `home`, or None if that is in this process.
+    """
+
+    def __init__(
+        self, home: Transport, spawn: Spawn, patience: float, route: Route | None = None
+    ) -> None:
+        self.client = home.client
+        self.route = route
+        self._home = home
+        self._spawn = spawn
+        self._patience = patience
+        self._known: dict[str, bool] = {}  # Whether each is to end with this client.
+        self._hops: dict[str, _Hop] = {}
+        self._ready: dict[str, _Hop] = {}
+        self._turns: dict[str, trio.Lock] = {}
+        self._closed = False
+        self._watching = trio.CancelScope()
+
+    def watch(self, *known: str) -> None:
+        """Start to listen for moves."""
+        self._known.update(dict.fromkeys(known, False))
+        self._spawn(functools.partial(self._watch, self._home, self._watching))
+
+    async def call(self, request: Request[R]) -> R:
+        id = request.sandbox if isinstance(request, requests.SandboxRequest) else None
+        asked: Request[Any] = request
+        for _ in range(_MAX_HOPS):
+            via = self._way_to(id)
+            try:
+                result: R = await via.call(asked)
+            except Migrated as gone:
+                if id is None:
+                    raise
+                if isinstance(gone, MigratedMeanwhile) and isinstance(asked, GuestRequest):
+                    asked = asked.but(resumed=True)
+                with contextlib.suppress(NotFound):  # It has come back already.
+                    await self._in_background(id, via)
+            except Error:
+                # It has been cut off from a host that the sandbox has left.
+                if via is self._way_to(id) or not request.repeatable:
+                    raise
+            else:
+                self._note(asked, result, id)
+                return result
+        raise HostUnreachable(f"the sandbox {id} has moved {_MAX_HOPS} times during one call")
+
+    def open_stream(self, request: Request[R]) -> AbstractAsyncContextManager[AsyncIterator[R]]:
+        only = request.sandbox if isinstance(request, requests.Events) else None
+        return self._way_to(only).open_stream(request)
+
+    async def aclose(self) -> None:
+        """End the sandboxes that this client made and that have moved. This is never cancelled."""
+        self._closed = True
+        self._watching.cancel()
+
+        async def destroy(id: str) -> None:
+            with contextlib.suppress(Error):
+                await self.call(requests.Destroy(sandbox=id, why="its client has gone"))
+
+        with trio.CancelScope(shield=True):
+            tied = [
+                id for id, hop in self._hops.items() if self._known.get(id) and hop.remote.connected
+            ]
+            await _tasks.gather(functools.partial(destroy, id) for id in tied)
+            hops = {*self._hops.values(), *self._ready.values()}
+            await _tasks.gather(functools.partial(_close, hop) for hop in hops)
+
+    def _way_to(self, id: str | None) -> Transport:
+        return self._hops[id].remote if id in self._hops else self._home
+
+    def _note(self, request: Request[Any], result: Any, id: str | None) -> None:
+        if isinstance(request, requests.Create | requests.Fork | requests.Find):
+            infos: tuple[SandboxInfo, ...] = result if isinstance(result, tuple) else (result,)
+            for info in infos:
+                made = not isinstance(request, requests.Find) and not info.persistent
+                self._known[info.id] = made or self._known.get(info.id, False)
+                if id in self._hops:
+                    self._hops[info.id] = self._hops[id]
+            while len(self._known) > _MAX_KNOWN:
+                del self._known[next(iter(self._known))]
+        elif isinstance(request, requests.Destroy) and id is not None:
+            self._known.pop(id, None)
+            self._turns.pop(id, None)
+            self._retire(self._ready.pop(id, None))
+            self._retire(self._hops.pop(id, None))
+
+    async def _watch(self, transport: Transport, scope: trio.CancelScope) -> None:
+        with scope:
+            while True:
+                try:
+                    async with transport.open_stream(Moves()) as moves:
+                        async for move in moves:
+                            id = move.sandbox
+                            if id in self._known and self._way_to(id) is transport:
+                                self._spawn(functools.partial(self._try, id, transport, move.done))
+                except (PermissionDenied, SandboxGone):
+                    return
+                except Error:
+                    await trio.sleep(_WATCH_AGAIN_SECONDS)
+
+    async def _in_background(self, id: str, via: Transport) -> None:
+        """Follow in a task of its own, which one caller's cancellation cannot leave half way."""
+        ended, failures = trio.Event(), []
+
+        async def work() -> None:
+            failures.append(await self._try(id, via, True))
+            ended.set()
+
+        self._spawn(work)
+        await ended.wait()
+        if failures[0] is not None:
+            raise copy.copy(failures[0])
+
+    async def _try(self, id: str, via: Transport, done: bool) -> Error | None:
+        try:
+            async with self._turns.setdefault(id, trio.Lock()):
+                if self._way_to(id) is via:
+                    await self._follow(id, via, done)
+        except Error as error:
+            return error
+        return None
+
+    async def _follow(self, id: str, via: Transport, done: bool) -> None:
+        route = await via.call(Locate(id=id))
+        hop = self._ready.get(id)
+        if hop is None or hop.route != route:
+            self._retire(self._ready.pop(id, None))
+            hop = _Hop(Remote(Dialler.of(route), self.client, self._patience), route)
+            await hop.remote.connect(self._spawn)
+            self._ready[id] = hop
+            self._spawn(functools.partial(self._watch, hop.remote, hop.scope))
+        if done:
+            before, self._hops[id] = self._hops.get(id), self._ready.pop(id)
+            self._spawn(functools.partial(self._tie, id, hop, before))
+
+    async def _tie(self, id: str, hop: _Hop, before: _Hop | None) -> None:
+        if before is not None:
+            with contextlib.suppress(Error):  # It may come back before that session has ended.
+                await before.remote.call(Tie(sandbox=id, destroy=False))
+            self._retire(before)
+        with contextlib.suppress(Error):
+            await self.call(Tie(sandbox=id, destroy=self._known.get(id, False)))
+
+    def _retire(self, hop: _Hop | None) -> None:
+        if hop is not None and hop not in self._hops.values() and not self._closed:
+            self._spawn(functools.partial(_close, hop))
+
+
+async def _close(hop: _Hop) -> None:
+    hop.scope.cancel()
+    await hop.remote.aclose()

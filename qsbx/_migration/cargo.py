@@ -3,7 +3,9 @@
 import contextlib
 import os
 import re
-from collections.abc import Generator, Iterable, Mapping, Sequence
+import struct
+import zlib
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from .._audit import folder as audit
@@ -124,6 +126,29 @@ def check(path: Path, listed: Listed) -> None:
     files.mark_sealed(path)
     if files.digest_in_name(path.name):
         path.chmod(0o400)
+
+
+def sum_memory(path: Path) -> bytes:
+    blocks = files.blocks(path)
+    return b"".join(_SUM.pack(offset // files.BLOCK, zlib.crc32(data)) for offset, data in blocks)
+
+
+def differences(path: Path, ours: bytes, theirs: bytes) -> Iterator[tuple[Piece, ...]]:
+    """Yield the blocks of memory whose sums differ."""
+    here, there = dict(_SUM.iter_unpack(ours)), dict(_SUM.iter_unpack(theirs))
+    numbers = sorted(n for n in here.keys() | there.keys() if here.get(n) != there.get(n))
+    step = 4 * _BATCH // files.BLOCK
+    for start in range(0, len(numbers), step):
+        with open(path, "rb") as file:
+            batch = tuple(
+                Piece(
+                    name=path.name,
+                    offset=n * files.BLOCK,
+                    data=os.pread(file.fileno(), files.BLOCK * (n in here), n * files.BLOCK),
+                )
+                for n in numbers[start : start + step]
+            )
+        yield batch
 
 
 def write_log(folder: Path, pieces: Sequence[Piece]) -> None:

@@ -178,6 +178,14 @@ class PrepareArrival(MoveRequest[Done]):
     """Check the files, and for a live move start the QEMU that takes the rest."""
 
 
+@request("sum_memory", ADMIN)
+class SumMemory(MoveRequest[bytes]):
+    """Once the guest is loaded: the number and CRC-32 of each 64 KiB that is not all zeros.
+
+    The source can then `Put` those that differ. A piece with no data stands for zeros.
+    """
+
+
 @attrs.frozen(kw_only=True)
 class Carried:
     """What only the owner's memory holds of a sandbox.

@@ -1,77 +1,99 @@
-"""Parsing the command line, running one command, and reporting how it ended."""
+"""Finding the one command that was asked for. Nothing heavy is imported until it is known."""
 
 import argparse
+import difflib
 import os
-import signal
 import sys
-import warnings
 from collections.abc import Sequence
-from importlib import metadata
-
-import trio
 
 import qsbx
 
-from . import audit, doctor, gc, images, run
-from .output import complain
+from . import catalogue
+from .parsing import Parser
 
 FAILED = 1
 
+_EXAMPLES = """\
+examples:
+  qsbx run -- uname -r
+  qsbx create web && qsbx shell web
+  qsbx --host wss://sandboxes.example.com --token-file token ls
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+Each command has its own --help."""
+
+
+def _add_global_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    where = parser.add_mutually_exclusive_group().add_argument
+    where("--home", metavar="PATH", help="where all is stored (default: $QSBX_HOME, else XDG)")
+    where("-H", "--host", metavar="URL", help="a server to use instead (default: $QSBX_HOST)")
+    add("--token-file", metavar="FILE", help="has the server's token (default: $QSBX_TOKEN)")
+    add("--ca-certs", metavar="FILE", help="verifies the server (default: $QSBX_CA_CERTS)")
+    add("--proxy", metavar="URL", help="an HTTP proxy for sandboxes (default: $QSBX_PROXY)")
+
+
+def apply_environment(args: argparse.Namespace) -> None:
+    """Fill in the global flags that were not given. `--home` overrides $QSBX_HOST."""
+    for name in ("ca_certs", "proxy", *(() if args.home else ("host",))):
+        if getattr(args, name) is None:
+            setattr(args, name, os.environ.get(f"QSBX_{name.upper()}"))
+        setattr(args, name, getattr(args, name) or None)
+
+
+def command_in(words: Sequence[str]) -> str | None:
+    """Return the first word that is not a global flag or its value."""
+    rest = iter(words)
+    for word in rest:
+        if word in ("-h", "--help", "--version"):
+            return None
+        if word in ("--home", "-H", "--host", "--token-file", "--ca-certs", "--proxy"):
+            next(rest, None)
+        elif not word.startswith("-"):
+            return word
+    return None
+
+
+def build_parser(command: str | None) -> Parser:
+    """Return a parser that knows `command` in full, or else all commands by name."""
+    parser = Parser(
         prog="qsbx",
+        usage="qsbx [options] COMMAND ...",
         description="Real Linux VMs for AI agents.",
-        epilog="example: qsbx run -- uname -r",
     )
     parser.add_argument("--version", action="version", version=f"qsbx {qsbx.__version__}")
-    parser.add_argument("--home", help="where everything is stored (default: $QSBX_HOME, else XDG)")
-    parser.add_argument(
-        "--proxy",
-        metavar="URL",
-        default=os.environ.get("QSBX_PROXY") or None,
-        help="an HTTP proxy for what sandboxes may reach (default: $QSBX_PROXY)",
-    )
-    parser.set_defaults(failure=FAILED)
-    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in (run, images, audit, doctor, gc):
-        module.register(commands)
-    for entry in metadata.entry_points(group="qsbx.commands"):
-        entry.load()(commands)
+    _add_global_flags(parser)
+    parser.set_defaults(command=None, failure=FAILED, runs_until_stopped=False)
+    commands = parser.add_subparsers(prog="qsbx", metavar="COMMAND", help=argparse.SUPPRESS)
+    if command is not None and (register := catalogue.load(command)):
+        register(commands)  # type: ignore[arg-type]
+    else:
+        parser.epilog = f"{catalogue.describe()}\n{_EXAMPLES}"
+        for name, summary in catalogue.summaries().items():
+            commands.add_parser(name, help=summary)
     return parser
-
-
-async def _until_signalled(args: argparse.Namespace) -> int:
-    """Run the command. A signal cancels it, and so lets it clean up."""
-    status = 0
-    with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM, signal.SIGHUP) as signals:
-        async with trio.open_nursery() as nursery:
-
-            async def watch() -> None:
-                nonlocal status
-                status = 128 + await anext(signals)
-                nursery.cancel_scope.cancel()
-
-            nursery.start_soon(watch)
-            status = await args.command(args) or 0
-            nursery.cancel_scope.cancel()
-    return status
-
-
-def _first(group: BaseException) -> BaseException:
-    return _first(group.exceptions[0]) if isinstance(group, BaseExceptionGroup) else group
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command line, and return its exit status."""
-    args = _parser().parse_args(argv)
-    warnings.showwarning = lambda message, *_, **__: complain("warning", str(message))
-    try:
-        return trio.run(_until_signalled, args)
-    except* qsbx.Error as group:
-        complain("error", str(_first(group)))
-        status = int(args.failure)
-    except* BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        status = 128 + signal.SIGPIPE
-    return status
+    if "_ARGCOMPLETE" in os.environ:
+        from . import completing
+
+        completing.answer(lambda words: build_parser(command_in(words)), apply_environment)
+    words = list(sys.argv[1:] if argv is None else argv)
+    if words[:1] == ["help"]:
+        words = [*words[1:], "--help"]
+    command = command_in(words)
+    parser = build_parser(command)
+    if command is not None and not catalogue.knows(command):
+        close = difflib.get_close_matches(command, catalogue.summaries(), n=1)
+        hint = f"did you mean {close[0]}?" if close else "`qsbx --help` lists them"
+        parser.exit(2, f"qsbx: error: there is no command {command!r}\nhint: {hint}\n")
+    args = parser.parse_args(words)
+    if args.command is None:
+        parser.print_help(sys.stderr)
+        return 2
+    apply_environment(args)
+
+    from .ending import run_to_end
+
+    return run_to_end(args)

@@ -1,96 +1,103 @@
-"""What the commands show: tables, JSON, errors and progress. Text from elsewhere stays text."""
+"""What the commands show: tables, JSON and errors. Text from elsewhere stays text."""
 
 import argparse
-import contextlib
 import json
 import sys
 import time
-from collections.abc import AsyncIterator, Iterable, Sequence
-from typing import TypeAlias
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from typing import TYPE_CHECKING
 
 import attrs
-import trio
-from rich.console import Console
-from rich.progress import Progress, SpinnerColumn, TaskID, TextColumn, TimeElapsedColumn
-from rich.table import Column, Table
-from rich.text import Text
 
 import qsbx
 
-Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
+from .hosts import open_host as open_host
+from .parsing import Commands as Commands
 
-_PLAIN_PROGRESS_SECONDS = 5
+if TYPE_CHECKING:
+    from rich.text import Text
 
 
 def add_json_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON")
 
 
+def add_list_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_mutually_exclusive_group()
+    group.add_argument("--json", action="store_true", help="print JSON")
+    group.add_argument("-q", "--quiet", action="store_true", help="print only the first column")
+
+
 def complain(level: str, message: str) -> None:
+    from rich.console import Console
+    from rich.text import Text
+
     label = Text(f"{level}: ", style="bold red" if level == "error" else "bold yellow")
     Console(stderr=True, soft_wrap=True).print(Text("qsbx: ") + label + qsbx.printable(message))
+
+
+def note(message: str) -> None:
+    print(f"qsbx: {qsbx.printable(message)}", file=sys.stderr, flush=True)
 
 
 def print_json(value: object) -> None:
     print(json.dumps(value, indent=2, default=attrs.asdict))
 
 
-def print_table(headers: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> None:
-    """Print a table. When piped, no row is wrapped."""
+def one_line(text: str) -> str:
+    return qsbx.printable(text).replace("\n", r"\n").replace("\t", r"\t")
+
+
+def print_table(headers: Sequence[str], rows: Iterable[Sequence["str | Text"]]) -> None:
+    """Print a table. When piped, a row is one line of plain text."""
+    from rich.console import Console
+    from rich.table import Column, Table
+    from rich.text import Text
+
     table = Table(*(Column(h, overflow="fold") for h in headers), box=None, pad_edge=False)
     for row in rows:
-        table.add_row(*(Text(qsbx.printable(c)) if isinstance(c, str) else c for c in row))
-    Console(width=None if sys.stdout.isatty() else 10_000).print(table)
+        table.add_row(*(Text(one_line(cell)) if isinstance(cell, str) else cell for cell in row))
+    if sys.stdout.isatty():
+        Console().print(table)
+        return
+    console = Console(width=1_000_000, force_terminal=False)
+    for line in console.render_lines(table, pad=False):
+        print("".join(segment.text for segment in line).rstrip())
 
 
-@contextlib.asynccontextmanager
-async def open_host(args: argparse.Namespace) -> AsyncIterator[qsbx.Host]:
-    """Open the host, and show the progress of its long work on stderr."""
-    async with (
-        qsbx.open_host(args.home, proxy=args.proxy) as host,
-        host.events() as events,
-        trio.open_nursery() as nursery,
-    ):
-        nursery.start_soon(_show_live if sys.stderr.isatty() else _show_plain, events)
-        yield host
-        nursery.cancel_scope.cancel()
+def print_list(
+    args: argparse.Namespace, items: object, headers: Sequence[str], rows: Iterable[Sequence[str]]
+) -> None:
+    """Print `items` or their `rows`, as the flags of `add_list_flags` ask."""
+    if args.json:
+        print_json(items)
+    elif args.quiet:
+        for row in rows:
+            print(one_line(row[0]))
+    else:
+        print_table(headers, rows)
 
 
-async def _show_plain(events: AsyncIterator[qsbx.Event]) -> None:
-    shown: dict[str, float] = {}
-    async for event in events:
-        if isinstance(event, qsbx.Progress) and not event.done:
-            last = shown.get(event.task)
-            if last is None or time.monotonic() - last > _PLAIN_PROGRESS_SECONDS:
-                shown[event.task] = time.monotonic()
-                print(f"qsbx: {event.task}: {qsbx.printable(event.step[:100])}", file=sys.stderr)
+def when(moment: float | None) -> str:
+    """Return a Unix time as "5m ago" or "in 3h", and None as "never"."""
+    if moment is None:
+        return "never"
+    seconds = abs(ahead := moment - time.time())
+    units = ((86400, "d"), (3600, "h"), (60, "m"))
+    size, unit = next((each for each in units if seconds >= 2 * each[0]), (1, "s"))
+    span = f"{round(seconds / size)}{unit}"
+    return f"in {span}" if ahead > 0 else f"{span} ago"
 
 
-async def _show_live(events: AsyncIterator[qsbx.Event]) -> None:
-    step = Column(no_wrap=True, overflow="ellipsis", ratio=1)
-    display = Progress(
-        SpinnerColumn(),
-        TextColumn("{task.description}", markup=False),
-        TimeElapsedColumn(),
-        TextColumn("{task.fields[step]}", style="dim", markup=False, table_column=step),
-        console=Console(stderr=True),
-        transient=True,
-        expand=True,
-        redirect_stdout=False,
-    )
-    tasks: dict[str, TaskID] = {}
-    try:
-        async for event in events:
-            if not isinstance(event, qsbx.Progress):
-                continue
-            if event.task not in tasks:
-                tasks[event.task] = display.add_task(event.task, step="")
-                display.start()
-            display.update(tasks[event.task], step=qsbx.printable(event.step))
-            if event.done:
-                display.remove_task(tasks.pop(event.task))
-                if not tasks:
-                    display.stop()
-    finally:
-        if tasks:
-            display.stop()
+async def for_each(names: Iterable[str], act: Callable[[str], Awaitable[object]]) -> int:
+    """Act on each name and print it. A failure is reported, and does not stop the rest."""
+    status = 0
+    for name in dict.fromkeys(names):
+        try:
+            await act(name)
+        except qsbx.Error as error:
+            complain("error", str(error))
+            status = 1
+        else:
+            print(one_line(name), flush=True)
+    return status

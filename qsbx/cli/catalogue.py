@@ -1,0 +1,108 @@
+"""Every command's name, module and summary, so that listing them imports none of them.
+
+A module has `register(commands)`, which adds its parsers and sets `command` on each to an async
+function of the parsed arguments. Other packages name theirs in the `qsbx.commands` entry points.
+"""
+
+import functools
+import importlib
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from .parsing import Commands
+
+if TYPE_CHECKING:
+    from importlib.metadata import EntryPoint
+
+_GROUPS = {
+    "sandboxes": [
+        ("run", "run", "run a command in a new sandbox, and destroy it"),
+        ("create", "creating", "make a sandbox that stays until it is removed"),
+        ("ls", "listing", "list the sandboxes"),
+        ("inspect", "listing", "describe sandboxes in JSON"),
+        ("top", "top", "watch and control the sandboxes, live"),
+        ("update", "creating", "change a sandbox's settings"),
+        ("rm", "states", "destroy sandboxes"),
+    ],
+    "inside a sandbox": [
+        ("exec", "executing", "run a command"),
+        ("shell", "executing", "open a shell"),
+        ("cp", "copying", "copy files in or out"),
+        ("jobs", "jobs", "list the background commands"),
+        ("logs", "jobs", "show a background command's output, or the console"),
+        ("kill", "jobs", "end or signal a background command"),
+        ("forward", "ports", "reach its ports from this machine"),
+        ("expose", "ports", "give one of its ports an authenticated URL"),
+        ("ssh-config", "ssh", "make `ssh agent@NAME.qsbx` work"),
+    ],
+    "states": [
+        ("pause", "states", "stop the CPUs, and keep the process"),
+        ("sleep", "states", "save everything, and end the process"),
+        ("wake", "states", "run now, rather than at the next use"),
+        ("stop", "states", "end every command, and keep only the disks"),
+        ("start", "states", "boot from the disk"),
+        ("reboot", "states", "stop, then start"),
+    ],
+    "copies": [
+        ("checkpoint", "checkpoints", "take, list, remove, export and import checkpoints"),
+        ("restore", "checkpoints", "roll a sandbox back to a checkpoint"),
+        ("fork", "creating", "copy a sandbox, with its running processes"),
+        ("export", "archives", "write a sandbox to one file"),
+        ("import", "archives", "make a sandbox from such a file"),
+    ],
+    "the host": [
+        ("image", "images", "manage images"),
+        ("volume", "volumes", "manage named volumes"),
+        ("serve", "serve", "run a server"),
+        ("token", "tokens", "manage a server's tokens"),
+        ("audit", "audit", "show, follow or verify the audit log"),
+        ("doctor", "doctor", "check QEMU, KVM, the builder's tools and disk space"),
+        ("gc", "gc", "remove what nothing refers to"),
+        ("bench", None, "measure latency and throughput"),
+        ("completion", "completing", "print the script that completes qsbx in a shell"),
+    ],
+}
+_UNLISTED = {
+    **dict.fromkeys(("ps", "list"), "listing"),
+    **dict.fromkeys(("destroy", "restart", "unpause"), "states"),
+    "ssh-proxy": "ssh",
+}
+_MODULES = {name: module for rows in _GROUPS.values() for name, module, _ in rows} | _UNLISTED
+
+
+@functools.cache
+def _entry_points() -> dict[str, "EntryPoint"]:
+    from importlib import metadata
+
+    return {entry.name: entry for entry in metadata.entry_points(group="qsbx.commands")}
+
+
+def knows(name: str) -> bool:
+    return _MODULES.get(name) is not None or name in _entry_points()
+
+
+def load(name: str) -> Callable[[Commands], None] | None:
+    """Import a command, and return its `register`."""
+    register: Callable[[Commands], None] | None = None
+    if module := _MODULES.get(name):
+        register = importlib.import_module(f".{module}", __package__).register
+    elif entry := _entry_points().get(name):
+        register = entry.load()
+    return register
+
+
+def _groups() -> dict[str, dict[str, str]]:
+    groups = {title: {name: text for name, _, text in rows} for title, rows in _GROUPS.items()}
+    added = {n: f"from {e.module}" for n, e in _entry_points().items() if n not in _MODULES}
+    return {**groups, "other packages": added} if added else groups
+
+
+def summaries() -> dict[str, str]:
+    return {name: text for group in _groups().values() for name, text in group.items()}
+
+
+def describe() -> str:
+    return "\n".join(
+        f"{title}:\n" + "".join(f"  {name:<12}{text}\n" for name, text in group.items())
+        for title, group in _groups().items()
+    )

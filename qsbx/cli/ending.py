@@ -1,0 +1,59 @@
+"""Running one command, and reporting how it ended."""
+
+import argparse
+import os
+import signal
+import sys
+import warnings
+
+import trio
+
+import qsbx
+
+from .output import complain
+
+
+async def _until_signalled(args: argparse.Namespace) -> int:
+    """Run the command. A signal cancels it, and so lets it clean up."""
+    status = 0
+    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    heeded = (signal.SIGINT, signal.SIGTERM, *(() if under_nohup else (signal.SIGHUP,)))
+    with trio.open_signal_receiver(*heeded) as signals:
+        async with trio.open_nursery() as nursery:
+
+            async def watch() -> None:
+                nonlocal status
+                number = await anext(signals)
+                status = 0 if args.runs_until_stopped else 128 + number
+                nursery.cancel_scope.cancel()
+
+            nursery.start_soon(watch)
+            status = await args.command(args) or 0
+            nursery.cancel_scope.cancel()
+    return status
+
+
+def _first(group: BaseException) -> BaseException:
+    return _first(group.exceptions[0]) if isinstance(group, BaseExceptionGroup) else group
+
+
+def _explain(error: BaseException) -> str:
+    if isinstance(error, OSError) and error.strerror:
+        place = "" if error.filename is None else f"{os.fsdecode(error.filename)}: "
+        return place + error.strerror
+    return str(error)
+
+
+def run_to_end(args: argparse.Namespace) -> int:
+    """Return the command's exit status. What it expects to go wrong shows no traceback."""
+    warnings.showwarning = lambda message, *_, **__: complain("warning", str(message))
+    try:
+        status = trio.run(_until_signalled, args)
+        sys.stdout.flush()
+    except* BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        status = 128 + signal.SIGPIPE
+    except* (qsbx.Error, OSError) as group:
+        complain("error", _explain(_first(group)))
+        status = int(args.failure)
+    return status

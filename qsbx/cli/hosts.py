@@ -1,0 +1,60 @@
+"""Giving a command its host: a remote server, the home's own server, or this process."""
+
+import argparse
+import contextlib
+import os
+from collections.abc import AsyncIterator
+from pathlib import Path
+
+import trio
+
+import qsbx
+
+from . import on_demand
+from .progress import follow
+from .texts import read_text
+
+
+@contextlib.asynccontextmanager
+async def open_host(
+    args: argparse.Namespace, *, server: bool = False, progress: bool = True
+) -> AsyncIterator[qsbx.Host]:
+    """Open the server that `--host` names, or else the home.
+
+    Args:
+        server: Reach the home through its server, which is started if need be. A command that
+            makes or uses a persistent sandbox needs this, or the sandbox sleeps when it ends.
+        progress: Show the host's builds and boots on stderr.
+    """
+    async with contextlib.AsyncExitStack() as stack:
+        if args.host:
+            ca_certs = Path(args.ca_certs) if args.ca_certs else None
+            opening = qsbx.connect(args.host, _token(args), ca_certs=ca_certs)
+        elif server:
+            opening = on_demand.connect(args.home, args.proxy)
+        else:
+            opening = qsbx.open_host(args.home, proxy=args.proxy)
+        host = await stack.enter_async_context(opening)
+        async with trio.open_nursery() as nursery:
+            if progress:
+                await nursery.start(follow, host)
+            yield host
+            nursery.cancel_scope.cancel()
+
+
+@contextlib.asynccontextmanager
+async def open_named(args: argparse.Namespace, name: str) -> AsyncIterator[qsbx.Sandbox]:
+    """Yield a sandbox that exists, and leave it as it is."""
+    async with open_host(args, server=True, progress=False) as host:
+        yield await host.get(name)
+
+
+def _token(args: argparse.Namespace) -> str | None:
+    if args.token_file is None:
+        return os.environ.get("QSBX_TOKEN", "").strip() or None
+    if len(words := read_text(args.token_file).split()) != 1:
+        raise qsbx.InvalidOption(
+            f"{args.token_file} must hold one token and nothing else",
+            hint="make it with `qsbx token create > FILE`",
+        )
+    return words[0]

@@ -1,0 +1,123 @@
+"""The server that a command starts for its home when none is running."""
+
+import contextlib
+import fcntl
+import hashlib
+import logging
+import logging.handlers
+import os
+import signal
+import subprocess
+import sys
+import warnings
+from collections.abc import AsyncIterator
+from pathlib import Path
+from urllib.parse import unquote
+
+import trio
+
+import qsbx
+
+QSBX = (sys.executable, "-P", "-m", "qsbx")  # -P: never a `qsbx` in the current folder.
+TAKEN = 3  # How it exits when another server has the home.
+UNUSED_SECONDS = 60
+
+_START_SECONDS = 120  # The last server may still be putting its sandboxes to sleep.
+_RETRY_SECONDS = 0.2
+_MAX_LOG = 1 << 20
+
+
+def home_path(home: str | None) -> Path:
+    return Path(unquote(qsbx.local_url(home).removeprefix("unix://"))).parent
+
+
+@contextlib.asynccontextmanager
+async def connect(home: str | None, proxy: str | None) -> AsyncIterator[qsbx.Host]:
+    """Connect to the home's server, starting one if there is none."""
+    path, deadline = home_path(home), trio.current_time() + _START_SECONDS
+    async with contextlib.AsyncExitStack() as stack:
+        while True:
+            try:
+                host = await stack.enter_async_context(qsbx.connect(qsbx.local_url(home)))
+                break
+            except qsbx.HostUnreachable:
+                if trio.current_time() > deadline:
+                    raise
+            with trio.move_on_at(deadline):
+                await _start(path, proxy)
+        if proxy and (mark := _read_mark(path)) and mark[1] != _digest(proxy):
+            warnings.warn(
+                "the home's server was started with another proxy, or none, and keeps to that; "
+                "after `qsbx serve --stop`, the next one takes this proxy",
+                stacklevel=1,
+            )
+        yield host
+
+
+async def _start(home: Path, proxy: str | None) -> None:
+    """Return when a new server listens, or has found that another has the home."""
+    env = {name: value for name, value in os.environ.items() if name != "QSBX_TOKEN"}
+    process = await trio.lowlevel.open_process(
+        [*QSBX, "--home", str(home), "serve", "--on-demand"],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        cwd="/",
+        env={**env, "QSBX_PROXY": proxy or ""},  # Not a flag, since it may hold a password.
+        start_new_session=True,
+    )
+    assert process.stdout is not None
+    async with process.stdout:
+        said = b"".join([data async for data in process.stdout]).decode(errors="replace")
+    if said.endswith("ready\n"):
+        return
+    if await process.wait() != TAKEN:
+        message = said.strip().removeprefix("qsbx: error: ") or "it ended without a word"
+        raise qsbx.HostUnreachable(f"cannot start the home's server: {message}")
+    await trio.sleep(_RETRY_SECONDS)
+
+
+def detach(home: Path, proxy: str | None) -> None:
+    """In the new server, once it listens: leave its mark, and let go of the command's pipe."""
+    draft = home / "server.pid.new"
+    mark = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
+    fcntl.flock(mark, fcntl.LOCK_EX)  # Held until this process ends, which vouches for the pid.
+    os.write(mark, f"{os.getpid()}\n{_digest(proxy)}\n".encode())
+    draft.rename(home / "server.pid")
+
+    log = logging.handlers.RotatingFileHandler(home / "server.log", "a", _MAX_LOG, 1)
+    logging.basicConfig(handlers=[log], format="%(asctime)s %(levelname)s %(message)s", force=True)
+    warnings.showwarning = lambda message, *_, **__: logging.warning("%s", message)
+    with contextlib.suppress(BrokenPipeError):  # The command may have been interrupted.
+        os.write(1, b"ready\n")
+    for fd in (1, 2):
+        os.dup2(log.stream.fileno(), fd)
+
+
+async def stop(home: Path) -> bool:
+    """End the home's server if a command started it, and return whether there was one."""
+    if (mark := _read_mark(home)) is None:
+        return False
+    with contextlib.suppress(ProcessLookupError):
+        process = os.pidfd_open(mark[0])
+        try:
+            if _read_mark(home) == mark:  # So the pid had not passed to another process.
+                signal.pidfd_send_signal(process, signal.SIGTERM)
+                await trio.lowlevel.wait_readable(process)
+        finally:
+            os.close(process)
+    return True
+
+
+def _read_mark(home: Path) -> tuple[int, str] | None:
+    with contextlib.suppress(FileNotFoundError), open(home / "server.pid") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            pid, proxy = file.read().split()
+            return int(pid), proxy
+    return None
+
+
+def _digest(proxy: str | None) -> str:
+    return hashlib.sha256(os.fsencode(proxy or "")).hexdigest()

@@ -1,0 +1,77 @@
+"""The parser that every command gets, and the arguments that many share."""
+
+import argparse
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, TypeAlias
+
+Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
+Command: TypeAlias = Callable[[argparse.Namespace], Awaitable[int | None]]
+
+
+class _Formatter(argparse.HelpFormatter):
+    def _fill_text(self, text: str, width: int, indent: str) -> str:
+        """Wrap prose, and leave text that has lines of its own, such as examples."""
+        return text if "\n" in text else super()._fill_text(text, width, indent)
+
+
+class Parser(argparse.ArgumentParser):
+    """Takes no abbreviations, since a later flag would change what they mean."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**{"allow_abbrev": False, "formatter_class": _Formatter, **options})
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        verbs = self.get_default("verbs")
+        if verbs and args and args[0] not in (*verbs.choices, "-h", "--help"):
+            args = [next(iter(verbs.choices)), *args]
+        return super().parse_known_args(args, namespace)
+
+
+def add_command(
+    commands: Commands,
+    name: str,
+    command: Command,
+    description: str,
+    examples: Sequence[str],
+    **options: Any,
+) -> argparse.ArgumentParser:
+    """Add a command or a verb. `examples` are command lines, each without its `qsbx`."""
+    summary = description[0].lower() + description[1:].partition(". ")[0].removesuffix(".")
+    parser = commands.add_parser(
+        name, help=summary, description=description, epilog=_epilog(examples), **options
+    )
+    parser.set_defaults(command=command)
+    return parser
+
+
+def add_group(
+    commands: Commands,
+    name: str,
+    description: str,
+    examples: Sequence[str],
+    *,
+    first_is_default: bool = False,
+) -> Commands:
+    """Add a command that has verbs, of which the first may be the one to go without saying."""
+    parser = commands.add_parser(name, description=description, epilog=_epilog(examples))
+    verbs = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    if first_is_default:
+        parser.set_defaults(verbs=verbs)
+    return verbs
+
+
+def _epilog(examples: Sequence[str]) -> str:
+    return "examples:\n" + "\n".join(f"  qsbx {example}" for example in examples)
+
+
+def completes(action: argparse.Action, kind: str) -> None:
+    """Have a shell offer the names of this kind: "sandbox", "checkpoint" or "volume"."""
+    from .completing import Names
+
+    action.completer = Names(kind)  # type: ignore[attr-defined]
+
+
+def add_sandbox(parser: argparse.ArgumentParser, *, nargs: str | None = None) -> None:
+    """Add `sandbox`, which is a list if `nargs` is "+"."""
+    options: dict[str, Any] = {"nargs": nargs, "metavar": "SANDBOX", "help": "a name or id"}
+    completes(parser.add_argument("sandbox", **options), "sandbox")

@@ -1,0 +1,90 @@
+"""`qsbx serve`: a long-lived owner of sandboxes, for clients near and far."""
+
+import argparse
+import contextlib
+import logging
+import os
+import socket
+
+import trio
+
+import qsbx
+
+from . import on_demand
+from .output import note
+from .parsing import Commands, add_command
+
+_SETTINGS = (
+    *("listen", "tls_cert", "tls_key", "gateway", "gateway_domain", "grace"),
+    *("max_running", "max_memory", "syslog"),
+)
+
+
+def register(commands: Commands) -> None:
+    parser = add_command(
+        commands,
+        "serve",
+        _serve,
+        "Run a server for the home, in place of any that a command started. It always listens on "
+        "the home's Unix socket. When it is stopped, its persistent sandboxes go to sleep.",
+        [
+            "serve --listen ws://127.0.0.1:7070 --max-running 8",
+            "serve --listen wss://0.0.0.0:7443 --tls-cert cert.pem --tls-key key.pem",
+            "serve --stop",
+        ],
+    )
+    add = parser.add_argument
+    add("--listen", action="append", metavar="URL", help="unix://, ws:// or wss://; repeatable")
+    add("--tls-cert", metavar="FILE", help="the certificate chain for wss:// and https://")
+    add("--tls-key", metavar="FILE", help="its private key")
+    add("--gateway", metavar="URL", help="the http:// or https:// address for `qsbx expose`")
+    add("--gateway-domain", metavar="DOMAIN", help="whose every subdomain leads to the gateway")
+    add("--grace", metavar="TIME", help="how long a lost client's sandboxes last; default: 60s")
+    add("--max-running", type=int, metavar="N", help="the most VMs at once; callers queue")
+    add("--max-memory", metavar="SIZE", help="the most guest memory in all")
+    add("--syslog", metavar="WHERE", help="copy the audit log there (default: $QSBX_SYSLOG)")
+    add("--stop", action="store_true", help="only stop the server that a command started")
+    add("--on-demand", action="store_true", help=argparse.SUPPRESS)
+    parser.set_defaults(runs_until_stopped=True)
+
+
+async def _serve(args: argparse.Namespace) -> int:
+    if args.host not in (None, os.environ.get("QSBX_HOST")):
+        raise qsbx.InvalidOption("--host names a server to use", hint="give `serve --listen URL`")
+    home = on_demand.home_path(args.home)
+    if args.on_demand:
+        return await _serve_on_demand(args)
+    if await on_demand.stop(home):
+        note("stopped the server that a command had started")
+    elif args.stop:
+        note("no server that a command started is running")
+    if args.stop:
+        return 0
+    logging.basicConfig(format="qsbx: %(levelname)s: %(message)s")
+    settings = {name: value for name in _SETTINGS if (value := getattr(args, name)) is not None}
+    async with qsbx.open_server(home, proxy=args.proxy, **settings) as server:
+        for url in server.urls:
+            print(f"listening on {url}", flush=True)
+        _tell_systemd("READY=1")
+        try:
+            await trio.sleep_forever()
+        finally:
+            _tell_systemd("STOPPING=1")
+    return 0
+
+
+async def _serve_on_demand(args: argparse.Namespace) -> int:
+    async with contextlib.AsyncExitStack() as stack:
+        try:
+            server = await stack.enter_async_context(qsbx.open_server(args.home, proxy=args.proxy))
+        except qsbx.AlreadyExists:
+            return on_demand.TAKEN
+        on_demand.detach(on_demand.home_path(args.home), args.proxy)
+        await server.wait_unused(on_demand.UNUSED_SECONDS)
+    return 0
+
+
+def _tell_systemd(state: str) -> None:
+    if address := os.environ.get("NOTIFY_SOCKET"):
+        with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sock:
+            sock.sendto(state.encode(), "\0" + address[1:] if address[0] == "@" else address)

@@ -14,9 +14,10 @@ import trio
 import qsbx
 
 _MAX_LISTED = 20  # A guest can ask for any number of names.
+_LAST_EVENT_SECONDS = 5
 
 
-def add_flags(parser: argparse.ArgumentParser) -> None:
+def add_flags(parser: argparse.ArgumentParser, *, private_network: bool = True) -> None:
     group = parser.add_argument_group("network", "Nothing leaves the sandbox unless it is allowed.")
     repeated = {
         "--allow": (
@@ -30,7 +31,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     }
     for flag, (metavar, text) in repeated.items():
         group.add_argument(flag, action="append", default=[], metavar=metavar, help=text)
-    group.add_argument("--private-network", metavar="NAME", help="reach its sandboxes by name")
+    if private_network:
+        group.add_argument("--private-network", metavar="NAME", help="reach its sandboxes by name")
     group.add_argument("--max-connections", type=int, metavar="N", help="default: 128")
     group.add_argument("--max-lookups", type=int, metavar="N", help="each second; default: 100")
     group.add_argument("--bandwidth", metavar="SIZE", help="each second, such as 5M")
@@ -43,7 +45,7 @@ def options(args: argparse.Namespace) -> dict[str, Any]:
         "extra_hosts": dict(map(_pin, args.add_host)),
         "secrets": dict(map(_secret, args.secret)),
         "ca_certs": [*map(Path, args.ca_cert)],
-        **{name: getattr(args, name) for name in plain},
+        **{name: getattr(args, name, None) for name in plain},
     }
 
 
@@ -102,23 +104,27 @@ class Denials:
 
 
 @contextlib.asynccontextmanager
-async def listing_denials(host: qsbx.Host) -> AsyncIterator[None]:
-    """Around the life of one sandbox: when it has been destroyed, list what it was denied."""
+async def listing_denials(host: qsbx.Host, sb: qsbx.Sandbox) -> AsyncIterator[None]:
+    """After the block, destroy the sandbox and list what it was denied."""
     denials = Denials()
 
-    async def follow() -> None:
-        sandbox = None
-        async for event in events:
-            if isinstance(event, qsbx.StateChanged) and event.state == "creating":
-                sandbox = event.sandbox
-            if event.sandbox not in (sandbox, None):  # One that it woke on a private network.
-                continue
-            denials.note(event)
-            if isinstance(event, qsbx.StateChanged) and event.state == "destroyed":
+    async def follow(task_status: trio.TaskStatus[None]) -> None:
+        async with contextlib.AsyncExitStack() as stack:
+            try:
+                events = await stack.enter_async_context(host.events(sandbox=sb.id))
+            except qsbx.PermissionDenied:  # A token may run commands that it may not watch.
+                task_status.started()
                 return
+            task_status.started()
+            async for event in events:
+                denials.note(event)
+                if isinstance(event, qsbx.StateChanged) and event.state == "destroyed":
+                    return
 
-    async with host.events() as events, trio.open_nursery() as nursery:
-        nursery.start_soon(follow)
+    async with trio.open_nursery() as nursery:
+        await nursery.start(follow)
         yield
+        await sb.destroy()
+        nursery.cancel_scope.relative_deadline = _LAST_EVENT_SECONDS
     for line in denials.lines():
         print(f"qsbx: {qsbx.printable(line)}", file=sys.stderr)

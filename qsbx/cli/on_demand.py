@@ -12,7 +12,6 @@ import sys
 import warnings
 from collections.abc import AsyncIterator
 from pathlib import Path
-from urllib.parse import unquote
 
 import trio
 
@@ -24,11 +23,12 @@ UNUSED_SECONDS = 60
 
 _START_SECONDS = 120  # The last server may still be putting its sandboxes to sleep.
 _RETRY_SECONDS = 0.2
+_LOOK_SECONDS = 5
 _MAX_LOG = 1 << 20
 
 
 def home_path(home: str | None) -> Path:
-    return Path(unquote(qsbx.local_url(home).removeprefix("unix://"))).parent
+    return Path(qsbx.local_url(home).removeprefix("unix://")).parent
 
 
 @contextlib.asynccontextmanager
@@ -94,6 +94,20 @@ def detach(home: Path, proxy: str | None) -> None:
         os.dup2(log.stream.fileno(), fd)
 
 
+async def wait_needless(server: qsbx.Server, home: Path) -> None:
+    """Return when it has long been unused, or its home has been removed."""
+
+    async def unused() -> None:
+        await server.wait_unused(UNUSED_SECONDS)
+        nursery.cancel_scope.cancel()
+
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(unused)
+        while (mark := _read_mark(home)) and mark[0] == os.getpid():
+            await trio.sleep(_LOOK_SECONDS)
+        nursery.cancel_scope.cancel()
+
+
 async def stop(home: Path) -> bool:
     """End the home's server if a command started it, and return whether there was one."""
     if (mark := _read_mark(home)) is None:
@@ -110,7 +124,10 @@ async def stop(home: Path) -> bool:
 
 
 def _read_mark(home: Path) -> tuple[int, str] | None:
-    with contextlib.suppress(FileNotFoundError), open(home / "server.pid") as file:
+    with (
+        contextlib.suppress(FileNotFoundError, NotADirectoryError),
+        open(home / "server.pid") as file,
+    ):
         try:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except BlockingIOError:

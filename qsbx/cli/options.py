@@ -2,11 +2,19 @@
 
 import argparse
 import os
+from pathlib import Path
 from typing import Any
 
 import qsbx
 
-from . import network
+from . import description, network
+from .parsing import completes
+from .texts import read_text
+
+_PLAIN = (
+    *("image", "cpus", "memory", "disk", "accel", "name", "checkpoint", "user", "workdir"),
+    *("user_data", *description.TIMES),
+)
 
 
 def add_shape_flags(parser: argparse.ArgumentParser) -> None:
@@ -21,41 +29,82 @@ def shape(args: argparse.Namespace) -> dict[str, Any]:
     return {name: getattr(args, name) for name in ("image", "cpus", "memory", "disk", "accel")}
 
 
+def add_command_flags(parser: argparse.ArgumentParser, whose: str) -> None:
+    """Add the user, the workdir and the variables, which by default are `whose`."""
+    add = parser.add_argument
+    add("-u", "--user", help=f"default: {whose}")
+    add("-w", "--workdir", metavar="PATH", help=f"default: {whose}")
+    text = "set a variable; without a value, to this shell's"
+    add("-e", "--env", action="append", default=[], metavar="NAME[=VALUE]", help=text)
+    add("--env-file", action="append", default=[], metavar="FILE", help="the same, one to a line")
+
+
+def add_changeable_flags(parser: argparse.ArgumentParser, *, new: bool = True) -> None:
+    """Add what `update` can change, apart from the disk."""
+    add = parser.add_argument
+    add("--ttl", metavar="TIME", help="destroy it after this long, or never")
+    add("--idle", metavar="TIME", help="sleep after this long unused, or never; at first 5m")
+    add("--pause-after", metavar="TIME", help="pause after this long unused, or never")
+    add("-l", "--label", action="append", default=[], metavar="KEY[=VALUE]", help="to list it by")
+    add("--ssh-key", action="append", default=[], metavar="FILE", help="admit this public key too")
+    network.add_flags(parser, private_network=new)
+
+
 def add_sandbox_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("-f", "--file", metavar="FILE", help="a TOML file of options, which flags add to")
     add_shape_flags(parser)
-    parser.add_argument("--name", help="the sandbox's name, and its hostname")
-    parser.add_argument("--checkpoint", metavar="NAME", help="start from this checkpoint")
-    parser.add_argument("-u", "--user", help="default: the image's")
-    parser.add_argument("-w", "--workdir", metavar="PATH", help="default: the image's")
-    parser.add_argument(
-        *("-e", "--env"),
-        action="append",
-        default=[],
-        metavar="NAME[=VALUE]",
-        help="set a variable; without a value, to this shell's",
-    )
-    parser.add_argument(
-        *("-v", "--volume"),
-        action="append",
-        default=[],
-        metavar="NAME:PATH[:ro]",
-        help="attach a named volume",
-    )
-    network.add_flags(parser)
+    add("--name", help="the sandbox's name, and its hostname")
+    completes(add("--checkpoint", metavar="NAME", help="start from this checkpoint"), "checkpoint")
+    add_command_flags(parser, "the image's")
+    add("--user-data", type=Path, metavar="FILE", help="for cloud-init, in an image that has it")
+    text = "attach a named volume"
+    add("-v", "--volume", action="append", default=[], metavar="NAME:PATH[:ro]", help=text)
+    add_changeable_flags(parser)
 
 
 def sandbox_options(args: argparse.Namespace) -> dict[str, Any]:
-    return {
-        **shape(args),
-        **{name: getattr(args, name) for name in ("name", "checkpoint", "user", "workdir")},
-        "env": dict(map(_variable, args.env)),
-        "volumes": dict(map(_volume, args.volume)),
+    """Return the options that were given, in the file or by whichever flags the command has."""
+    given = dict(vars(args))
+    if (called := given.get("called")) is not None:
+        if args.name not in (None, called):
+            raise qsbx.InvalidOption(f"there are two names: {called!r} and {args.name!r}")
+        given["name"] = called
+    flags = {
+        **{name: given.get(name) for name in _PLAIN},
+        "env": variables(args) if "env" in given else None,
+        "labels": labels(args.label),
+        "volumes": dict(map(_volume, given.get("volume", ()))),
+        "ssh_keys": [description.ssh_key(key, Path()) for key in args.ssh_key],
         **network.options(args),
     }
+    options = description.read(given["file"]) if given.get("file") else {}
+    for name, value in flags.items():
+        if isinstance(value, list) and value:
+            options[name] = [*options.get(name, ()), *value]
+        elif isinstance(value, dict) and value:
+            options[name] = {**options.get(name, {}), **value}
+        elif value not in (None, [], {}):
+            options[name] = value
+    for name in description.TIMES:
+        if str(options.get(name, "")).strip().lower() == "never":
+            options[name] = None
+    return options
+
+
+def labels(texts: list[str]) -> dict[str, str]:
+    return {key: value for key, _, value in (text.partition("=") for text in texts)}
+
+
+def variables(args: argparse.Namespace) -> dict[str, str]:
+    lines = (line.lstrip() for file in args.env_file for line in read_text(file).split("\n"))
+    return dict(map(_variable, [*(x for x in lines if x[:1] not in ("", "#")), *args.env]))
 
 
 def _variable(text: str) -> tuple[str, str]:
     name, has_value, value = text.partition("=")
+    if name.split() != [name]:
+        raise qsbx.InvalidOption(f"{name!r} cannot name a variable", hint="write NAME=VALUE")
     if not has_value and name not in os.environ:
         raise qsbx.InvalidOption(
             f"{name} is not set in this shell", hint=f"give --env {name}=VALUE"

@@ -52,35 +52,34 @@ async def _serve(args: argparse.Namespace) -> int:
     if args.host not in (None, os.environ.get("QSBX_HOST")):
         raise qsbx.InvalidOption("--host names a server to use", hint="give `serve --listen URL`")
     home = on_demand.home_path(args.home)
-    if args.on_demand:
-        return await _serve_on_demand(args)
-    if await on_demand.stop(home):
-        note("stopped the server that a command had started")
-    elif args.stop:
-        note("no server that a command started is running")
+    settings = {name: value for name in _SETTINGS if (value := getattr(args, name)) is not None}
     if args.stop:
+        if settings:
+            raise qsbx.InvalidOption("--stop takes no other flag")
+        if not await on_demand.stop(home):
+            note("no server that a command started is running")
         return 0
     logging.basicConfig(format="qsbx: %(levelname)s: %(message)s")
-    settings = {name: value for name in _SETTINGS if (value := getattr(args, name)) is not None}
-    async with qsbx.open_server(home, proxy=args.proxy, **settings) as server:
-        for url in server.urls:
-            print(f"listening on {url}", flush=True)
-        _tell_systemd("READY=1")
-        try:
-            await trio.sleep_forever()
-        finally:
-            _tell_systemd("STOPPING=1")
-    return 0
-
-
-async def _serve_on_demand(args: argparse.Namespace) -> int:
     async with contextlib.AsyncExitStack() as stack:
-        try:
-            server = await stack.enter_async_context(qsbx.open_server(args.home, proxy=args.proxy))
-        except qsbx.AlreadyExists:
-            return on_demand.TAKEN
-        on_demand.detach(on_demand.home_path(args.home), args.proxy)
-        await server.wait_unused(on_demand.UNUSED_SECONDS)
+        while True:
+            try:
+                opening = qsbx.open_server(home, proxy=args.proxy, **settings)
+                server = await stack.enter_async_context(opening)
+                break
+            except qsbx.AlreadyExists:
+                if args.on_demand:
+                    return on_demand.TAKEN
+                if not await on_demand.stop(home):
+                    raise
+                note("stopped the server that a command had started")
+        if args.on_demand:
+            on_demand.detach(home, args.proxy)
+            await on_demand.wait_needless(server, home)
+        else:
+            print(*(f"listening on {url}" for url in server.urls), sep="\n", flush=True)
+            _tell_systemd("READY=1")
+            stack.callback(_tell_systemd, "STOPPING=1")
+            await trio.sleep_forever()
     return 0
 
 

@@ -1,0 +1,101 @@
+"""`qsbx export` and `qsbx import`, and the archive arguments that other commands share."""
+
+import argparse
+import contextlib
+import os
+import sys
+from collections.abc import AsyncIterator
+from typing import IO
+
+import trio
+
+import qsbx
+
+from . import options
+from .hosts import open_host
+from .parsing import Commands, add_command, add_sandbox
+from .progress import working
+
+_CLEAN_UP_SECONDS = 30
+
+
+def register(commands: Commands) -> None:
+    parser = add_command(
+        commands,
+        "export",
+        _export,
+        "Write a sandbox's memory and disks, with all that they need to run, to one file. "
+        "The sandbox goes on. Its network settings and secrets are left out.",
+        ["export web -o web.tar.gz", "export web | ssh example.com qsbx import - web"],
+    )
+    add_sandbox(parser)
+    add_destination(parser)
+
+    parser = add_command(
+        commands,
+        "import",
+        _import,
+        "Make a sandbox from an exported sandbox or checkpoint, and print its name. "
+        "Its processes carry on.",
+        ["import web.tar.gz web", "import web.tar.gz web --allow example.com"],
+    )
+    add_source(parser)
+    parser.add_argument("called", nargs="?", metavar="NAME", help="the same as --name")
+    parser.add_argument("--name", help="the sandbox's name, and its hostname")
+    options.add_command_flags(parser, "as exported")
+    options.add_changeable_flags(parser)
+
+
+def add_destination(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("archive", nargs="?", metavar="FILE", help="default: stdout")
+    parser.add_argument("-o", "--output", metavar="FILE", help="the same")
+
+
+def destination(args: argparse.Namespace) -> str | IO[bytes]:
+    if args.archive and args.output:
+        raise qsbx.InvalidOption(f"there are two files: {args.archive} and {args.output}")
+    if (file := args.archive or args.output) not in (None, "-"):
+        return str(file)
+    if sys.stdout.isatty():
+        raise qsbx.InvalidOption("an archive is not for a terminal", hint="name a file, or pipe it")
+    return sys.stdout.buffer
+
+
+def add_source(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("archive", metavar="FILE", help="a path, or - for stdin")
+
+
+def source(args: argparse.Namespace) -> str | IO[bytes]:
+    # Not sys.stdin, whose lock a thread that is still reading would hold as Python exits.
+    return open(0, "rb", 0, closefd=False) if args.archive == "-" else str(args.archive)
+
+
+@contextlib.asynccontextmanager
+async def _removing(host: qsbx.Host, checkpoint: qsbx.Checkpoint) -> AsyncIterator[None]:
+    try:
+        yield
+    finally:
+        with trio.move_on_after(_CLEAN_UP_SECONDS, shield=True), contextlib.suppress(qsbx.NotFound):
+            await host.checkpoints.remove(checkpoint)
+
+
+async def _export(args: argparse.Namespace) -> None:
+    file = destination(args)
+    async with open_host(args, server=True, progress=False) as host:
+        sb = await host.get(args.sandbox)
+        async with working(f"exporting {sb.name}"):
+            checkpoint = await sb.checkpoint()
+            async with _removing(host, checkpoint):
+                await host.checkpoints.export(checkpoint, file)
+
+
+async def _import(args: argparse.Namespace) -> None:
+    settings = options.sandbox_options(args)
+    async with open_host(args, server=True, progress=False) as host, working("importing"):
+        if (name := settings.get("name")) in [info.name for info in await host.list()]:
+            raise qsbx.AlreadyExists(f"a sandbox named {name!r} exists")  # Before the long part.
+        interim = f"import-{os.urandom(6).hex()}"
+        checkpoint = await host.checkpoints.import_(source(args), name=interim)
+        async with _removing(host, checkpoint):
+            sb = await host.create(**{**settings, "checkpoint": checkpoint, "persistent": True})
+    print(sb.name)

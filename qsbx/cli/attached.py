@@ -1,0 +1,128 @@
+"""Running a command on this process's own streams, with or without a terminal in the guest."""
+
+import argparse
+import contextlib
+import functools
+import math
+import os
+import signal
+from typing import Any
+
+import trio
+
+import qsbx
+
+from . import stdio
+from .output import complain
+
+TIMED_OUT, QSBX_FAILED = 124, 125
+
+_SHELL = ["/bin/sh", "-c", 'case $SHELL in */nologin|*/false) exec sh; esac; exec "$SHELL"']
+_LOOK_SECONDS = (0.5, 1, 2)
+_HANG_UP_SECONDS = 5
+# Images seldom have more terminal descriptions than these, and the agent's default suits others.
+_COMMON_TERMINALS = ("dumb", "linux", "screen", "screen-256color", "vt100", "xterm")
+
+
+def add_command_line(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("-t", "--tty", action="store_true", help="give the command a terminal")
+    parser.add_argument("--timeout", metavar="TIME", help="such as 90s or 5m")
+    parser.add_argument("argv", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    parser.set_defaults(failure=QSBX_FAILED, usage_error=parser.error)
+
+
+def command_line(args: argparse.Namespace) -> str | list[str]:
+    argv: list[str] = args.argv[1:] if args.argv[:1] == ["--"] else args.argv
+    if not argv:
+        args.usage_error("there is no command to run")
+    if argv[0].startswith("-"):
+        args.usage_error(f"{argv[0]!r} is no command: options go first, as the usage shows")
+    # One word with spaces in it can only be meant for a shell.
+    return argv[0] if len(argv) == 1 and len(argv[0].split()) > 1 else argv
+
+
+def status_of(ended: qsbx.Exit) -> int:
+    if ended.timed_out or ended.oom_killed or ended.process_limit_hit:
+        complain("warning", f"the command {ended.describe()}")
+    return TIMED_OUT if ended.timed_out else ended.exit_code
+
+
+async def on_pipes(
+    sb: qsbx.Sandbox, command: str | list[str], *, stdin: bool = True, **options: Any
+) -> qsbx.Exit:
+    """Run a command, which is killed if this is cancelled."""
+    return await sb.run(
+        command,
+        stdin=stdio.chunks() if stdin else None,
+        max_output="0B",
+        on_stdout=functools.partial(stdio.write, 1),
+        on_stderr=functools.partial(stdio.write, 2),
+        **options,
+    )
+
+
+async def on_terminal(
+    sb: qsbx.Sandbox, command: str | list[str], *, keep_awake: bool = True, **options: Any
+) -> qsbx.Exit:
+    """Run a command on a terminal that follows this one. If cancelled, hang up on it."""
+    if (kind := os.environ.get("TERM")) in _COMMON_TERMINALS:
+        options["env"] = {"TERM": kind, **options.get("env", {})}
+    with trio.open_signal_receiver(signal.SIGWINCH) as resizes:
+        process = await sb.spawn(
+            command, pty=stdio.terminal_size(), keep_awake=keep_awake, **options
+        )
+
+        async def resize() -> None:
+            async for _ in resizes:
+                await process.resize(*stdio.terminal_size())
+
+        try:
+            with stdio.raw_terminal():
+                async with trio.open_nursery() as nursery:
+                    nursery.start_soon(resize)
+                    nursery.start_soon(feed, process)
+                    await _show(sb, process, keep_awake)
+                    nursery.cancel_scope.cancel()
+            return await process.wait()
+        except BaseException:
+            with trio.move_on_after(_HANG_UP_SECONDS, shield=True), contextlib.suppress(qsbx.Error):
+                await (process.kill() if keep_awake else process.send_signal("HUP"))
+            raise
+
+
+async def shell(sb: qsbx.Sandbox, **options: Any) -> qsbx.Exit:
+    """Run the user's shell: on a terminal, unless stdin is a script for it."""
+    if os.isatty(0):
+        return await on_terminal(sb, _SHELL, keep_awake=False, **options)
+    return await on_pipes(sb, _SHELL, **options)
+
+
+async def feed(process: qsbx.Process) -> None:
+    """Give it this process's stdin, until either end closes."""
+    with contextlib.suppress(trio.BrokenResourceError):
+        while data := await stdio.read():
+            await process.stdin.send_all(data)
+        await process.stdin.aclose()
+
+
+async def _show(sb: qsbx.Sandbox, process: qsbx.Process, keep_looking: bool) -> None:
+    """Copy its output until it has ended, though a background job may still hold its terminal.
+
+    `wait` would keep the sandbox awake, so this looks for the end a few times after any output.
+    """
+    looks = 0
+    while True:
+        last = _LOOK_SECONDS[-1] if keep_looking else math.inf
+        with trio.move_on_after(_LOOK_SECONDS[looks] if looks < len(_LOOK_SECONDS) else last) as t:
+            data = await process.stdout.receive_some()
+        if not t.cancelled_caught:
+            if not data:
+                return
+            await stdio.write(1, data)
+            looks = 0
+        elif all(each.exit for each in await sb.processes() if each.id == process.id):
+            await stdio.write(1, (await process.read(process.stdout.offset)).data)
+            await process.stdout.aclose()
+            return
+        else:
+            looks += 1

@@ -1,0 +1,104 @@
+"""`qsbx checkpoint` and `qsbx restore`."""
+
+import argparse
+
+import qsbx
+
+from . import archives
+from .hosts import open_host, open_named
+from .output import add_list_flags, for_each, print_list, when
+from .parsing import Commands, add_command, add_group, add_sandbox, completes
+from .progress import working
+
+
+def register(commands: Commands) -> None:
+    verbs = add_group(
+        commands,
+        "checkpoint",
+        "Manage checkpoints: a sandbox's memory and disks at one instant. `create` may be omitted.",
+        ["checkpoint web ready", "checkpoint ls", "create --checkpoint ready"],
+        first_is_default=True,
+    )
+    text = "Take a checkpoint, and print its name or id. One with no name goes with its sandbox."
+    verb = add_command(verbs, "create", _create, text, ["checkpoint create web ready"])
+    add_sandbox(verb)
+    verb.add_argument("called", nargs="?", metavar="NAME", help="keep it until it is removed")
+    verb.add_argument("--name", help="the same")
+
+    text = "List the checkpoints, or those of one sandbox."
+    verb = add_command(verbs, "ls", _list, text, ["checkpoint ls web"], aliases=["list"])
+    add_sandbox(verb, nargs="?")
+    add_list_flags(verb)
+
+    text = "Remove checkpoints. What was made from them goes on working."
+    verb = add_command(verbs, "rm", _remove, text, ["checkpoint rm ready"])
+    _add_checkpoint(verb, "+")
+
+    text = "Write a checkpoint to one file."
+    verb = add_command(verbs, "export", _export, text, ["checkpoint export ready ready.tar.gz"])
+    _add_checkpoint(verb)
+    archives.add_destination(verb)
+
+    text = "Add a checkpoint from an export."
+    verb = add_command(verbs, "import", _import, text, ["checkpoint import ready.tar.gz"])
+    archives.add_source(verb)
+    verb.add_argument("--name", help="default: the name that it was exported under")
+
+    text = "Roll a sandbox back, with its writable volumes. All that it did since is lost."
+    parser = add_command(commands, "restore", _restore, text, ["restore web ready"])
+    add_sandbox(parser)
+    _add_checkpoint(parser)
+
+
+def _add_checkpoint(parser: argparse.ArgumentParser, nargs: str | None = None) -> None:
+    action = parser.add_argument("checkpoint", metavar="CHECKPOINT", help="a name or id")
+    action.nargs = nargs
+    completes(action, "checkpoint")
+
+
+async def _create(args: argparse.Namespace) -> None:
+    if args.called and args.name not in (None, args.called):
+        raise qsbx.InvalidOption(f"there are two names: {args.called!r} and {args.name!r}")
+    async with open_named(args, args.sandbox) as sb, working(f"saving {sb.name}"):
+        checkpoint = await sb.checkpoint(args.name if args.called is None else args.called)
+    print(checkpoint.name or checkpoint.id)
+
+
+async def _list(args: argparse.Namespace) -> None:
+    async with open_host(args, progress=False) as host:
+        names = {info.id: info.name for info in await host.list()}
+        ids = {**{name: id for id, name in names.items()}, **{id: id for id in names}}
+        if args.sandbox is not None and args.sandbox not in ids:
+            raise qsbx.NotFound(f"there is no sandbox with the name or id {args.sandbox!r}")
+        checkpoints = await host.checkpoints.list(sandbox=ids.get(args.sandbox))
+    rows = (
+        (
+            *(each.name or each.id, names.get(each.sandbox or "", "-"), each.image),
+            *(qsbx.format_size(each.memory), when(each.created_at)),
+        )
+        for each in checkpoints
+    )
+    print_list(args, checkpoints, ("CHECKPOINT", "SANDBOX", "IMAGE", "MEMORY", "TAKEN"), rows)
+
+
+async def _remove(args: argparse.Namespace) -> int:
+    async with open_host(args, progress=False) as host:
+        return await for_each(args.checkpoint, host.checkpoints.remove)
+
+
+async def _export(args: argparse.Namespace) -> None:
+    file = archives.destination(args)
+    async with open_host(args, progress=False) as host, working(f"exporting {args.checkpoint}"):
+        await host.checkpoints.export(args.checkpoint, file)
+
+
+async def _import(args: argparse.Namespace) -> None:
+    async with open_host(args, progress=False) as host, working("importing"):
+        checkpoint = await host.checkpoints.import_(archives.source(args), name=args.name)
+    print(checkpoint.name or checkpoint.id)
+
+
+async def _restore(args: argparse.Namespace) -> None:
+    async with open_named(args, args.sandbox) as sb, working(f"restoring {sb.name}"):
+        await sb.restore(args.checkpoint)
+    print(sb.name)

@@ -1,0 +1,85 @@
+"""`qsbx exec` and `qsbx shell`: commands in a sandbox that exists."""
+
+import argparse
+import os
+from typing import Any
+
+from . import attached, options
+from .hosts import open_named
+from .parsing import Commands, add_command, add_sandbox
+
+
+def register(commands: Commands) -> None:
+    parser = add_command(
+        commands,
+        "exec",
+        _exec,
+        "Run a command in a sandbox, which wakes it. The status is the command's, 124 after a "
+        "timeout, or 125 if qsbx itself fails.",
+        [
+            "exec web -- uname -r",
+            "exec -it -u root web bash",
+            "exec web tar c project > project.tar",
+            "exec -d --name server web python3 -m http.server",
+        ],
+        usage="qsbx exec [options] SANDBOX [--] COMMAND [ARG ...]",
+    )
+    _add_setting(parser)
+    add = parser.add_argument
+    add("-i", "--interactive", action="store_true", help="pass on stdin even from a terminal")
+    add("-d", "--detach", action="store_true", help="leave it running as a job, and print its id")
+    add("--name", help="with -d: the job's name")
+    add("--keep-awake", action="store_true", help="with -d: do not idle while it runs")
+    attached.add_command_line(parser)
+
+    parser = add_command(
+        commands,
+        "shell",
+        _shell,
+        "Open the user's shell in a sandbox. While it is quiet the sandbox may sleep, and the "
+        "next key wakes it.",
+        ["shell web", "shell -u root -w /etc web"],
+    )
+    _add_setting(parser)
+    parser.set_defaults(failure=attached.QSBX_FAILED)
+
+
+def _add_setting(parser: argparse.ArgumentParser) -> None:
+    add_sandbox(parser)
+    options.add_command_flags(parser, "the sandbox's")
+
+
+def _setting(args: argparse.Namespace) -> dict[str, Any]:
+    return {"env": options.variables(args), "cwd": args.workdir, "user": args.user}
+
+
+async def _exec(args: argparse.Namespace) -> int:
+    command, setting = attached.command_line(args), {**_setting(args), "timeout": args.timeout}
+    if not args.detach and (args.name or args.keep_awake):
+        args.usage_error("--name and --keep-awake go with --detach")
+    async with open_named(args, args.sandbox) as sb:
+        if args.detach:
+            job = await sb.spawn(
+                command, pty=args.tty, name=args.name, keep_awake=args.keep_awake, **setting
+            )
+            if not (args.interactive or args.tty):
+                await job.stdin.aclose()
+            if job.pid is not None:
+                print(job.name or job.id)
+                return 0
+            said = await job.read(stream="stdout" if args.tty else "stderr")
+            os.write(2, said.data)
+            ended = await job.wait()
+        elif args.tty:
+            ended = await attached.on_terminal(sb, command, **setting)
+        else:
+            stdin = args.interactive or not os.isatty(0)
+            ended = await attached.on_pipes(sb, command, stdin=stdin, **setting)
+    return attached.status_of(ended)
+
+
+async def _shell(args: argparse.Namespace) -> int:
+    setting = _setting(args)
+    async with open_named(args, args.sandbox) as sb:
+        ended = await attached.shell(sb, **setting)
+    return attached.status_of(ended)

@@ -1,0 +1,70 @@
+"""`qsbx ls` and `qsbx inspect`, which wake nothing."""
+
+import argparse
+
+import attrs
+
+import qsbx
+
+from . import options
+from .hosts import open_host
+from .output import add_list_flags, complain, print_json, print_list, when
+from .parsing import Commands, add_command, add_sandbox
+
+
+def register(commands: Commands) -> None:
+    parser = add_command(
+        commands,
+        "ls",
+        _list,
+        "List the sandboxes, with those that other programs run, oldest first.",
+        ["ls", "ls --state asleep -l task=42", "rm $(qsbx ls -q)"],
+        aliases=["list", "ps"],
+    )
+    add = parser.add_argument
+    add("-a", "--all", action="store_true", help="as in `docker ps`; always on")
+    add("-l", "--label", action="append", default=[], metavar="KEY[=VALUE]", help="only with this")
+    add("--state", type=str.lower, help="only in this state, such as running or asleep")
+    add_list_flags(parser)
+
+    parser = add_command(
+        commands,
+        "inspect",
+        _inspect,
+        "Print a JSON list that describes sandboxes. Sizes are bytes, and times are Unix times.",
+        ["inspect web", "inspect --stats web | jq '.[0].stats.memory_used'"],
+    )
+    add_sandbox(parser, nargs="+")
+    parser.add_argument("--stats", action="store_true", help="add what each one uses")
+    parser.add_argument("--json", action="store_true", help="always on")
+
+
+async def _list(args: argparse.Namespace) -> None:
+    valued = options.labels([text for text in args.label if "=" in text])
+    present = {text for text in args.label if "=" not in text}
+    async with open_host(args, progress=False) as host:
+        listed = await host.list(labels=valued, state=args.state)
+    infos = [info for info in listed if present <= info.labels.keys()]
+    rows = (
+        (
+            *(info.name, str(info.state), info.image, str(info.cpus)),
+            *(qsbx.format_size(info.memory), when(info.created_at), when(info.expires_at)),
+        )
+        for info in infos
+    )
+    headers = ("NAME", "STATE", "IMAGE", "CPUS", "MEMORY", "CREATED", "EXPIRES")
+    print_list(args, infos, headers, rows)
+
+
+async def _inspect(args: argparse.Namespace) -> int:
+    found = []
+    async with open_host(args, server=True, progress=False) as host:
+        for name in args.sandbox:
+            try:
+                sb = await host.get(name)
+                stats = {"stats": await sb.stats()} if args.stats else {}
+                found.append({**attrs.asdict(await sb.info()), **stats})
+            except qsbx.Error as error:
+                complain("error", str(error))
+    print_json(found)
+    return int(len(found) < len(args.sandbox))

@@ -1,0 +1,119 @@
+"""What the SSH gateway keeps in ~/.ssh: its settings, the user's key, and the guests' keys."""
+
+import fcntl
+import os
+import re
+import shlex
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import trio
+
+import qsbx
+
+SUFFIX = ".qsbx"
+KEY = "id_ed25519"
+
+_MAX_PINNED = 1000  # A pin is read moments after it is written, so old ones can go.
+_BOM = b"\xef\xbb\xbf"
+
+
+def _quoted(path: Path) -> str:
+    return f'"{path}"'
+
+
+def settings(folder: Path, proxy_command: Sequence[str]) -> str:
+    """Return the `Host` block. ssh adds the host's name to `proxy_command`."""
+    for text in (str(folder), *proxy_command):
+        if not text.isprintable() or (text == str(folder) and re.search(r'["\\*?\[]|\$\{', text)):
+            raise qsbx.InvalidOption(f"{text!r} has a character that ssh's settings cannot hold")
+    escaped = Path(str(folder).replace("%", "%%"))
+    return f"""\
+# Written by `qsbx ssh-config`.
+# A name with a quote or a backslash is left out, since ssh puts the name in a shell command.
+Host *{SUFFIX} "!*'*" "!*\\\\*"
+    ProxyCommand {shlex.join(proxy_command).replace("%", "%%")} -- '%n'
+    User agent
+    IdentityFile {_quoted(escaped / KEY)}
+    IdentitiesOnly yes
+    UserKnownHostsFile {_quoted(escaped / "known_hosts")}
+    GlobalKnownHostsFile /dev/null
+    StrictHostKeyChecking yes
+    HostKeyAlgorithms ssh-ed25519
+    UpdateHostKeys no
+    CheckHostIP no
+    CanonicalizeHostname no
+    ServerAliveInterval 0
+    ForwardAgent no
+    ForwardX11 no
+    PasswordAuthentication no
+    KbdInteractiveAuthentication no
+"""
+
+
+def replace(path: Path, data: bytes) -> None:
+    """Change a file in one step, keeping its mode and any link that leads to it."""
+    path = Path(os.path.realpath(path))
+    fd, draft = tempfile.mkstemp(prefix=f".{path.name}.", dir=path.parent)
+    try:
+        with open(fd, "wb") as file:
+            file.write(data)
+            if path.exists():
+                os.fchmod(fd, path.stat().st_mode & 0o777)
+            file.flush()
+            if path.name != "known_hosts":  # Which is on the way of every connection.
+                os.fsync(fd)
+        os.replace(draft, path)
+    except BaseException:
+        os.unlink(draft)
+        raise
+
+
+def include(config: Path, included: Path, *, wanted: bool) -> None:
+    """Add or remove the one line. It goes first: there it is in no `Host` block, and wins."""
+    line = os.fsencode(f"Include {_quoted(included)}")
+    before = config.read_bytes() if config.exists() else b""
+    lines = before.removeprefix(_BOM).splitlines(keepends=True)
+    after = b"".join([line + b"\n"] * wanted + [x for x in lines if x.strip() != line])
+    if after != before:
+        replace(config, after)
+
+
+async def ensure_key(folder: Path) -> None:
+    key, public = folder / KEY, folder / f"{KEY}.pub"
+    if key.exists() and public.exists():
+        return
+    action = ["-y"] if key.exists() else ["-q", "-t", "ed25519", "-N", "", "-C", "qsbx"]
+    try:
+        done = await trio.run_process(
+            ["ssh-keygen", *action, "-f", key], capture_stdout=True, capture_stderr=True
+        )
+    except FileNotFoundError:
+        hint = "sudo apt-get install openssh-client"
+        raise qsbx.NotFound("ssh-keygen is not on the PATH", hint=hint) from None
+    except subprocess.CalledProcessError as error:
+        raise qsbx.Error(f"cannot make {key}", stderr=os.fsdecode(error.stderr)) from None
+    if action == ["-y"]:
+        replace(public, done.stdout)
+
+
+def own_key(folder: Path) -> str:
+    try:
+        return (folder / f"{KEY}.pub").read_text()
+    except FileNotFoundError:
+        raise qsbx.NotFound(f"{folder} has no key", hint="run `qsbx ssh-config`") from None
+
+
+def pin(folder: Path, host: str, key: str) -> None:
+    """Make `key` the only one that ssh takes from `host`."""
+    path, start = folder / "known_hosts", f"{host.lower()} "
+    lock = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        lines = path.read_text(errors="replace").splitlines() if path.exists() else []
+        kept = [line for line in lines if not line.startswith(start)][1 - _MAX_PINNED :]
+        replace(path, "".join(f"{line}\n" for line in (*kept, start + key)).encode())
+    finally:
+        os.close(lock)

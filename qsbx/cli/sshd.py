@@ -1,0 +1,52 @@
+"""Starting sshd in a guest for one connection, and learning its host key on the way."""
+
+import os
+import re
+from collections.abc import Iterable
+from importlib import resources
+
+import trio
+
+import qsbx
+
+JOB_PREFIX = "ssh-"
+
+_HOST_KEY = re.compile(rb"(ssh-ed25519 [A-Za-z0-9+/]{68})(?: .*)?")
+_MAX_KEY_LINE = 1024
+_LAST_WORDS_SECONDS = 5
+
+
+async def start(sb: qsbx.Sandbox, keys: Iterable[str]) -> qsbx.Process:
+    """Start one that admits exactly these public keys. Call `read_host_key` next."""
+    name = JOB_PREFIX + os.urandom(4).hex()
+    script = (resources.files(__package__) / "sshd.sh").read_text()
+    return await sb.spawn(
+        # The script goes by a variable, so that the audit log and `ps` show a line to know it by.
+        ["/bin/sh", "-c", 'eval "$QSBX_SSHD"', "ssh-gateway", name],
+        name=name,
+        user="root",
+        env={"QSBX_SSHD": script, "QSBX_SSH_KEYS": "\n".join(map(_uncommented, keys))},
+    )
+
+
+def _uncommented(key: str) -> str:
+    return " ".join(key.split()[:2])
+
+
+async def read_host_key(sb: qsbx.Sandbox, sshd: qsbx.Process) -> tuple[str, bytes]:
+    """Return the guest's host key, and what sshd has sent after it."""
+    said = b""
+    while b"\n" not in said and len(said) < _MAX_KEY_LINE:
+        if not (data := await sshd.stdout.receive_some()):
+            break
+        said += data
+    line, _, rest = said.partition(b"\n")
+    if match := _HOST_KEY.fullmatch(line):
+        return match[1].decode(), rest
+    raise qsbx.Error(f"cannot start SSH in {sb.name}", stderr=await last_words(sshd))
+
+
+async def last_words(sshd: qsbx.Process) -> str:
+    with trio.move_on_after(_LAST_WORDS_SECONDS):
+        return (await sshd.read(stream="stderr")).data[-2000:].decode(errors="replace")
+    return ""

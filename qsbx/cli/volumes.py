@@ -1,0 +1,77 @@
+"""`qsbx volume`: making, listing, removing, exporting and importing named volumes."""
+
+import argparse
+
+import qsbx
+
+from . import archives
+from .hosts import open_host
+from .output import add_list_flags, for_each, print_list, when
+from .parsing import Commands, add_command, add_group, completes
+from .progress import working
+
+
+def register(commands: Commands) -> None:
+    verbs = add_group(
+        commands,
+        "volume",
+        "Manage named volumes: disks that outlive sandboxes.",
+        ["volume create cache --size 20G", "create web -v cache:/data"],
+    )
+    text = "Make an empty volume. It takes room only as it is filled."
+    verb = add_command(verbs, "create", _create, text, ["volume create cache --size 20G"])
+    verb.add_argument("name", metavar="NAME")
+    verb.add_argument("--size", default="10 GiB", help="default: 10G")
+
+    verb = add_command(verbs, "ls", _list, "List the volumes.", ["volume ls"], aliases=["list"])
+    add_list_flags(verb)
+
+    text = "Remove volumes that no sandbox can write to."
+    verb = add_command(verbs, "rm", _remove, text, ["volume rm cache"])
+    completes(verb.add_argument("names", nargs="+", metavar="NAME"), "volume")
+
+    text = "Write a volume to one file."
+    verb = add_command(verbs, "export", _export, text, ["volume export cache cache.tar.gz"])
+    completes(verb.add_argument("name", metavar="NAME"), "volume")
+    archives.add_destination(verb)
+
+    text = "Add a volume from an export."
+    verb = add_command(verbs, "import", _import, text, ["volume import cache.tar.gz --name copy"])
+    archives.add_source(verb)
+    verb.add_argument("--name", help="default: the name that it was exported under")
+
+
+async def _create(args: argparse.Namespace) -> None:
+    async with open_host(args, progress=False) as host:
+        print((await host.volumes.create(args.name, size=args.size)).name)
+
+
+async def _list(args: argparse.Namespace) -> None:
+    async with open_host(args, progress=False) as host:
+        volumes = await host.volumes.list()
+        names = {info.id: info.name for info in await host.list()}
+    rows = (
+        (
+            *(each.name, qsbx.format_size(each.size), qsbx.format_size(each.used)),
+            *(names.get(each.sandbox or "", each.sandbox or "-"), when(each.created_at)),
+        )
+        for each in volumes
+    )
+    print_list(args, volumes, ("NAME", "SIZE", "USED", "WRITER", "CREATED"), rows)
+
+
+async def _remove(args: argparse.Namespace) -> int:
+    async with open_host(args, progress=False) as host:
+        return await for_each(args.names, host.volumes.remove)
+
+
+async def _export(args: argparse.Namespace) -> None:
+    file = archives.destination(args)
+    async with open_host(args, progress=False) as host, working(f"exporting {args.name}"):
+        await host.volumes.export(args.name, file)
+
+
+async def _import(args: argparse.Namespace) -> None:
+    async with open_host(args, progress=False) as host, working("importing"):
+        volume = await host.volumes.import_(archives.source(args), name=args.name)
+    print(volume.name)

@@ -14,7 +14,7 @@ from .parsing import Commands
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
 
-_GROUPS = {
+_GROUPS: dict[str, list[tuple[str, str | None, str]]] = {
     "sandboxes": [
         ("run", "run", "run a command in a new sandbox, and destroy it"),
         ("create", "creating", "make a sandbox that stays until it is removed"),

@@ -54,7 +54,7 @@ def _path(text: str, folder: Path) -> Path:
 
 
 def _texts(key: str, value: object, _: Path) -> list[str]:
-    texts = value if isinstance(value, list) else [value]
+    texts: list[Any] = value if isinstance(value, list) else [value]
     if not all(isinstance(text, str) for text in texts):
         raise qsbx.InvalidOption(f"{key} must be a string, or a list of them")
     return texts

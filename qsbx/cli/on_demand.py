@@ -90,8 +90,9 @@ def detach(home: Path, proxy: str | None) -> None:
     warnings.showwarning = lambda message, *_, **__: logging.warning("%s", message)
     with contextlib.suppress(BrokenPipeError):  # The command may have been interrupted.
         os.write(1, b"ready\n")
-    for fd in (1, 2):
-        os.dup2(log.stream.fileno(), fd)
+    with open(log.baseFilename, "ab") as file:
+        for fd in (1, 2):
+            os.dup2(file.fileno(), fd)
 
 
 async def wait_needless(server: qsbx.Server, home: Path) -> None:

@@ -90,7 +90,7 @@ async def _proxy(args: argparse.Namespace) -> None:
             await stdio.write(1, first)
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(attached.feed, server)
-                async for data in server.stdout:
+                while data := await server.stdout.receive_some():
                     await stdio.write(1, data)
                 nursery.cancel_scope.cancel()
         finally:

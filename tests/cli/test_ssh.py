@@ -30,7 +30,7 @@ def owner(cached_home):
     """Someone with the sandbox `Web`, and SSH set up."""
     with new_user() as user:
         settings = ("-e", f"ODD={ODD}", "-w", "/srv/app", "--secret", "KEY@a.test")
-        user.run("create", "Web", *settings, KEY="the real key")
+        user.run("create", "Web", *settings, "--allow", "a.test", KEY="the real key")
         user.run("ssh-config")
         yield user
 

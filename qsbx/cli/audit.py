@@ -22,7 +22,7 @@ def register(commands: Commands) -> None:
         "audit",
         help="show, follow or verify the audit log",
         description="Show what was asked of sandboxes and what they did, even after they are gone.",
-        epilog="example: qsbx audit web --denied --since 1h",
+        epilog="examples:\n  qsbx audit web --denied --since 1h\n  qsbx audit --verify",
     )
     add = parser.add_argument
     add("sandbox", nargs="?", metavar="SANDBOX", help="a name or id (default: the whole home)")

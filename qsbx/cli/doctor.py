@@ -16,6 +16,7 @@ def register(commands: Commands) -> None:
         "doctor",
         help="check QEMU, KVM, the builder's tools and disk space",
         description="Check this host, and give the fix for each fault. Exits with 1 on an error.",
+        epilog="examples:\n  qsbx doctor",
     )
     add_json_flag(parser)
     parser.set_defaults(command=_doctor)

@@ -13,6 +13,7 @@ def register(commands: Commands) -> None:
         help="remove what nothing refers to",
         description="Remove what dead processes left, expired sandboxes, outdated runtimes, "
         "and the least recently used templates beyond a size.",
+        epilog="examples:\n  qsbx gc --template-limit 1G",
     )
     parser.add_argument("--template-limit", metavar="SIZE", help="default: 2G; 0B removes all")
     add_json_flag(parser)

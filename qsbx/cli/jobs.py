@@ -3,6 +3,7 @@
 import argparse
 import codecs
 import os
+import re
 from typing import Literal
 
 import trio
@@ -90,15 +91,20 @@ async def _logs(args: argparse.Namespace) -> None:
             return
         job = await sb.attach(args.job or await _newest(sb))
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(_show, job, "stdout", args)
+            if not _is_ssh(job.name):  # Whose stdout is the encrypted connection.
+                nursery.start_soon(_show, job, "stdout", args)
             nursery.start_soon(_show, job, "stderr", args)
+
+
+def _is_ssh(name: str | None) -> bool:
+    return re.fullmatch(JOB_PREFIX + "[0-9a-f]{8}", name or "") is not None
 
 
 async def _newest(sb: qsbx.Sandbox) -> str:
     for job in reversed(await sb.processes()):
         if job.name is None and job.pty:
             continue  # Someone's shell.
-        if not (job.name or "").startswith(JOB_PREFIX):
+        if not _is_ssh(job.name):
             return job.id
     raise qsbx.NotFound(
         f"{sb.name} has no job",

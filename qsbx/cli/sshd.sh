@@ -1,7 +1,20 @@
 # Runs as root in a guest, under any POSIX sh: prints its SSH host key on one line, then serves one
 # connection on stdin and stdout. $QSBX_SSH_KEYS has the keys to admit, and $1 names the job.
-keys=$QSBX_SSH_KEYS workdir=$PWD path=$PATH folder=/run/qsbx-$1
+
+# This comes first, so that no name used below can disturb a variable of the sandbox's.
+set -- "$1" "$QSBX_SSH_KEYS"
 unset QSBX_SSH_KEYS QSBX_SSHD OLDPWD SHLVL
+set -- "$@" "$(
+    [ "$HOME" != /root ] || unset HOME
+    [ "$USER" != root ] || unset USER
+    [ "$LOGNAME" != root ] || unset LOGNAME
+    while IFS= read -r QSBX_LINE; do
+        case $QSBX_LINE in root:*:"$SHELL") unset SHELL && break ;; esac
+    done </etc/passwd
+    export PWD
+    export -p
+)"
+folder=/run/qsbx-$1
 umask 022
 fail() { echo "$*" >&2; exit 1; }
 tool() { PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin "$@"; }
@@ -23,28 +36,21 @@ if [ ! -s $key ]; then
         tool mv "$new.pub" $key.pub
     tool rm -f "$new" "$new.pub"
 fi
-tool ssh-keygen -y -f $key </dev/null || fail "it has no usable SSH host key: is its disk full?"
+if [ -s $key ] && [ -s $key.pub ] && [ ! $key -nt $key.pub ] && read -r public <$key.pub; then
+    printf '%s\n' "$public"
+else
+    tool ssh-keygen -y -f $key </dev/null || fail "it has no usable host key: is its disk full?"
+fi
 
 # sshd starts a session with a clean environment in the user's home. This puts back the sandbox's
 # variables and workdir, less what was only true of root.
-(
-    [ "$HOME" != /root ] || unset HOME
-    [ "$USER" != root ] || unset USER
-    [ "$LOGNAME" != root ] || unset LOGNAME
-    while IFS=: read -r name _ _ _ _ _ shell; do
-        [ "$name" = root ] && break
-    done </etc/passwd
-    [ "$SHELL" != "$shell" ] || unset SHELL
-    export PWD="$workdir" PATH="$path"
-    export -p
-    printf '%s\n' \
-        'case $PATH in *:/root/.local/bin) PATH=${PATH%/root/.local/bin}$HOME/.local/bin; esac' \
-        'cd "$PWD" 2>/dev/null || cd . ; unset OLDPWD' \
-        '[ -n "${SSH_ORIGINAL_COMMAND+set}" ] || exec "$SHELL"' \
-        'set -- "$SSH_ORIGINAL_COMMAND"; unset SSH_ORIGINAL_COMMAND' \
-        'exec "$SHELL" -c "$1"'
-) >"$folder/session"
-printf '%s\n' "$keys" >"$folder/keys"
+printf '%s\n' "$3" \
+    'case $PATH in *:/root/.local/bin) PATH=${PATH%/root/.local/bin}$HOME/.local/bin; esac' \
+    'cd "$PWD" 2>/dev/null || PWD=$(pwd -P); unset OLDPWD' \
+    '[ -n "${SSH_ORIGINAL_COMMAND+set}" ] || exec "$SHELL"' \
+    'set -- "$SSH_ORIGINAL_COMMAND"; unset SSH_ORIGINAL_COMMAND' \
+    'exec "$SHELL" -c "$1"' >"$folder/session"
+printf '%s\n' "$2" >"$folder/keys"
 
 for sftp in /usr/lib/openssh /usr/lib/ssh /usr/libexec/openssh /usr/libexec/ssh /usr/libexec; do
     [ -x $sftp/sftp-server ] && break
@@ -53,7 +59,8 @@ done
 pam=
 if [ -e /etc/pam.d/sshd ]; then
     while IFS=: read -r name password _; do
-        case $password in '!'*) [ -d "/home/$name" ] || [ "$name" = root ] && pam='UsePAM yes' ;; esac
+        [ -d "/home/$name" ] || [ "$name" = root ] || continue
+        case $password in '!'*) pam='UsePAM yes' ;; esac
     done </etc/shadow
 fi
 printf '%s\n' "HostKey $key" "AuthorizedKeysFile $folder/keys" 'StrictModes no' \

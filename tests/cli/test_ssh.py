@@ -29,7 +29,7 @@ def ssh(user, *args, **options):
 def owner(cached_home):
     """Someone with the sandbox `Web`, and SSH set up."""
     with new_user() as user:
-        settings = ("-e", f"ODD={ODD}", "-w", "/srv/app", "--secret", "KEY@a.test")
+        settings = ("-e", f"ODD={ODD}", "-e", "key=k", "-w", "/srv/app", "--secret", "KEY@a.test")
         user.run("create", "Web", *settings, "--allow", "a.test", KEY="the real key")
         user.run("ssh-config")
         yield user
@@ -44,6 +44,14 @@ def test_a_first_connection_wakes_it_asks_nothing_and_passes_stdin_and_the_statu
     assert "ssh-gateway" in entries
 
 
+@pytest.mark.slow
+def test_the_log_of_a_connection_names_the_user_and_the_key(owner):
+    ssh(owner, "Web.qsbx", "true")
+    done = owner.attempt("logs", "Web", owner.run("jobs", "-q", "Web").split()[-1])
+    assert (done.stdout, done.stderr[:28]) == (b"", b"Accepted publickey for agent")
+
+
+@pytest.mark.slow
 def test_a_session_has_the_variables_and_workdir_that_exec_has(owner):
     show = "env -0; printf 'cwd=%s' \"$(pwd)\""
     over_ssh, direct = (
@@ -54,6 +62,7 @@ def test_a_session_has_the_variables_and_workdir_that_exec_has(owner):
         )
     )
     assert (direct["ODD"], direct["cwd"], direct["KEY"][:12]) == (ODD, "/srv/app", "qsbx_secret_")
+    assert direct["key"] == "k"
     del direct["SHLVL"]
     assert {name: over_ssh.get(name) for name in direct} == direct
     assert not [name for name in over_ssh if name.startswith("QSBX")]

@@ -1,0 +1,109 @@
+"""`qsbx serve`, the server that starts on demand, tokens, and `--host`."""
+
+import contextlib
+import os
+import shutil
+import signal
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.support import processes
+from tests.support.cli import until
+
+slow = pytest.mark.slow
+
+
+@contextlib.contextmanager
+def serving(user, **env):
+    with user.started("serve", "--listen", "ws://127.0.0.1:0", **env) as server:
+        yield server, server.stdout.readline().split()[-1].decode()
+
+
+def test_serve_takes_over_from_a_server_that_a_command_started_and_takes_its_tokens(newcomer):
+    token = newcomer.run("token", "create", "laptop")
+    first = newcomer.server_pid()
+    assert processes.is_alive(first)
+    with serving(newcomer) as (server, url):
+        assert not processes.is_alive(first)
+        assert newcomer.json("ls", QSBX_HOST=url, QSBX_TOKEN=token) == []
+        server.terminate()
+        assert server.wait(60) == 0
+
+
+@slow
+def test_a_token_comes_from_a_file_and_stops_working_when_revoked(newcomer):
+    with serving(newcomer) as (_, url):
+        token = newcomer.json("token", "create", "ci", "--tenant", "ci", "--max-cpus", "2")
+        (newcomer.folder / "token").write_text(f"\ufeff{token['secret']}\r\n\r\n")
+        remote = ("--host", url, "--token-file", "token")
+        assert newcomer.json(*remote, "ls") == []
+        assert newcomer.attempt(*remote, "token", "ls").returncode == 1
+        (listed,) = newcomer.json("token", "ls")
+        assert (listed["quota"]["cpus"], "secret" in listed) == (2, False)
+        newcomer.run("token", "revoke", "ci")
+        for flags in (remote, remote[:2]):
+            done = newcomer.attempt(*flags, "ls")
+            assert (done.returncode, b"token" in done.stderr) == (1, True)
+        assert b"has a server already" in newcomer.attempt("serve").stderr
+    assert newcomer.attempt(*remote, "ls").returncode == 1
+    assert newcomer.server_pid() is None
+
+
+@slow
+def test_commands_that_start_together_share_one_server_which_can_be_stopped(newcomer):
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda n: newcomer.run("token", "create", f"t{n}"), range(4)))
+    pid = newcomer.server_pid()
+    assert newcomer.attempt("serve", "--listen", "ws://a.test:1").returncode == 1
+    assert processes.is_alive(pid)
+    newcomer.run("serve", "--stop")
+    assert not processes.is_alive(pid)
+    assert len(newcomer.json("token", "ls")) == 4
+    assert newcomer.server_pid() is None
+
+
+@slow
+@pytest.mark.parametrize("why", ["unused", "its home was removed"])
+def test_a_server_that_a_command_started_ends_by_itself(newcomer, why):
+    newcomer.run("rm", "-f", "nothing")
+    pid = newcomer.server_pid()
+    if why != "unused":
+        shutil.rmtree(newcomer.home)
+    until(lambda: not processes.is_alive(pid), 120 if why == "unused" else 30)
+
+
+@slow
+def test_a_server_that_cannot_start_says_why(newcomer):
+    done = newcomer.attempt("--home", "/proc/qsbx", "create")
+    assert (done.returncode, b"cannot use /proc/qsbx" in done.stderr) == (1, True)
+
+
+@slow
+def test_a_sandbox_outlives_a_killed_server(user):
+    user.run("create", "web")
+    user.run("exec", "-d", "web", "sleep", "1000")
+    os.kill(pid := user.server_pid(), signal.SIGKILL)
+    until(lambda: not processes.is_alive(pid))
+    assert [job["exit"] for job in user.json("jobs", "web")] == [None]
+
+
+@slow
+def test_a_restart_as_systemd_does_it_leaves_a_sandbox_usable_from_afar(user, newcomer):
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd:
+        systemd.bind("")
+        systemd.settimeout(60)
+        notify = {"NOTIFY_SOCKET": "@" + systemd.getsockname()[1:].decode()}
+        with serving(user, **notify) as (_, url):
+            assert systemd.recv(100) == b"READY=1"
+            remote = {"QSBX_HOST": url, "QSBX_TOKEN": user.run("token", "create")}
+            newcomer.run("create", "web", **remote)
+            newcomer.run("exec", "-d", "web", "sleep", "1000", **remote)
+            done = newcomer.attempt("run", "getent ahostsv4 a.test; exit 4", **remote)
+            assert (done.returncode, b"denied a.test" in done.stderr) == (4, True)
+        assert systemd.recv(100) == b"STOPPING=1"
+    assert processes.vms_in(user.home) == []
+    with serving(user) as (_, remote["QSBX_HOST"]):
+        assert [job["exit"] for job in newcomer.json("jobs", "web", **remote)] == [None]
+    assert not newcomer.home.exists()

@@ -101,7 +101,8 @@ def test_cp_follows_dockers_rules(owner):
     owner.run("cp", "web:cp/a:b", "out/renamed")
     assert {str(p.relative_to(out)): p.read_text() for p in out.rglob("*") if p.is_file()} == {
         **{f"cp/{way}sub/a:b": "text" for way in ("new/", "folder/tree/", "contents/")},
-        **{"cp/a:b": "text", "renamed": "text"},
+        "cp/a:b": "text",
+        "renamed": "text",
     }
 
 

@@ -50,6 +50,8 @@ def run_to_end(args: argparse.Namespace) -> int:
     try:
         status = trio.run(_until_signalled, args)
         sys.stdout.flush()
+    except* SystemExit:  # A command found a fault in its arguments, and its parser has said so.
+        status = 2
     except* BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         status = 128 + signal.SIGPIPE

@@ -29,7 +29,7 @@ def register(commands: Commands) -> None:
         "the home's Unix socket. When it is stopped, its persistent sandboxes go to sleep.",
         [
             "serve --listen ws://127.0.0.1:7070 --max-running 8",
-            "serve --listen wss://0.0.0.0:7443 --tls-cert cert.pem --tls-key key.pem",
+            "serve --listen wss://0.0.0.0:7463 --tls-cert cert.pem --tls-key key.pem",
             "serve --stop",
         ],
     )

@@ -79,7 +79,8 @@ async def _proxy(args: argparse.Namespace) -> None:
         raise qsbx.InvalidOption(f"{args.target!r} does not end in {ssh_files.SUFFIX}")
     own_key = ssh_files.own_key(args.keys)
     async with open_named(args, args.target[: -len(ssh_files.SUFFIX)]) as sb:
-        server = await sshd.start(sb, (own_key, *(await sb.info()).ssh_keys))
+        info = await sb.info()
+        server = await sshd.start(sb, (own_key, *info.ssh_keys))
         try:
             # ssh reads its known hosts after the server's first bytes, so the pin is in time.
             host_key, first = await sshd.read_host_key(sb, server)
@@ -90,6 +91,7 @@ async def _proxy(args: argparse.Namespace) -> None:
             await stdio.write(1, first)
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(attached.feed, server)
+                nursery.start_soon(_explain_unknown_user, server, info)
                 while data := await server.stdout.receive_some():
                     await stdio.write(1, data)
                 nursery.cancel_scope.cancel()
@@ -98,3 +100,10 @@ async def _proxy(args: argparse.Namespace) -> None:
             with trio.move_on_after(_HANG_UP_SECONDS, shield=True), contextlib.suppress(qsbx.Error):
                 await server.stdout.aclose()
                 await server.stdin.aclose()
+
+
+async def _explain_unknown_user(server: qsbx.Process, info: qsbx.SandboxInfo) -> None:
+    """ssh itself would only say that the key was refused."""
+    if b"Invalid user " in (await server.read(stream="stderr", wait=True)).data:
+        user = info.user.partition(":")[0]
+        note(f"{info.name} has no such user; its own is {user}@{info.name}{ssh_files.SUFFIX}")

@@ -32,7 +32,7 @@ def register(commands: Commands) -> None:
     add(
         "--scope",
         action="append",
-        help="read, exec, manage or admin; each includes those before it",
+        help="read, exec, manage or admin; default: manage, or with --sandbox exec",
     )
     completes(add("--sandbox", help="the only sandbox that it reaches"), "sandbox")
     add("--tenant", help="see only what this tenant made")

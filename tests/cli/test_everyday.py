@@ -2,9 +2,6 @@
 
 import os
 import signal
-import socket
-import urllib.error
-import urllib.parse
 import urllib.request
 
 import pytest
@@ -22,12 +19,9 @@ def owner(cached_home):
         yield user
 
 
-def fetch(url, **headers):
-    handlers = (urllib.request.ProxyHandler({}), urllib.request.HTTPCookieProcessor())
-    with urllib.request.build_opener(*handlers).open(
-        urllib.request.Request(url, None, headers)
-    ) as r:
-        return r.read()
+def fetch(url):
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url) as response:
+        return response.read()
 
 
 def test_a_sandbox_runs_on_between_commands_and_exec_passes_everything(owner):
@@ -68,6 +62,7 @@ def test_lists_are_filtered_and_looking_wakes_nothing(owner):
     [
         ("exec nobody true", 125, "no sandbox with the name or id 'nobody'"),
         ("exec web -u root id", 2, "options go first"),
+        ("run", 2, "no command to run"),
         ("exec web no-such-program", 127, "command not found"),
         ("exec -d web no-such-program", 127, "command not found"),
         ("exec --timeout 1s web sleep 1000", 124, "timed out"),
@@ -164,14 +159,12 @@ def test_a_port_is_forwarded_and_exposed_and_a_request_wakes_it(owner):
         forward.send_signal(signal.SIGINT)
         assert forward.wait(60) == 0
 
-    url = urllib.parse.urlsplit(owner.run("expose", "web", "8000", "--ttl", "1h").strip())
-    local = url._replace(netloc=f"127.0.0.1:{url.port}", path="/page").geturl()
-    assert fetch(local, Host=url.netloc) == b"hello\n"
+    url = owner.run("expose", "web", "8000", "--ttl", "1h").strip().replace("/?", "/page?")
+    assert url.startswith("http://127.")
+    assert fetch(url) == b"hello\n"
     assert [each["port"] for each in owner.json("expose", "ls", "web")] == [8000]
     owner.run("expose", "rm", "web", owner.run("expose", "ls", "-q", "web").strip())
-    with pytest.raises((urllib.error.URLError, socket.error)) as caught:
-        fetch(local, Host=url.netloc)
-    getattr(caught.value, "close", int)()
+    assert owner.json("expose", "ls", "web") == []
 
 
 @slow

@@ -176,6 +176,19 @@ def test_root_and_a_user_with_no_password_get_their_own_homes(owner):
     for name, home in (("root", "/root"), ("carol", "/home/carol")):
         done = ssh(owner, f"{name}@Web.qsbx", "echo $USER $HOME ${PATH##*:}")
         assert done.stdout.decode().split() == [name, home, f"{home}/.local/bin"]
+    assert b"its own is agent@Web.qsbx" in ssh(owner, "dave@Web.qsbx", "true").stderr
+
+
+@pytest.mark.slow
+def test_a_path_of_the_sandboxs_own_reaches_commands_and_terminals_after_a_wake(owner):
+    owner.run("create", "own", "-e", "PATH=/opt/app/bin:/usr/bin", "-e", "HOME=/tmp")
+    owner.run("sleep", "own")
+    expected, show = "/opt/app/bin:/usr/bin /tmp /workspace", "echo $PATH $HOME $PWD"
+    assert ssh(owner, "own.qsbx", show).stdout.decode() == f"{expected}\n"
+    with owner.terminal("own.qsbx", command=tool(owner)) as terminal:
+        terminal.type(f"{show}\n")
+        terminal.expect(expected)
+    owner.run("rm", "own")
 
 
 @pytest.mark.slow

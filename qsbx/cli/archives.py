@@ -38,6 +38,7 @@ def register(commands: Commands) -> None:
         "Make a sandbox from an exported sandbox or checkpoint, and print its name. "
         "Its processes carry on.",
         ["import web.tar.gz web", "import web.tar.gz web --allow example.com"],
+        usage="qsbx import [options] FILE [NAME]",
     )
     add_source(parser)
     parser.add_argument("called", nargs="?", metavar="NAME", help="the same as --name")

@@ -33,6 +33,7 @@ def register(commands: Commands) -> None:
             "create build -m 4G --cpus 2 --allow example.com --ttl 8h",
             "create -f sandbox.toml",
         ],
+        usage="qsbx create [options] [NAME]",
     )
     parser.add_argument("called", nargs="?", metavar="NAME", help="the same as --name")
     options.add_sandbox_flags(parser)
@@ -45,6 +46,7 @@ def register(commands: Commands) -> None:
         "Copy a sandbox with its running processes, and print each copy's name. The copies stay "
         "until they are removed, and have its settings except for those given here.",
         ["fork web web-copy", "fork -n 3 web try    # try-1, try-2 and try-3"],
+        usage="qsbx fork [options] SANDBOX [NAME]",
     )
     add_sandbox(parser)
     parser.add_argument("called", nargs="?", metavar="NAME", help="the same as --name")
@@ -61,6 +63,7 @@ def register(commands: Commands) -> None:
         "Change a sandbox's settings, without waking it. A flag that can be repeated replaces "
         "its whole list.",
         ["update web --ttl 2h --disk 20G", "update web --allow example.com --clear secret"],
+        usage="qsbx update [options] SANDBOX",
     )
     add_sandbox(parser)
     _add_changes(parser, new=False)

@@ -19,12 +19,23 @@ class Parser(argparse.ArgumentParser):
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**{"allow_abbrev": False, "formatter_class": _Formatter, **options})
+        self._retrying = False
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         verbs = self.get_default("verbs")
         if verbs and args and args[0] not in (*verbs.choices, "-h", "--help"):
             args = [next(iter(verbs.choices)), *args]
-        return super().parse_known_args(args, namespace)
+        parsed, extra = super().parse_known_args(args, namespace)
+        takes_the_rest = any(
+            a.nargs in (argparse.PARSER, argparse.REMAINDER) for a in self._actions
+        )
+        if not extra or takes_the_rest or self._retrying:
+            return parsed, extra
+        self._retrying = True  # As in `logs web -f server`, a flag came between two arguments.
+        try:
+            return self.parse_known_intermixed_args(args, namespace)
+        finally:
+            self._retrying = False
 
 
 def add_command(

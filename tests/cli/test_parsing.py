@@ -74,6 +74,15 @@ def test_a_commands_own_flags_are_left_to_it(words, argv):
     assert command_line(parse(*words.split())) == argv
 
 
+def test_a_flag_may_come_between_arguments():
+    args = parse("fork", "web", "-l", "a=b", "try")
+    assert (args.sandbox, args.called, args.label) == ("web", "try", ["a=b"])
+    assert parse("rm", "a", "-f", "b").sandbox == ["a", "b"]
+    assert parse("checkpoint", "--name", "ready", "web").name == "ready"
+    with pytest.raises(SystemExit):
+        parse("logs", "web", "--no-such-flag")
+
+
 def test_home_overrides_the_host_in_the_environment(monkeypatch):
     monkeypatch.setenv("QSBX_HOST", "wss://a.test")
     for words, host in ((["ls"], "wss://a.test"), (["--home", "x", "ls"], None)):

@@ -47,7 +47,6 @@ def test_a_token_comes_from_a_file_and_stops_working_when_revoked(newcomer):
             done = newcomer.attempt(*flags, "ls")
             assert (done.returncode, b"token" in done.stderr) == (1, True)
         assert b"has a server already" in newcomer.attempt("serve").stderr
-    assert newcomer.attempt(*remote, "ls").returncode == 1
     assert newcomer.server_pid() is None
 
 
@@ -56,7 +55,7 @@ def test_commands_that_start_together_share_one_server_which_can_be_stopped(newc
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda n: newcomer.run("token", "create", f"t{n}"), range(4)))
     pid = newcomer.server_pid()
-    assert newcomer.attempt("serve", "--listen", "ws://a.test:1").returncode == 1
+    assert b"not a duration" in newcomer.attempt("serve", "--grace", "soon").stderr
     assert processes.is_alive(pid)
     newcomer.run("serve", "--stop")
     assert not processes.is_alive(pid)
@@ -78,6 +77,9 @@ def test_a_server_that_a_command_started_ends_by_itself(newcomer, why):
 def test_a_server_that_cannot_start_says_why(newcomer):
     done = newcomer.attempt("--home", "/proc/qsbx", "create")
     assert (done.returncode, b"cannot use /proc/qsbx" in done.stderr) == (1, True)
+    done = newcomer.attempt("--host", f"unix://{newcomer.folder}/none.sock", "create")
+    assert (done.returncode, b"cannot reach" in done.stderr) == (1, True)
+    assert not newcomer.home.exists()
 
 
 @slow

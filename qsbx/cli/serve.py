@@ -1,0 +1,89 @@
+"""`qsbx serve`: a long-lived owner of sandboxes, for clients near and far."""
+
+import argparse
+import contextlib
+import logging
+import os
+import socket
+
+import trio
+
+import qsbx
+
+from . import on_demand
+from .output import note
+from .parsing import Commands, add_command
+
+_SETTINGS = (
+    *("listen", "tls_cert", "tls_key", "gateway", "gateway_domain", "grace"),
+    *("max_running", "max_memory", "syslog"),
+)
+
+
+def register(commands: Commands) -> None:
+    parser = add_command(
+        commands,
+        "serve",
+        _serve,
+        "Run a server for the home, in place of any that a command started. It always listens on "
+        "the home's Unix socket. When it is stopped, its persistent sandboxes go to sleep.",
+        [
+            "serve --listen ws://127.0.0.1:7070 --max-running 8",
+            "serve --listen wss://0.0.0.0:7463 --tls-cert cert.pem --tls-key key.pem",
+            "serve --stop",
+        ],
+    )
+    add = parser.add_argument
+    add("--listen", action="append", metavar="URL", help="unix://, ws:// or wss://; repeatable")
+    add("--tls-cert", metavar="FILE", help="the certificate chain for wss:// and https://")
+    add("--tls-key", metavar="FILE", help="its private key")
+    add("--gateway", metavar="URL", help="the http:// or https:// address for `qsbx expose`")
+    add("--gateway-domain", metavar="DOMAIN", help="whose every subdomain leads to the gateway")
+    add("--grace", metavar="TIME", help="how long a lost client's sandboxes last; default: 60s")
+    add("--max-running", type=int, metavar="N", help="the most VMs at once; callers queue")
+    add("--max-memory", metavar="SIZE", help="the most guest memory in all")
+    add("--syslog", metavar="WHERE", help="copy the audit log there (default: $QSBX_SYSLOG)")
+    add("--stop", action="store_true", help="only stop the server that a command started")
+    add("--on-demand", action="store_true", help=argparse.SUPPRESS)
+    parser.set_defaults(runs_until_stopped=True)
+
+
+async def _serve(args: argparse.Namespace) -> int:
+    if args.host not in (None, os.environ.get("QSBX_HOST")):
+        raise qsbx.InvalidOption("--host names a server to use", hint="give `serve --listen URL`")
+    home = on_demand.home_path(args.home)
+    settings = {name: value for name in _SETTINGS if (value := getattr(args, name)) is not None}
+    if args.stop:
+        if settings:
+            raise qsbx.InvalidOption("--stop takes no other flag")
+        if not await on_demand.stop(home):
+            note("no server that a command started is running")
+        return 0
+    logging.basicConfig(format="qsbx: %(levelname)s: %(message)s")
+    async with contextlib.AsyncExitStack() as stack:
+        while True:
+            try:
+                opening = qsbx.open_server(home, proxy=args.proxy, **settings)
+                server = await stack.enter_async_context(opening)
+                break
+            except qsbx.AlreadyExists:
+                if args.on_demand:
+                    return on_demand.TAKEN
+                if not await on_demand.stop(home):
+                    raise
+                note("stopped the server that a command had started")
+        if args.on_demand:
+            on_demand.detach(home, args.proxy)
+            await on_demand.wait_needless(server, home)
+        else:
+            print(*(f"listening on {url}" for url in server.urls), sep="\n", flush=True)
+            _tell_systemd("READY=1")
+            stack.callback(_tell_systemd, "STOPPING=1")
+            await trio.sleep_forever()
+    return 0
+
+
+def _tell_systemd(state: str) -> None:
+    if address := os.environ.get("NOTIFY_SOCKET"):
+        with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sock:
+            sock.sendto(state.encode(), "\0" + address[1:] if address[0] == "@" else address)

@@ -17,6 +17,9 @@ need fakeroot fakeroot
 need newuidmap uidmap
 need qemu-img qemu-utils # The tests check disk layers with it.
 need git git
+need ssh openssh-client
+need rsync rsync
+need systemd-analyze systemd # The tests check the unit with it.
 [ -e /usr/share/keyrings/debian-archive-keyring.gpg ] || missing="$missing debian-archive-keyring"
 "$PYTHON" -c 'import ensurepip' 2>/dev/null || missing="$missing python3 python3-venv"
 

@@ -14,7 +14,8 @@ from tests.support import homes, processes, serving
 hypothesis.settings.register_profile("qsbx", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("qsbx")
 
-os.environ.pop("QSBX_SYSLOG", None)
+for variable in ("QSBX_SYSLOG", "QSBX_HOST", "QSBX_TOKEN"):
+    os.environ.pop(variable, None)
 
 _FAILED = pytest.StashKey[bool]()
 

@@ -61,6 +61,8 @@ class Moves:
                 await self.arrivals.put(request)
             case m.PrepareArrival():
                 await self.arrivals.prepare(request.move)
+            case m.SumMemory():
+                return await self.arrivals.sum_memory(request.move)
             case m.TakeOver():
                 await self.arrivals.take_over(request)
             case m.Settle():

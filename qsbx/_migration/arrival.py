@@ -48,7 +48,8 @@ class Arrival:
         self._missing: dict[str, int] = {}
         self._held: int | None = None
         self._vm: Vm | None = None
-        self._prepared = self._interrupted = self._deciding = self._taken = False
+        self._prepared = self._loaded = False
+        self._interrupted = self._deciding = self._taken = False
         self._old_log = self._home.scratch / f"log-{offer.move}"
         self.folder = self._home.trash / f"arriving-{offer.move}"
 
@@ -81,6 +82,8 @@ class Arrival:
         if audit:
             await blocking(cargo.write_log, self.folder / _LOG, pieces)
         elif pieces:
+            zeros = bytes(files.BLOCK)
+            pieces = [piece if piece.data else attrs.evolve(piece, data=zeros) for piece in pieces]
             await blocking(cargo.write, self.folder, pieces, self._missing)
 
     async def prepare(self) -> None:
@@ -104,14 +107,18 @@ class Arrival:
                 await moving.receive(vm.monitor, manifest.disks)
         self._prepared = True
 
+    async def sum_memory(self) -> bytes:
+        await self._load()
+        manifest = self._machine.manifest
+        if self._vm is None or manifest.memory is None:
+            raise InvalidOption("the move is not a live one")
+        self._missing = {manifest.memory: manifest.hardware.memory}
+        return await blocking(cargo.sum_memory, self.folder / manifest.memory)
+
     async def take_over(self, request: TakeOver) -> None:
         """Return once the sandbox is this host's for good. Its guest is resumed meanwhile."""
         machine, taken = self._machine, trio.Event()
-        if not self._prepared:
-            raise InvalidOption("the move has not been prepared")
-        if (vm := self._vm) is not None:
-            async with vm.step("load the guest"):
-                await moving.finish_receiving(vm.monitor)
+        await self._load()
         if self._interrupted:
             raise NotFound("the destination has given up the move")
         self._deciding = True
@@ -154,6 +161,14 @@ class Arrival:
             if self._held is not None:
                 locks.close(self._held)
                 self._held = None
+
+    async def _load(self) -> None:
+        if not self._prepared:
+            raise InvalidOption("the move has not been prepared")
+        if (vm := self._vm) is not None and not self._loaded:
+            async with vm.step("load the guest"):
+                await moving.finish_receiving(vm.monitor)
+        self._loaded = True
 
     async def _resume(self) -> None:
         machine = self._machine

@@ -62,6 +62,10 @@ class Arrivals:
         async with self._step(move) as step:
             await step.prepare()
 
+    async def sum_memory(self, move: str) -> bytes:
+        async with self._step(move) as step:
+            return await step.sum_memory()
+
     async def take_over(self, request: m.TakeOver) -> None:
         async with self._step(request.move) as step:
             await step.take_over(request)

@@ -18,6 +18,7 @@ from .._store import files, folders, qcow2
 from .._store.home import Home
 
 _BATCH = 1 * MiB
+_SUM = struct.Struct(">II")
 _AUDIT_FILE = re.compile(r"head|(main|guest)-[0-9]{6,12}\.jsonl")
 _MAX_AUDIT_FILE = 64 * MiB
 

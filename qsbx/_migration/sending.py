@@ -42,7 +42,7 @@ class Sending:
         self._task = f"Moving {machine.manifest.name} to {remote.dialler.endpoint}"
         self._reported_at = 0.0
         self.log = cargo.Log(machine.context.home.audit / machine.manifest.id)
-        self.accepted = False
+        self.accepted = self._misses_writes = False
         self.sent = 0
         self.stopped_at: float | None = None
 
@@ -106,8 +106,7 @@ class Sending:
         room = trio.Semaphore(_PUTS_IN_FLIGHT)
 
         async def put(pieces: tuple[m.Piece, ...]) -> None:
-            await self._remote.call(m.Put(move=self._move, pieces=pieces, audit=False))
-            self._count(sum(len(piece.data) for piece in pieces))
+            await self._put(pieces)
             self.report("files", min(self.sent, total), total)
             room.release()
 
@@ -116,6 +115,10 @@ class Sending:
                 while pieces := await blocking(next, batches, None):
                     await room.acquire()
                     nursery.start_soon(put, pieces)
+
+    async def _put(self, pieces: tuple[m.Piece, ...]) -> None:
+        await self._remote.call(m.Put(move=self._move, pieces=pieces, audit=False))
+        self._count(sum(len(piece.data) for piece in pieces))
 
     async def _send_log(self) -> None:
         is_all = False
@@ -126,6 +129,8 @@ class Sending:
     async def _copy_guest(self, vm: Vm) -> None:
         disks = self._machine.manifest.disks
         async with vm.step("copy the guest", float("inf")):
+            accel = self._machine.manifest.hardware.accel
+            self._misses_writes = await moving.misses_writes(vm.monitor, accel)
             await moving.mirror_disks(vm.monitor, disks, self.report)
             await moving.copy_memory(vm.monitor, len(disks), self.report)
         self.stopped_at = time.monotonic()
@@ -136,6 +141,19 @@ class Sending:
             async with vm.step("send the last of the guest"):
                 await control.wait_channel_closed(vm.monitor)
                 await moving.send_rest(vm.monitor, len(self._machine.manifest.disks))
+            if self._misses_writes:
+                await self._mend_memory()
+
+    async def _mend_memory(self) -> None:
+        path = self._machine.folder / str(self._machine.manifest.memory)
+        ours, theirs = await _tasks.gather(
+            [
+                lambda: blocking(cargo.sum_memory, path),
+                lambda: self._remote.call(m.SumMemory(move=self._move)),
+            ]
+        )
+        for pieces in cargo.differences(path, ours, theirs):
+            await self._put(pieces)
 
     async def _carry(self, name: str, task_status: trio.TaskStatus[None]) -> None:
         """Join each connection that QEMU makes to the far QEMU's socket of the same name."""

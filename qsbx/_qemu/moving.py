@@ -49,6 +49,14 @@ async def finish_receiving(monitor: Monitor) -> None:
     await monitor.execute("nbd-server-stop")
 
 
+async def misses_writes(monitor: Monitor, accel: str) -> bool:
+    """Return whether the memory that this QEMU sends must be checked, and mended.
+
+    Before 9.0, an emulated CPU's write to a page that it has just used can escape the dirty log.
+    """
+    return accel == "tcg" and (await monitor.execute("query-version"))["qemu"]["major"] < 9
+
+
 async def mirror_disks(monitor: Monitor, disks: Sequence[Disk], report: Report) -> None:
     """Return once the far disks match. From then on a write ends only when both ends have it."""
     with monitor.events() as events:

@@ -49,7 +49,11 @@ async def test_a_busy_guest_goes_there_and_back_with_nothing_lost(a, b):
                 assert await forwarded.receive_some() == b"?"
         assert download.connections == 1
     after = await sb.info()
-    assert (after.expires_at, after.allow, after.labels) == (before.expires_at, before.allow, {"a": "b"})
+    assert (after.expires_at, after.allow, after.labels) == (
+        before.expires_at,
+        before.allow,
+        {"a": "b"},
+    )
     with servers.web() as web:
         assert await output(sb, f"curl -s mirror.test:{web.port}") == "hello"
     log = await b.host.audit.read(sb.id)
@@ -164,7 +168,9 @@ async def test_secrets_follow_between_embedded_hosts_and_a_new_policy_cuts_the_r
                 await eventually(lambda: big.pieces)
                 drained = await first.drain(second, wait=0)
                 assert (drained.relayed, drained.safe_to_stop) == (1, False)
-                await output(sb, f'curl -sS -H "Authorization: $KEY" https://mirror.test:{web.port}')
+                await output(
+                    sb, f'curl -sS -H "Authorization: $KEY" https://mirror.test:{web.port}'
+                )
                 assert web.requests[0].headers["Authorization"] == "sesame"
                 await sb.update(allow=[])
                 assert (await fetch.wait()).exit_code == 56

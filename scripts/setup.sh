@@ -17,6 +17,8 @@ need fakeroot fakeroot
 need newuidmap uidmap
 need qemu-img qemu-utils # The tests check disk layers with it.
 need git git
+need ip iproute2
+need curl curl
 need ssh openssh-client
 need rsync rsync
 need systemd-analyze systemd # The tests check the unit with it.

@@ -12,10 +12,10 @@ import qsbx
 from qsbx.cli import options
 from qsbx.cli.output import Commands, add_json_flag, open_host, print_json
 
-from . import network, report, scenarios
+from . import migration, network, report, scenarios
 from .scenarios import Bench
 
-SCENARIOS = {**scenarios.SCENARIOS, **network.SCENARIOS}
+SCENARIOS = {**scenarios.SCENARIOS, **network.SCENARIOS, **migration.SCENARIOS}
 
 
 def register(commands: Commands) -> None:

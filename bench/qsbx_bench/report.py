@@ -6,9 +6,10 @@ from collections.abc import Mapping, Sequence
 
 import attrs
 
+from .migration import SILENCE, WAKE
 from .scenarios import HEAVY_MIB
 
-_RATIOS = (("cold boot", "create"), (f"wake, {HEAVY_MIB} MiB in use", "wake"))
+_RATIOS = (("cold boot", "create"), (f"wake, {HEAVY_MIB} MiB in use", "wake"), (SILENCE, WAKE))
 
 
 @attrs.frozen(kw_only=True)

@@ -24,6 +24,7 @@ from .wire import Dialler
 _MAX_HOPS = 64
 _MAX_KNOWN = 1 << 17  # A sandbox that is forgotten is still followed, at its next call.
 _WATCH_AGAIN_SECONDS = 1.0
+_IDLE_LOOK_SECONDS = 0.05
 
 
 @attrs.define(eq=False)
@@ -184,7 +185,13 @@ class Following:
 
     def _retire(self, hop: _Hop | None) -> None:
         if hop is not None and hop not in self._hops.values() and not self._closed:
-            self._spawn(functools.partial(_close, hop))
+            self._spawn(functools.partial(_close_when_idle, hop))
+
+
+async def _close_when_idle(hop: _Hop) -> None:
+    while hop.remote.busy:  # As with the call that has moved the sandbox on.
+        await trio.sleep(_IDLE_LOOK_SECONDS)
+    await _close(hop)
 
 
 async def _close(hop: _Hop) -> None:

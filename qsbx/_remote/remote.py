@@ -19,11 +19,14 @@ _LEAVE_SECONDS = 120  # The server first destroys the client's sandboxes.
 
 
 class Remote:
+    """`busy` counts the calls in flight."""
+
     def __init__(self, dialler: Dialler, client: str, patience: float) -> None:
         self.client = client
         self.dialler = dialler
         self._client = Client(dialler, client, patience=patience)
         self._left = False
+        self.busy = 0
 
     @property
     def connected(self) -> bool:
@@ -42,10 +45,13 @@ class Remote:
             raise self._translated("connect", Disconnected(why, sent=False))
 
     async def call(self, request: Request[R]) -> R:
+        self.busy += 1
         try:
             return await self._client.call(request)
         except Disconnected as lost:
             raise self._translated(request.op, lost) from None
+        finally:
+            self.busy -= 1
 
     @contextlib.asynccontextmanager
     async def open_stream(self, request: Request[R]) -> AsyncIterator[AsyncIterator[R]]:

@@ -54,6 +54,8 @@ _GROUPS: dict[str, list[tuple[str, str | None, str]]] = {
         ("image", "images", "manage images"),
         ("volume", "volumes", "manage named volumes"),
         ("serve", "serve", "run a server"),
+        ("migrate", "moving", "move a sandbox to another server, as it runs"),
+        ("drain", "moving", "move every sandbox away, and take no new one"),
         ("token", "tokens", "manage a server's tokens"),
         ("audit", "audit", "show, follow or verify the audit log"),
         ("doctor", "doctor", "check QEMU, KVM, the builder's tools and disk space"),

@@ -29,7 +29,9 @@ async def open_host(
     async with contextlib.AsyncExitStack() as stack:
         if args.host:
             ca_certs = Path(args.ca_certs) if args.ca_certs else None
-            opening = qsbx.connect(args.host, _token(args), ca_certs=ca_certs)
+            opening = qsbx.connect(
+                args.host, read_token(args.token_file, "QSBX_TOKEN"), ca_certs=ca_certs
+            )
         elif server:
             opening = on_demand.connect(args.home, args.proxy)
         else:
@@ -49,12 +51,12 @@ async def open_named(args: argparse.Namespace, name: str) -> AsyncIterator[qsbx.
         yield await host.get(name)
 
 
-def _token(args: argparse.Namespace) -> str | None:
-    if args.token_file is None:
-        return os.environ.get("QSBX_TOKEN", "").strip() or None
-    if len(words := read_text(args.token_file).split()) != 1:
+def read_token(file: str | None, variable: str) -> str | None:
+    if file is None:
+        return os.environ.get(variable, "").strip() or None
+    if len(words := read_text(file).split()) != 1:
         raise qsbx.InvalidOption(
-            f"{args.token_file} must hold one token and nothing else",
+            f"{file} must hold one token and nothing else",
             hint="make it with `qsbx token create > FILE`",
         )
     return words[0]

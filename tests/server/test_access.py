@@ -2,8 +2,10 @@
 
 import contextlib
 import enum
+import json
 import types
 import typing
+from pathlib import Path
 
 import attrs
 import pytest
@@ -14,10 +16,12 @@ from qsbx._model.seam import REQUESTS, Use
 from tests.support import guests, network
 from tests.support.processes import eventually
 
+STORED = Path(__file__).parents[1] / "store/format-1"
+
 # What each operation needs, and what it is about. This is written out, not derived from the code.
 TABLE = {
-    ("read", "sandbox"): "find info stats list_exposures read_audit verify_audit",
-    ("read", "any"): "list_sandboxes list_checkpoints list_volumes list_images events",
+    ("read", "sandbox"): "find info stats list_exposures read_audit verify_audit tie locate",
+    ("read", "any"): "list_sandboxes list_checkpoints list_volumes list_images events moves",
     ("exec", "sandbox"): """wake peek console run spawn poll listen wait write close_stdin signal
         resize kill abandon forget release processes open_shell open_file read_file create_file
         write_file stat list mkdir remove move copy chmod symlink sync connect receive send
@@ -26,7 +30,9 @@ TABLE = {
         expose unexpose remove_checkpoint remove_volume export""",
     ("manage", "any"): "create create_volume",
     ("admin", "any"): """build_image remove_image import_image commit upload import_checkpoint
-        import_volume gc create_token list_tokens revoke_token""",
+        import_volume gc create_token list_tokens revoke_token invite migrate reclaim
+        set_draining duties offer put prepare_arrival sum_memory take_over settle delegate
+        withdraw""",
     ("nobody", "any"): "connect_peer disconnect_peer",
 }
 NEEDS = {op: need for need, ops in TABLE.items() for op in ops.split()}
@@ -61,6 +67,11 @@ def blank(kind):
 def sample(op, sandbox, name):
     """Return a well-formed request about a sandbox, and the checkpoint and volume of `name`."""
     args = blank(REQUESTS[op])
+    if op == "offer":
+        args["manifest"] = json.loads((STORED / "sandbox.json").read_text())
+        del args["manifest"]["format"]
+    elif op == "locate":
+        args["id"] = sandbox
     args |= {key: name for key in ("checkpoint", "key", "name") if key in args}
     if op in ("find", "read_audit", "verify_audit"):
         args["key"] = sandbox

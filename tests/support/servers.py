@@ -132,7 +132,9 @@ class Authority:
     def context(self, *names):
         """Return a server's context for `names`. It notes the server names that it is `asked`."""
         key = ec.generate_private_key(ec.SECP256R1())
-        names = x509.SubjectAlternativeName([x509.DNSName(name) for name in names])
+        names = x509.SubjectAlternativeName(
+            [x509.DNSName(n) if isinstance(n, str) else x509.IPAddress(n) for n in names]
+        )
         plain = serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
         private = key.private_bytes(serialization.Encoding.PEM, *plain)
         self._file.write_bytes(private + self._sign("server", key, names))

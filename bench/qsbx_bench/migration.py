@@ -1,0 +1,67 @@
+"""The scenario for live migration, to a second server on this host's loopback."""
+
+import contextlib
+import itertools
+import sys
+import tempfile
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from pathlib import Path
+
+import trio
+
+import qsbx
+
+from .scenarios import Bench, WrongResult
+
+SILENCE, WAKE = "migration's longest silence", "wake + echo"
+_PAUSE_SECONDS = 0.005
+
+
+@contextlib.asynccontextmanager
+async def _second_server() -> AsyncIterator[qsbx.Host]:
+    # Not in /tmp, which may be memory, unlike a home.
+    with tempfile.TemporaryDirectory(prefix="qsbx-bench-", dir="/var/tmp") as home:
+        argv = [sys.executable, "-m", "qsbx", "--home", home, "serve"]
+        async with trio.open_nursery() as nursery, contextlib.AsyncExitStack() as stack:
+            nursery.start_soon(
+                lambda: trio.run_process(argv, capture_stderr=True, capture_stdout=True)
+            )
+            stack.callback(nursery.cancel_scope.cancel)
+            while not Path(qsbx.local_url(home).removeprefix("unix://")).exists():
+                await trio.sleep(0.05)
+            yield await stack.enter_async_context(qsbx.connect(qsbx.local_url(home)))
+
+
+async def migrate(bench: Bench) -> None:
+    """A client trades numbered lines with `cat` throughout, and notes its longest wait."""
+    numbers = itertools.count()
+
+    async def echo() -> None:
+        await cat.stdin.send_all(line := b"%d\n" % next(numbers))
+        if await cat.stdout.receive_some() != line:
+            raise WrongResult("the benchmark got a wrong result: a line was lost or repeated")
+
+    async def move(target: qsbx.Host) -> None:
+        await bench.timed("migration", lambda: sb.migrate(target))
+        await trio.sleep(0.2)
+        done.set()
+
+    async with _second_server() as other, await bench.create() as sb:
+        cat = await sb.spawn(["cat"])
+        await sb.migrate(other)
+        for target in itertools.islice(itertools.cycle([bench.host, other]), bench.samples):
+            await sb.sleep()
+            await bench.timed(WAKE, echo)
+            done, longest = trio.Event(), 0.0
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(move, target)
+                while not done.is_set():
+                    began = time.perf_counter()
+                    await echo()
+                    longest = max(longest, time.perf_counter() - began)
+                    await trio.sleep(_PAUSE_SECONDS)
+            bench.add(SILENCE, longest * 1000)
+
+
+SCENARIOS: dict[str, Callable[[Bench], Awaitable[None]]] = {"migrate": migrate}

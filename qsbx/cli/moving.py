@@ -1,0 +1,133 @@
+"""`qsbx migrate` and `qsbx drain`."""
+
+import argparse
+import contextlib
+from contextlib import AbstractAsyncContextManager
+from pathlib import Path
+
+import attrs
+
+import qsbx
+
+from .hosts import open_host, read_token
+from .output import add_json_flag, note, print_json
+from .parsing import Commands, add_command, add_sandbox
+from .progress import working
+
+
+def register(commands: Commands) -> None:
+    parser = add_command(
+        commands,
+        "migrate",
+        _migrate,
+        "Move a sandbox to another server. Its commands and connections go on.",
+        [
+            "migrate build wss://b.example.com:7463 --to-token-file b.token",
+            "migrate build --reclaim",
+        ],
+    )
+    add_sandbox(parser)
+    parser.add_argument("url", nargs="?", metavar="URL", help="the destination's --listen URL")
+    parser.add_argument(
+        "--reclaim",
+        action="store_true",
+        help="let a sandbox that is held still run here, since its destination is gone for good",
+    )
+    _add_shared_flags(parser)
+
+    parser = add_command(
+        commands,
+        "drain",
+        _drain,
+        "Refuse new sandboxes, move all to other servers, and say when this one can be off.",
+        ["drain --to wss://b.example.com:7463 wss://c.example.com:7463", "drain --undo"],
+    )
+    which = parser.add_mutually_exclusive_group(required=True)
+    which.add_argument("--to", nargs="+", action="extend", metavar="URL", help="where to")
+    which.add_argument("--undo", action="store_true", help="take new sandboxes again")
+    parser.add_argument(
+        "--wait",
+        default="10m",
+        metavar="TIME",
+        help="how long to wait for the connections that this host relays, or 0; default: 10m",
+    )
+    _add_shared_flags(parser)
+
+
+def _add_shared_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--to-token-file",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="an admin token for each destination, in order; default: $QSBX_TO_TOKEN",
+    )
+    parser.add_argument(
+        "--to-ca-certs", metavar="FILE", help="the destinations' authority; default: --ca-certs"
+    )
+    parser.add_argument(
+        "--timeout", default="10m", metavar="TIME", help="when to give up a move; default: 10m"
+    )
+    add_json_flag(parser)
+    parser.set_defaults(usage_error=parser.error)
+
+
+def _destinations(
+    args: argparse.Namespace, urls: list[str]
+) -> list[AbstractAsyncContextManager[qsbx.Host]]:
+    if len(files := args.to_token_file or [None] * len(urls)) != len(urls):
+        args.usage_error("give one --to-token-file for each URL")
+    authority = args.to_ca_certs or args.ca_certs
+    ca_certs = Path(authority) if authority else None
+    return [
+        qsbx.connect(url, read_token(file, "QSBX_TO_TOKEN"), ca_certs=ca_certs)
+        for url, file in zip(urls, files, strict=True)
+    ]
+
+
+async def _migrate(args: argparse.Namespace) -> None:
+    if (args.url is None) != args.reclaim:
+        args.usage_error("give the destination's URL, or else --reclaim")
+    async with open_host(args, server=True) as host:
+        sb = await host.get(args.sandbox)
+        if args.reclaim:
+            return await sb.reclaim()
+        async with _destinations(args, [args.url])[0] as target:
+            moved = await sb.migrate(target, timeout=args.timeout)
+    return print_json(attrs.asdict(moved)) if args.json else print(_describe(moved))
+
+
+async def _drain(args: argparse.Namespace) -> int:
+    async with open_host(args, server=True) as host, contextlib.AsyncExitStack() as stack:
+        if args.undo:
+            await host.undrain()
+            return 0
+        targets = [await stack.enter_async_context(each) for each in _destinations(args, args.to)]
+        async with working("Draining"):
+            wait = 0 if args.wait.strip() in ("0", "0s") else args.wait
+            drained = await host.drain(*targets, timeout=args.timeout, wait=wait)
+    if args.json:
+        print_json({**attrs.asdict(drained), "safe_to_stop": drained.safe_to_stop})
+    else:
+        _report(drained)
+    return 0 if drained.safe_to_stop else 1
+
+
+def _report(drained: qsbx.Drained) -> None:
+    for moved in drained.moved:
+        print(_describe(moved))
+    for reason in drained.failed.values():
+        note(reason)
+    if drained.kept:
+        note(f"still stored here: {', '.join(drained.kept)}")
+    if drained.safe_to_stop:
+        print("The host can be switched off. `qsbx drain --undo` puts it back in use.")
+    else:
+        left = f"{len(drained.failed)} sandboxes and {drained.relayed} relayed connections"
+        print(f"Do not switch the host off yet: it still has {left}. Run this again.")
+
+
+def _describe(moved: qsbx.Migration) -> str:
+    how = f"still for {moved.downtime * 1000:.0f} ms" if moved.live else "not woken"
+    sent = qsbx.format_size(moved.sent)
+    return f"{moved.name} is on {moved.url}: {sent} in {moved.duration:.1f} s, {how}"

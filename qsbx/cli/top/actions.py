@@ -1,0 +1,60 @@
+"""Carrying out what a key asked for."""
+
+import time
+
+import qsbx
+
+from . import words
+from .board import Action, Board, Notice
+from .feed import Feed
+
+DOING = {
+    "sleep": "saving",
+    "wake": "waking",
+    "pause": "pausing",
+    "checkpoint": "saving",
+    "fork": "forking",
+    "destroy": "ending",
+}
+
+
+async def perform(action: Action, board: Board, feed: Feed) -> Notice:
+    """Do it, and tell the board how it went."""
+    row = action.row
+    row.doing.append(DOING[action.verb])
+    try:
+        notice = Notice.of(await _call(action, await feed.handle(row)), time.time())
+    except qsbx.Error as error:
+        text = f"cannot {action.verb} {row.info.name}: {words.trouble(error)}"
+        notice = Notice.of(text, time.time(), failed=True)
+    finally:
+        row.doing.remove(DOING[action.verb])
+    board.notice = notice
+    feed.relist()
+    return notice
+
+
+async def _call(action: Action, sb: qsbx.Sandbox) -> str:
+    began = time.monotonic()
+    if action.verb == "sleep":
+        await sb.sleep()
+        done = f"put {sb.name} to sleep"
+    elif action.verb == "pause":
+        await sb.pause()
+        done = f"paused {sb.name}"
+    elif action.verb == "wake" and action.row.info.state in ("stopped", "failed"):
+        await sb.start()
+        done = f"booted {sb.name}"
+    elif action.verb == "wake":
+        await sb.wake()
+        done = f"woke {sb.name}"
+    elif action.verb == "checkpoint":
+        checkpoint = await sb.checkpoint(action.name or None)
+        done = f"saved {sb.name} as the checkpoint {checkpoint.name or checkpoint.id}"
+    elif action.verb == "fork":
+        (child,) = await (sb.fork(name=action.name) if action.name else sb.fork())
+        done = f"forked {sb.name} as {child.name}"
+    else:
+        await sb.destroy()
+        done = f"destroyed {sb.name}"
+    return f"{done} in {words.latency(time.monotonic() - began)}"

@@ -1,0 +1,148 @@
+"""Everything that the screen shows, with no I/O."""
+
+import enum
+from collections.abc import Callable, Sequence
+from typing import Literal
+
+import attrs
+
+import qsbx
+
+from .row import Detail, Row
+
+Verb = Literal["sleep", "wake", "pause", "checkpoint", "fork", "destroy", "shell"]
+
+_NOTICE_SECONDS, _FAILURE_SECONDS = 6, 30
+
+
+class Tab(enum.StrEnum):
+    PROCESSES = "Processes"
+    COMMANDS = "Commands"
+    NETWORK = "Network"
+    AUDIT = "Audit"
+    CONSOLE = "Console"
+    INFO = "Info"
+
+
+_STATES = ("running", "creating", "paused", "failed", "asleep", "stopped", "destroyed")
+
+# Ties stay oldest first, so that rows do not trade places for nothing.
+ORDERS: dict[str, Callable[[Row], float | str]] = {
+    "age": lambda row: 0,
+    "state": lambda row: _STATES.index(row.info.state),
+    "cpu": lambda row: 1 if row.cpu is None else -round(row.cpu, 2),
+    "memory": lambda row: -(row.memory or 0),
+    "name": lambda row: row.info.name.lower(),
+}
+
+
+@attrs.frozen
+class Action:
+    verb: Verb
+    row: Row
+    name: str = ""
+
+
+@attrs.define
+class Prompt:
+    """A question on the last line. With no `action`, it edits the filter."""
+
+    action: Action | None
+    text: str = ""
+
+
+@attrs.frozen
+class Notice:
+    text: str
+    failed: bool
+    until: float
+
+    @classmethod
+    def of(cls, text: str, now: float, *, failed: bool = False) -> "Notice":
+        return cls(text, failed, now + (_FAILURE_SECONDS if failed else _NOTICE_SECONDS))
+
+
+@attrs.define(eq=False)
+class Board:
+    """The sandboxes, and where the user is among them.
+
+    Attributes:
+        shown: The rows that pass the filter, in order.
+        trouble: Why the list may be out of date, or "".
+        top: The index in `shown` of the first row on the screen, and `page` how many fit.
+        scroll: The first line of the tab on the screen, or None for where the tab rests.
+        scroll_range: Where it rests and how far it can go, as last drawn.
+    """
+
+    rows: dict[str, Row] = attrs.Factory(dict)
+    shown: list[Row] = attrs.Factory(list)
+    loaded: bool = False
+    trouble: str = ""
+    selected: Row | None = None
+    order: str = "age"
+    filter: str = ""
+    top: int = 0
+    page: int = 1
+    tab: Tab = Tab.PROCESSES
+    detail: Detail = attrs.Factory(Detail)
+    zoomed: bool = False
+    scroll: int | None = None
+    scroll_range: tuple[int, int] = (0, 0)
+    helping: bool = False
+    prompt: Prompt | None = None
+    notice: Notice | None = None
+
+    def update(self, infos: Sequence[qsbx.SandboxInfo], now: float) -> None:
+        """Take a new list. The selection stays on its sandbox, or else in its place."""
+        self.rows = {info.id: self.rows.get(info.id) or Row(info) for info in infos}
+        for info in infos:
+            self.rows[info.id].describe(info)
+        self.loaded, self.trouble = True, ""
+        gone = self.selected is not None and self.selected.info.id not in self.rows
+        if self.selected and gone and (self.notice is None or self.notice.until < now):
+            self.notice = Notice.of(f"{self.selected.info.name} is gone", now)
+        self.arrange()
+
+    def arrange(self) -> None:
+        place = self.index
+        words = self.filter.lower().split()
+        rows = [row for row in self.rows.values() if not words or _matches(row.info, words)]
+        self.shown = sorted(rows, key=ORDERS[self.order])
+        if self.selected not in self.shown:
+            self.zoomed = False
+            self.select(place)
+
+    @property
+    def index(self) -> int:
+        return self.shown.index(self.selected) if self.selected in self.shown else 0
+
+    def select(self, index: int) -> None:
+        row = self.shown[min(max(index, 0), len(self.shown) - 1)] if self.shown else None
+        if row is not self.selected:
+            self.selected, self.detail, self.scroll = row, Detail(), None
+
+    def open(self, tab: Tab) -> None:
+        if tab is not self.tab:
+            self.tab, self.detail, self.scroll = tab, Detail(), None
+
+    def window(self, height: int) -> list[Row]:
+        """Return the rows for `height` lines, scrolled no more than the selection needs."""
+        self.page, index = max(height, 1), self.index
+        self.top = max(min(self.top, index, len(self.shown) - self.page), index - self.page + 1, 0)
+        return self.shown[self.top : self.top + height]
+
+    def due(self, now: float) -> list[Row]:
+        """Return the awake rows to measure besides the selection: those on the screen first."""
+        visible = set(self.shown[self.top : self.top + self.page])
+        rows = [
+            row
+            for row in self.rows.values()
+            if row.info.state.has_process and row.due <= now and row is not self.selected
+        ]
+        return sorted(rows, key=lambda row: (bool(row.trouble), row not in visible, row.due))
+
+
+def _matches(info: qsbx.SandboxInfo, words: list[str]) -> bool:
+    labels = (f"{key}={value}" for key, value in info.labels.items())
+    text = " ".join((info.name, info.state, info.image, *labels)).lower()
+    return all(word in text or (len(word) > 3 and info.id.startswith(word)) for word in words)

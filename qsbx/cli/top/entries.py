@@ -1,0 +1,98 @@
+"""Audit entries as short lines."""
+
+import functools
+import json
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from rich.text import Text
+
+import qsbx
+
+from . import words
+
+_PLAIN = re.compile(r"[\w./:@*+-]+")
+_UNSAID = {"id", "sandbox", "at", "allowed"}  # Of no use to someone who is watching one sandbox.
+
+
+@functools.lru_cache(maxsize=2048)
+def _data(entry: qsbx.AuditEntry) -> Mapping[str, Any]:
+    return entry.data
+
+
+def _value(value: object) -> str:
+    """Quote a value unless it is plain, so that it cannot pass for another field."""
+    if isinstance(value, str) and _PLAIN.fullmatch(value):
+        return value
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+
+
+def _pairs(data: Mapping[str, Any], *said: str) -> str:
+    return " ".join(
+        f"{key}={_value(value)}"
+        for key, value in data.items()
+        if key not in _UNSAID and key not in said and value not in ("", "()", "{}", None, [], {})
+    )
+
+
+def _target(data: Mapping[str, Any]) -> str:
+    return (
+        words.address(data["host"], data.get("port")) if "host" in data else f"{data.get('name')}"
+    )
+
+
+def _summary(entry: qsbx.AuditEntry) -> tuple[str, str, str]:
+    """Return a word for what happened, its style, and the rest."""
+    data = _data(entry)
+    match entry.type, data:
+        case "StateChanged", {"state": state}:
+            return str(state), "blue", str(data.get("reason") or "")
+        case "Requested", {"operation": operation, "details": dict(details)}:
+            rest = f"{_pairs(details)} {_pairs(data, 'operation', 'details')}"
+            return str(operation), "cyan", rest.lstrip()
+        case "RequestFailed", {"operation": operation, "error": error}:
+            return "failed", "red", f"{operation}: {error}"
+        case "CommandEnded", {"exit": {"exit_code": code} as ending, "command": command}:
+            word = "timed out" if ending.get("timed_out") else f"exit {code}"
+            return word, "green" if word == "exit 0" else "yellow", _value(command)
+        case "ConnectionClosed", {"sent": int(sent), "received": int(received)}:
+            traffic = f"sent {words.size(sent)}, received {words.size(received)}"
+            return "closed", "", f"{_target(data)}  {traffic}  {data.get('reason', '')}"
+        case (("Lookup" | "ConnectionOpened" | "ConnectionFailed" | "ConnectionDenied"), _):
+            word = entry.type.removeprefix("Connection").lower()
+            style = "yellow" if word == "failed" else ""
+            rest = f"{_target(data)}  {data.get('reason', '')}"
+            return "denied" if entry.denied else word, style, rest
+    return entry.type, "", _pairs(data)
+
+
+@functools.lru_cache(maxsize=2048)
+def describe(entry: qsbx.AuditEntry) -> Text:
+    """Return the entry's line, which is shared: copy it before changing it."""
+    word, style, rest = _summary(entry)
+    return Text.assemble(
+        (words.clock(entry.at), "dim"),
+        (f" {words.line(word):<10} ", "bold red" if entry.denied else style),
+        words.line(rest.rstrip()),
+    )
+
+
+def denials(entries: Iterable[qsbx.AuditEntry]) -> list[Text]:
+    """Return a line for each destination that was denied, newest first."""
+    found: dict[str, tuple[int, qsbx.AuditEntry]] = {}
+    for entry in entries:
+        target = _target(_data(entry))
+        found[target] = (found.pop(target, (0,))[0] + 1, entry)
+    lines = []
+    for target, (count, entry) in reversed(found.items()):
+        data = _data(entry)
+        lines.append(
+            Text.assemble(
+                (words.clock(entry.at), "dim"),
+                (f" {'denied' + f' x{count}' * (count > 1):<10} ", "bold red"),
+                words.line(f"{target}  {data.get('reason', '')}"),
+                (words.line(f"; allow {data['rule']}") if data.get("rule") else "", "dim"),
+            )
+        )
+    return lines

@@ -1,0 +1,181 @@
+"""The whole screen, as lines of exactly its size."""
+
+import collections
+
+from rich.console import Console
+from rich.text import Text
+
+from . import panes, words
+from .board import Board, Prompt, Tab
+from .table import STATE_STYLES, Layout, fit
+
+_MIN_SPLIT = 12  # On fewer lines than this, the tabs show only when opened.
+_MIN_TABLE = 4
+_WRAPPER = Console()  # Wrapping asks for one, and prints nothing.
+
+_HELP = (
+    ("↑ ↓  j k", "select a sandbox, or scroll an open tab"),
+    ("PgUp PgDn  g G", "by a page; to the start or the end"),
+    ("← →  Tab  1-6", "change tab"),
+    ("Enter", "open the tab on the whole screen; Esc closes it"),
+    ("/", "filter by name, id, state, image or label; Esc clears"),
+    ("o", "order by age, state, CPU, memory or name"),
+    ("", ""),
+    ("s  p", "put it to sleep; pause it"),
+    ("w", "wake it, or boot it if it has stopped"),
+    ("c  f", "checkpoint it; fork it"),
+    ("x", "open a shell in it, and come back on exit"),
+    ("d", "destroy it, after asking"),
+    ("q", "quit"),
+    ("", ""),
+    ("CPU  MEM  DISK", "as the guest reports them; 100% is one CPU"),
+    ("SENT  RECV", "bytes over the connections that it made"),
+    ("TTL", "the time until it is destroyed"),
+    ("WOKE  WAKE", "how long ago it last woke, and how long that took"),
+    ("running?", "it could not be measured; the Info tab says why"),
+)
+_ACTIONS = ("s sleep", "w wake", "c checkpoint", "f fork", "x shell", "d destroy")
+
+
+def draw(board: Board, width: int, height: int, now: float) -> list[Text]:
+    room = max(height - 2, 0)
+    if board.helping:
+        body = [Text(), *(Text.assemble((f"  {k:<17}", "bold cyan"), what) for k, what in _HELP)]
+    else:
+        body = _body(board, width, room, now)
+    lines = [_title(board, width), *_filled(body, room), _footer(board, width, now)]
+    return [fit(line.copy(), width) for line in lines[-height:]] if height else []
+
+
+def _filled(lines: list[Text], height: int) -> list[Text]:
+    return [*lines, *(Text() for _ in range(height - len(lines)))][:height]
+
+
+def _sides(left: Text, right: Text, width: int) -> Text:
+    gap = width - left.cell_len - right.cell_len
+    return Text.assemble(left, " " * gap, right) if gap > 0 else left
+
+
+def _title(board: Board, width: int) -> Text:
+    title = Text.assemble((" qsbx top ", "bold reverse"), " ")
+    if board.trouble:
+        return title.append(words.line(f"retrying: {board.trouble}"), "bold red")
+    rows = board.rows.values()
+    counts = collections.Counter(row.info.state.value for row in rows)
+    title += Text("  ").join(
+        Text(f"{counts[state]} {state}", STATE_STYLES.get(state, "dim"))
+        for state in dict.fromkeys([*STATE_STYLES, *counts])
+        if counts[state]
+    )
+    cpu, memory = sum(row.cpu or 0 for row in rows), sum(row.memory or 0 for row in rows)
+    totals = Text.assemble(
+        ("CPU ", "dim"), words.percent(cpu), ("  MEM ", "dim"), words.size(memory), " "
+    )
+    return _sides(title, totals, width)
+
+
+def _body(board: Board, width: int, room: int, now: float) -> list[Text]:
+    layout = Layout(width, max((len(row.info.name) for row in board.shown), default=0))
+    heading = layout.heading(board.order)
+    if board.selected is None:
+        return [heading, Text(), Text(f"  {words.line(_why_empty(board))}", "dim")]
+    if board.zoomed:
+        table = [layout.line(board.selected, now, selected=True)]
+    else:
+        fitting = min(max(len(board.rows), _MIN_TABLE), (room - 2) // 2)
+        rows = fitting if room + 2 >= _MIN_SPLIT else max(room - 1, 0)
+        table = [
+            layout.line(row, now, selected=row is board.selected) for row in board.window(rows)
+        ]
+        table = _filled(table, rows)
+    left = max(room - len(table) - 2, 0)
+    pane = panes.pane(board.tab, board.selected, board.detail, now, None if board.zoomed else left)
+    shown = [Text.assemble(" ", line) for line in _view(board, pane, max(width - 1, 4), left)]
+    return [heading, *table, _tabs(board, width), *shown]
+
+
+def _why_empty(board: Board) -> str:
+    if board.rows:
+        return f"No sandbox matches {board.filter!r}. Esc clears the filter."
+    return "No sandboxes yet. Make one with: qsbx create" if board.loaded else "…"
+
+
+def _tabs(board: Board, width: int) -> Text:
+    bar = Text.assemble(("─", "dim"))
+    for number, tab in enumerate(Tab, 1):
+        if tab is board.tab:
+            bar.append(f"[{number} {tab}]", "bold cyan")
+        else:
+            bar.append(f" {number} ", "dim").append(f"{tab} " * (width >= 70))
+    place = f" {board.index + 1}/{len(board.shown)} ─"
+    if board.filter:
+        filtered = f" /{words.line(board.filter)}{place}"
+        place = filtered if bar.cell_len + len(filtered) < width else f" /…{place}"
+    rule = width - bar.cell_len - Text(place).cell_len
+    return bar.append("─" * rule + place if rule >= 0 else "─" * (width - bar.cell_len), "dim")
+
+
+def _view(board: Board, pane: panes.Pane, width: int, height: int) -> list[Text]:
+    """Return the part of a tab that is in sight. Only an open tab wraps its lines."""
+    heading = [pane.heading] if pane.heading else []
+    height = max(height - len(heading), 0)
+    if not pane.lines:
+        board.scroll_range = (0, 0)
+        return [*heading, Text(), *_wrapped(Text(words.line(pane.empty), "dim"), width)]
+    if not board.zoomed:
+        if len(pane.lines) <= height or height < 2:
+            return heading + pane.lines[-height if pane.tail else 0 :]
+        more = Text(f"… {len(pane.lines) - height + 1} more: press Enter", "dim")
+        if pane.tail:
+            return [*heading, more, *pane.lines[1 - height :]]
+        return [*heading, *pane.lines[: height - 1], more]
+    last, used = len(pane.lines) - 1, len(_wrapped(pane.lines[-1], width))
+    while last > 0 and (used := used + len(_wrapped(pane.lines[last - 1], width))) <= height:
+        last -= 1
+    rest = last if pane.tail else 0
+    board.scroll_range, board.page = (rest, last), max(height - 1, 1)
+    first = rest if board.scroll is None else min(board.scroll, last)
+    lines = pane.lines[first : first + height]
+    return heading + [part for line in lines for part in _wrapped(line, width)][:height]
+
+
+def _wrapped(line: Text, width: int) -> list[Text]:
+    return [line] if line.cell_len <= width else list(line.wrap(_WRAPPER, width, overflow="fold"))
+
+
+def _footer(board: Board, width: int, now: float) -> Text:
+    if board.prompt is not None:
+        return _question(board.prompt, width)
+    if board.notice is not None and now < board.notice.until:
+        style = "bold red" if board.notice.failed else "bold green"
+        return Text(f" {words.line(board.notice.text)}", style)
+    if board.helping:
+        return _hints(["Any key goes back"])
+    hints = [*_ACTIONS, "Enter open", "/ filter", "o order"] if board.selected else []
+    if board.zoomed:
+        hints = ["Esc back", "↑↓ scroll", "←→ tab", *_ACTIONS]
+    while hints and _hints([*hints, "? help", "q quit"]).cell_len > width:
+        hints.pop()
+    return _hints([*hints, "? help", "q quit"])
+
+
+def _hints(hints: list[str]) -> Text:
+    pairs = (hint.partition(" ") for hint in hints)
+    parts = (Text.assemble((key, "bold cyan"), " ", what) for key, _, what in pairs)
+    return Text.assemble(" ", Text("  ").join(parts))
+
+
+def _question(prompt: Prompt, width: int) -> Text:
+    if prompt.action is None:
+        label, hint = "Filter:", "Enter keeps it, Esc clears it"
+    else:
+        name = Text(words.line(prompt.action.row.info.name))
+        name.truncate(max(width // 2 - 8, 4), overflow="ellipsis")
+        if prompt.action.verb == "destroy":
+            question = f" Destroy {name.plain} and its files for good? y/N "
+            return Text(question, "bold bright_white on red")
+        label = f"{prompt.action.verb.capitalize()} {name.plain} as:"
+        hint = "the name is optional; Esc cancels"
+    typed = words.line(prompt.text)[-max(width - len(label) - 3, 1) :]
+    asked = Text.assemble((f" {label} ", "bold cyan"), typed, (" ", "reverse"))
+    return _sides(asked, Text(f"{hint} ", "dim"), width)

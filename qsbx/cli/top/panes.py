@@ -1,0 +1,168 @@
+"""The tabs that show the selected sandbox."""
+
+from collections.abc import Callable
+
+import attrs
+from rich.text import Text
+
+import qsbx
+
+from . import entries, words
+from .board import Tab
+from .row import Detail, Row
+
+_MAX_CONSOLE_LINES = 1000
+
+
+@attrs.frozen
+class Pane:
+    """A tab's lines. With `tail` it rests at their end, and `empty` stands in for none."""
+
+    lines: list[Text]
+    empty: str = ""
+    heading: Text | None = None
+    tail: bool = False
+
+
+def pane(tab: Tab, row: Row, detail: Detail, now: float, room: int | None) -> Pane:
+    """Return a tab, abridged to `room` lines where that keeps more of it in sight."""
+    if tab is Tab.INFO:
+        return _info(row, now)
+    made = _commands(row, detail, now, room) if tab is Tab.COMMANDS else _PANES[tab](row, detail)
+    if detail.trouble:
+        return attrs.evolve(made, heading=Text(words.line(detail.trouble), "yellow"), empty="")
+    return made if detail.loaded else attrs.evolve(made, empty="…")
+
+
+def _unseen(row: Row) -> str:
+    name, state = row.info.name, row.info.state
+    if state in ("asleep", "paused"):
+        return f"{name} is {state}, and looking does not wake it. Press w to wake it."
+    if state in ("stopped", "failed"):
+        why = f": {row.info.reason}" if row.info.reason else ""
+        return f"{name} has {state}{why}. Press w to boot it."
+    return f"{name} is not answering." if state == "running" else f"{name} is being made."
+
+
+def _processes(row: Row, detail: Detail) -> Pane:
+    if detail.peek is None or row.info.state != "running":
+        return Pane([], _unseen(row))
+    cpu = detail.process_cpu
+    lines = [
+        Text.assemble(
+            (f"{each.pid:>7} ", "dim"),
+            f"{words.line(each.user)[:10]:<10} {words.percent(cpu.get(each.pid)):>5} ",
+            f"{words.size(each.memory):>5} {words.span(each.cpu_seconds):>5}  ",
+            words.line(each.command),
+        )
+        for each in sorted(detail.peek.processes, key=lambda each: -round(cpu.get(each.pid, 0), 2))
+    ]
+    heading = Text(f"{'PID':>7} {'USER':<10} {'CPU':>5} {'MEM':>5} {'TIME':>5}  COMMAND", "bold")
+    return Pane(lines, "No processes.", heading if lines else None)
+
+
+def _commands(row: Row, detail: Detail, now: float, room: int | None) -> Pane:
+    if detail.peek is None or row.info.state != "running":
+        return Pane([], _unseen(row))
+    commands, lines = detail.peek.commands, []
+    outputs = [
+        (_output(each.stdout, "│ ", ""), _output(each.stderr, "! ", "red")) for each in commands
+    ]
+    shares = _share([len(stream) for pair in outputs for stream in pair], room, len(commands))
+    for each, pair in zip(commands, outputs, strict=True):
+        about = f"{each.name + ', ' if each.name else ''}pid {each.pid}"
+        lines.append(
+            Text.assemble(
+                (words.line(f"{about}, {words.span(now - each.started_at)} "), "cyan"),
+                (f"$ {words.line(each.command)}", "bold"),
+            )
+        )
+        for stream in pair:
+            lines += stream[len(stream) - shares.pop(0) :]
+    return Pane(lines, "No command is running.")
+
+
+def _output(data: bytes, mark: str, style: str) -> list[Text]:
+    return [
+        Text.assemble((f"  {mark}", style or "dim"), words.line(each))
+        for each in words.lines(data.decode(errors="replace"))
+    ]
+
+
+def _share(wants: list[int], room: int | None, taken: int) -> list[int]:
+    """Divide what is left of `room` evenly, giving nobody more than they want."""
+    if room is None:
+        return wants
+    shares, left = [0] * len(wants), max(room - taken, 0)
+    for done, index in enumerate(sorted(range(len(wants)), key=wants.__getitem__)):
+        shares[index] = min(wants[index], left // (len(wants) - done))
+        left -= shares[index]
+    return shares
+
+
+def _network(row: Row, detail: Detail) -> Pane:
+    connections = row.stats.connections if row.stats and row.info.state.has_process else ()
+    lines = [
+        Text.assemble(
+            ("now     ", "dim"),
+            (f" {'open':<10} ", "green"),
+            words.line(words.address(each.host, each.port)),
+            f"  sent {words.size(each.sent)}, received {words.size(each.received)}",
+        )
+        for each in connections
+    ]
+    lines += entries.denials(detail.denials)
+    lines += map(entries.describe, reversed(detail.entries))
+    allowed = words.line(", ".join(row.info.allow) or "nothing")
+    return Pane(lines, "No connections or denials.", Text.assemble(("Allowed: ", "bold"), allowed))
+
+
+def _audit(row: Row, detail: Detail) -> Pane:
+    return Pane([*map(entries.describe, detail.entries)], "No entries.", tail=True)
+
+
+def _console(row: Row, detail: Detail) -> Pane:
+    lines = [Text(words.line(each)) for each in words.lines(detail.console)[-_MAX_CONSOLE_LINES:]]
+    return Pane(lines, "The kernel has printed nothing since the sandbox last woke.", tail=True)
+
+
+def _info(row: Row, now: float) -> Pane:
+    info, stats, size = row.info, row.stats, qsbx.format_size
+    life = [f"created {words.span(now - info.created_at)} ago"]
+    life.append("persistent" if info.persistent else "ends with the program that made it")
+    if info.expires_at is not None:
+        life.append(f"expires in {words.span(info.expires_at - now)}")
+    idling = {"pauses": info.pause_after, "sleeps": info.idle}
+    facts = {
+        "state": ": ".join(filter(None, (info.state, info.reason))),
+        "trouble": row.trouble,
+        "id": info.id,
+        "machine": f"{info.cpus} CPU{'s' * (info.cpus > 1)}, {size(info.memory)} of memory, "
+        f"{size(info.disk)} of disk, {info.accel}",
+        "image": f"{info.image}, as {info.user} in {info.workdir}",
+        "life": ", ".join(life),
+        "when idle": ", ".join(f"{k} after {words.latency(v)}" for k, v in idling.items() if v),
+        "last wake": stats
+        and stats.woke_at
+        and f"{words.span(now - stats.woke_at)} ago, in {words.latency(stats.wake_seconds)}",
+        "stored": stats and f"{size(stats.stored)} of the host's disk",
+        "labels": ", ".join(f"{key}={value}" for key, value in info.labels.items()),
+        "volumes": ", ".join(
+            f"{each.volume or 'a copy'} at {each.path}{' (read-only)' * each.read_only}"
+            for each in info.volumes
+        ),
+        "secrets": ", ".join(info.secrets),
+        "network": info.private_network,
+        "tenant": info.tenant,
+    }
+    return Pane(
+        [Text.assemble((f"{k:<10} ", "dim"), words.line(str(v))) for k, v in facts.items() if v]
+    )
+
+
+_PANES: dict[Tab, Callable[[Row, Detail], Pane]] = {
+    Tab.PROCESSES: _processes,
+    Tab.NETWORK: _network,
+    Tab.AUDIT: _audit,
+    Tab.CONSOLE: _console,
+}

@@ -14,19 +14,40 @@ HOSTILE = "\x1b[2J\x1b]0;title\x07[bold red]markup[/] :smile: \x9b31m\u202e\r"
 
 
 def info(name, state="running", **fields):
-    defaults = dict(
-        id=f"id{name}", reason="", image="base", cpus=1, memory=1 << 30, disk=10 << 30,
-        accel="kvm", user="agent", workdir="/work", labels={}, persistent=True, created_at=0.0,
-        expires_at=None, idle=None, pause_after=None, volumes=(), pid=None,
-    )  # fmt: skip
+    defaults = {
+        "id": f"id{name}",
+        "reason": "",
+        "image": "base",
+        "cpus": 1,
+        "memory": 1 << 30,
+        "disk": 10 << 30,
+        "accel": "kvm",
+        "user": "agent",
+        "workdir": "/work",
+        "labels": {},
+        "persistent": True,
+        "created_at": 0.0,
+        "expires_at": None,
+        "idle": None,
+        "pause_after": None,
+        "volumes": (),
+        "pid": None,
+    }
     return qsbx.SandboxInfo(name=name, state=qsbx.State(state), **defaults | fields)
 
 
 def stats(at, cpu_seconds, **fields):
-    defaults = dict(
-        state=qsbx.State.RUNNING, memory_used=200 << 20, disk_used=400 << 20, stored=90 << 20,
-        sent=1200, received=3 << 20, connections=(), woke_at=at - 30, wake_seconds=0.212,
-    )  # fmt: skip
+    defaults = {
+        "state": qsbx.State.RUNNING,
+        "memory_used": 200 << 20,
+        "disk_used": 400 << 20,
+        "stored": 90 << 20,
+        "sent": 1200,
+        "received": 3 << 20,
+        "connections": (),
+        "woke_at": at - 30,
+        "wake_seconds": 0.212,
+    }
     return qsbx.Stats(at=at, cpu_seconds=cpu_seconds, **defaults | fields)
 
 
@@ -61,7 +82,7 @@ class Host:
         self.most_in_flight = max(self.most_in_flight, self.in_flight)
         try:
             await trio.sleep(0.01)
-            fault = self.faults.get((op, name)) or self.faults.get(op)
+            fault = self.faults.get((op, name), self.faults.get(op))
             if isinstance(fault, trio.Event):
                 await fault.wait()
             elif fault is not None:

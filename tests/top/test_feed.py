@@ -10,8 +10,6 @@ from qsbx.cli.top import actions, feed, frame
 from qsbx.cli.top.board import Action, Board, Tab
 from tests.top import fakes
 
-pytestmark = pytest.mark.usefixtures("autojump_clock")
-
 
 @contextlib.asynccontextmanager
 async def watching(host, **options):
@@ -28,7 +26,7 @@ def screen(board):
     return "\n".join(line.plain for line in frame.draw(board, 80, 24, 0))
 
 
-async def test_of_a_thousand_only_the_awake_and_the_selected_are_asked():
+async def test_of_a_thousand_only_the_awake_and_the_selected_are_asked(autojump_clock):
     host = fakes.Host(fakes.info(f"s{n}", "asleep" if n < 997 else "running") for n in range(1000))
     async with watching(host) as (board, fed):
         for index in range(1, 50):  # An arrow key is held down.
@@ -40,7 +38,7 @@ async def test_of_a_thousand_only_the_awake_and_the_selected_are_asked():
     assert host.called("peek") == set()
 
 
-async def test_many_that_are_awake_take_turns():
+async def test_many_that_are_awake_take_turns(autojump_clock):
     host = fakes.Host(fakes.info(f"s{n}") for n in range(200))
     async with watching(host) as (board, _):
         await trio.sleep(14)
@@ -48,7 +46,7 @@ async def test_many_that_are_awake_take_turns():
     assert host.most_in_flight <= feed.MAX_PER_TICK + 3
 
 
-async def test_sandboxes_that_hang_or_vanish_hold_up_no_others():
+async def test_sandboxes_that_hang_or_vanish_hold_up_no_others(autojump_clock):
     host = fakes.Host(fakes.info(f"s{n}") for n in range(101))
     host.faults = {("stats", f"s{n}"): trio.Event() for n in range(99)}
     host.faults["peek"], host.faults["get", "ids99"] = trio.Event(), qsbx.NotFound("it has gone")
@@ -64,7 +62,7 @@ async def test_sandboxes_that_hang_or_vanish_hold_up_no_others():
 
 
 @pytest.mark.parametrize("waits", [False, True])
-async def test_it_carries_on_after_a_restart_with_no_entry_lost_or_repeated(waits):
+async def test_it_carries_on_after_a_restart_with_no_entry_lost_or_repeated(waits, autojump_clock):
     host = fakes.Host([fakes.info("web"), fakes.info("db")])
     host.entries.append(fakes.entry(1, "StateChanged", state="running"))
     async with watching(host, tab=Tab.AUDIT) as (board, _):
@@ -82,7 +80,7 @@ async def test_it_carries_on_after_a_restart_with_no_entry_lost_or_repeated(wait
         assert [row.trouble for row in board.shown] == ["", ""]
 
 
-async def test_a_token_that_only_reads_sees_the_figures_and_why_not_the_rest():
+async def test_a_token_that_only_reads_sees_the_figures_and_why_not_the_rest(autojump_clock):
     host = fakes.Host([fakes.info("web")])
     host.faults = dict.fromkeys(["peek", "sleep"], qsbx.PermissionDenied("the token may not"))
     async with watching(host) as (board, fed):
@@ -93,7 +91,7 @@ async def test_a_token_that_only_reads_sees_the_figures_and_why_not_the_rest():
         assert board.selected.doing == []
 
 
-async def test_wake_boots_what_has_stopped():
+async def test_wake_boots_what_has_stopped(autojump_clock):
     host = fakes.Host([fakes.info("web", "stopped"), fakes.info("db", "asleep")])
     async with watching(host) as (board, fed):
         for row in board.shown:
@@ -101,7 +99,7 @@ async def test_wake_boots_what_has_stopped():
     assert (host.called("start"), host.called("wake")) == ({"web"}, {"db"})
 
 
-async def test_traffic_does_not_push_a_denial_out_of_sight():
+async def test_traffic_does_not_push_a_denial_out_of_sight(autojump_clock):
     host = fakes.Host([fakes.info("web")])
     host.entries = [fakes.entry(n, "Lookup", True, name="no.test", reason="why") for n in (1, 2)]
     closed = {"host": "ok.test", "port": 443, "sent": 1, "received": 2}

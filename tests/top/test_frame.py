@@ -70,8 +70,16 @@ def test_80_columns_hold_every_figure():
         board.selected.measure(fakes.stats(at, used))
     _, heading, row, *_ = screen(board)
     assert dict(zip(heading.split(), [c for c in row.split() if c.isascii()], strict=True)) == {
-        "NAME": "web", "STATE": "running", "CPU": "160%", "MEM": "200M", "DISK": "400M",
-        "SENT": "1.2K", "RECV": "3.0M", "TTL": "10m", "WOKE": "30s", "WAKE": "212ms",
+        "NAME": "web",
+        "STATE": "running",
+        "CPU": "160%",
+        "MEM": "200M",
+        "DISK": "400M",
+        "SENT": "1.2K",
+        "RECV": "3.0M",
+        "TTL": "10m",
+        "WOKE": "30s",
+        "WAKE": "212ms",
     }
     assert " ▁▃█▇ 160%" in row
 

@@ -21,7 +21,7 @@ async def top(args):
     open({pid!r}, "w").write(str(os.getpid()))
     host = fakes.Host([fakes.info("web")])
     host.faults = {{"sleep": ZeroDivisionError(), "destroy": trio.Event()}}
-    return await command.show(host, None)
+    return await command.show(host)
 
 command.top = top
 sys.exit(main(["top"]))

@@ -13,7 +13,7 @@ class Tmux:
         self._command = ["tmux", "-u", "-f", os.devnull, "-S", str(folder / "tmux")]
 
     def __call__(self, *args):
-        env = {**os.environ, "LC_ALL": "C.UTF-8", "PS1": "prompt> "}
+        env = {**os.environ, "LC_ALL": "C.UTF-8"}
         command = [*self._command, *map(str, args)]
         return subprocess.run(command, env=env, capture_output=True, check=True).stdout.decode()
 
@@ -23,7 +23,7 @@ class Tmux:
     def show(self, pattern):
         return self("display-message", "-p", pattern).strip()
 
-    async def until(self, *wanted, without=None, seconds=90):
+    async def until(self, *wanted, without=None, seconds=60):
         """Return the screen once it has all of `wanted`."""
         deadline = time.monotonic() + seconds
         while True:
@@ -43,9 +43,9 @@ class Tmux:
 async def shell(folder):
     """Yield 80 by 24 characters with `sh` in them."""
     tmux = Tmux(folder)
-    tmux("new-session", "-d", "-x", 80, "-y", 24, "sh", ";", "set", "status", "off")
+    tmux("new-session", "-d", "-x", 80, "-y", 24, "PS1=prompt: sh", ";", "set", "status", "off")
     try:
-        await tmux.until("prompt>")
+        await tmux.until("prompt:")
         yield tmux
     finally:
         tmux("kill-server")

@@ -2,23 +2,24 @@
 
 import argparse
 
-from ..output import Commands, add_json_flag
+from ..output import add_json_flag
+from ..parsing import Commands, add_command, add_sandbox
 
 
 def register(commands: Commands) -> None:
-    parser = commands.add_parser(
+    parser = add_command(
+        commands,
         "top",
-        help="watch every sandbox, live",
-        description="Watch every sandbox, and what runs in the one that you select. Looking never "
-        "wakes a sandbox or keeps it awake. Press ? for the keys. When piped, print one table.",
-        epilog="examples: qsbx top; qsbx top web; qsbx top --json",
+        _top,
+        "Watch and control the sandboxes, live. Looking never wakes one or keeps it awake. "
+        "Press ? for the keys. When piped, print one table.",
+        ["top", "top web", "top --json"],
     )
-    parser.add_argument("sandbox", nargs="?", metavar="SANDBOX", help="start with this one open")
+    add_sandbox(parser, nargs="?")
     add_json_flag(parser)
-    parser.set_defaults(command=_top)
 
 
 async def _top(args: argparse.Namespace) -> int:
-    from .command import top  # Here, so that other commands do not load the screen.
+    from . import command  # Here, so that help and completion do not load the screen.
 
-    return await top(args)
+    return await command.top(args)

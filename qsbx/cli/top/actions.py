@@ -52,7 +52,9 @@ async def _call(action: Action, sb: qsbx.Sandbox) -> str:
         checkpoint = await sb.checkpoint(action.name or None)
         done = f"saved {sb.name} as the checkpoint {checkpoint.name or checkpoint.id}"
     elif action.verb == "fork":
-        (child,) = await (sb.fork(name=action.name) if action.name else sb.fork())
+        options: qsbx.ForkOptions = {"name": action.name} if action.name else {}
+        options["persistent"] = True  # As with `qsbx fork`. It would else end with this screen.
+        (child,) = await sb.fork(**options)
         done = f"forked {sb.name} as {child.name}"
     else:
         await sb.destroy()

@@ -13,6 +13,8 @@ from .row import Detail, Row
 Verb = Literal["sleep", "wake", "pause", "checkpoint", "fork", "destroy", "shell"]
 
 _NOTICE_SECONDS, _FAILURE_SECONDS = 6, 30
+_HEAD_START = 30  # Seconds that a row out of sight waits before it displaces one in sight.
+_MAX_RETRIES = 8  # At once, so that those that hang leave room for those that answer.
 
 
 class Tab(enum.StrEnum):
@@ -132,14 +134,16 @@ class Board:
         return self.shown[self.top : self.top + height]
 
     def due(self, now: float) -> list[Row]:
-        """Return the awake rows to measure besides the selection: those on the screen first."""
+        """Return the awake rows to measure besides the selection, the most urgent first."""
         visible = set(self.shown[self.top : self.top + self.page])
         rows = [
             row
             for row in self.rows.values()
             if row.info.state.has_process and row.due <= now and row is not self.selected
         ]
-        return sorted(rows, key=lambda row: (bool(row.trouble), row not in visible, row.due))
+        rows.sort(key=lambda row: (row.due - _HEAD_START * (row in visible), row not in visible))
+        retries = [row for row in rows if row.trouble][:_MAX_RETRIES]
+        return retries + [row for row in rows if not row.trouble]
 
 
 def _matches(info: qsbx.SandboxInfo, words: list[str]) -> bool:

@@ -5,22 +5,19 @@ import time
 
 import qsbx
 
+from ..hosts import open_host
 from . import once, terminal
 from .board import Board
-from .session import OpenShell, Session
+from .session import Session
 
 
 async def top(args: argparse.Namespace) -> int:
-    async def open_shell(sb: qsbx.Sandbox) -> None:
-        raise NotImplementedError
-
-    async with qsbx.open_host(args.home) as host:
-        return await show(host, open_shell, only=args.sandbox, as_json=args.json)
+    # Through the server: this process would adopt what it looked at, and put it to sleep on exit.
+    async with open_host(args, server=True, progress=False) as host:
+        return await show(host, only=args.sandbox, as_json=args.json)
 
 
-async def show(
-    host: qsbx.Host, open_shell: OpenShell, *, only: str | None = None, as_json: bool = False
-) -> int:
+async def show(host: qsbx.Host, *, only: str | None = None, as_json: bool = False) -> int:
     """What fails at the start, such as a token that cannot list, is an error like any other."""
     board = Board()
     wanted = None if only is None else await (await host.get(only)).info()
@@ -32,4 +29,4 @@ async def show(
     if wanted and wanted.id in board.rows:
         board.select(board.shown.index(board.rows[wanted.id]))
         board.zoomed = True
-    return await Session(host, board, open_shell).run()
+    return await Session(host, board).run()

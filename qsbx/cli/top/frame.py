@@ -1,9 +1,11 @@
 """The whole screen, as lines of exactly its size."""
 
 import collections
+import functools
 
 from rich.console import Console
-from rich.text import Text
+from rich.style import StyleType
+from rich.text import Span, Text
 
 from . import panes, words
 from .board import Board, Prompt, Tab
@@ -129,18 +131,23 @@ def _view(board: Board, pane: panes.Pane, width: int, height: int) -> list[Text]
         if pane.tail:
             return [*heading, more, *pane.lines[1 - height :]]
         return [*heading, *pane.lines[: height - 1], more]
-    last, used = len(pane.lines) - 1, len(_wrapped(pane.lines[-1], width))
-    while last > 0 and (used := used + len(_wrapped(pane.lines[last - 1], width))) <= height:
-        last -= 1
+    lines = [part for line in pane.lines for part in _wrapped(line, width)]
+    last = max(len(lines) - height, 0)
     rest = last if pane.tail else 0
     board.scroll_range, board.page = (rest, last), max(height - 1, 1)
     first = rest if board.scroll is None else min(board.scroll, last)
-    lines = pane.lines[first : first + height]
-    return heading + [part for line in lines for part in _wrapped(line, width)][:height]
+    return heading + lines[first : first + height]
 
 
 def _wrapped(line: Text, width: int) -> list[Text]:
-    return [line] if line.cell_len <= width else list(line.wrap(_WRAPPER, width, overflow="fold"))
+    if line.cell_len <= width:
+        return [line]
+    return _wrap(line.plain, line.style, tuple(line.spans), width)
+
+
+@functools.lru_cache(maxsize=2048)  # More than a tab has long lines, so each is wrapped once.
+def _wrap(plain: str, style: StyleType, spans: tuple[Span, ...], width: int) -> list[Text]:
+    return list(Text(plain, style, spans=list(spans)).wrap(_WRAPPER, width, overflow="fold"))
 
 
 def _footer(board: Board, width: int, now: float) -> Text:

@@ -2,28 +2,25 @@
 
 import signal
 import time
-from collections.abc import Awaitable, Callable
 
 import trio
 
 import qsbx
 
-from ..output import complain
+from .. import attached
+from ..output import complain, note
 from . import actions, controls, frame, words
 from .board import Action, Board, Notice
 from .feed import TICK, Bell, Feed, first
 from .terminal import Terminal
-
-OpenShell = Callable[[qsbx.Sandbox], Awaitable[object]]
 
 _FRAME_SECONDS = 0.03  # The least between frames.
 _GATHER_SECONDS = 0.15  # News waits so long for more news. A key does not wait.
 
 
 class Session:
-    def __init__(self, host: qsbx.Host, board: Board, open_shell: OpenShell) -> None:
+    def __init__(self, host: qsbx.Host, board: Board) -> None:
         self._board = board
-        self._open_shell = open_shell
         self._terminal = Terminal()
         self._redraw = Bell()
         self._news = Bell()
@@ -45,7 +42,7 @@ class Session:
                     nursery.cancel_scope.cancel()
             self._over = True
             for action in self._pending:
-                complain("note", f"waiting to {action.verb} {action.row.info.name}")
+                note(f"waiting to {action.verb} {action.row.info.name}")
         return self._status
 
     async def _obey(self, acting: trio.Nursery) -> None:
@@ -95,7 +92,8 @@ class Session:
         with self._terminal.lent():
             print(f"A shell in {words.line(name)}. Exit it to go back to qsbx top.", flush=True)
             try:
-                await self._open_shell(await self._feed.handle(action.row))
+                ended = await attached.shell(await self._feed.handle(action.row))
+                self._board.notice = Notice.of(f"the shell {ended.describe()}", time.time())
             except* qsbx.Error as group:
                 text = f"the shell in {name} failed: {words.trouble(first(group))}"
                 self._board.notice = Notice.of(text, time.time(), failed=True)

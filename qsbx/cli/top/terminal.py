@@ -13,11 +13,13 @@ import trio
 from rich.console import Console
 from rich.text import Text
 
+from .. import stdio
 from .keys import Decoder, Key
 
 # The other screen, no cursor, marked pastes, and no wrapping: a character that the terminal
 # finds wider than rich does must not push the screen up.
 _ENTER = "\x1b[?1049h\x1b[?25l\x1b[?2004h\x1b[?7l"
+_ENTER += "\x1b[r\x1b[?1000l\x1b[?1002l\x1b[?1003l"  # A shell may leave margins or the mouse on.
 _LEAVE = "\x1b[0m\x1b[?7h\x1b[?2004l\x1b[?25h\x1b[?1049l"
 _ESCAPE_SECONDS = 0.05
 _ASCII = str.maketrans("▁▂▃▄▅▆▇█▸─│…↑↓←→", "_.,-=+*#>-|~^v<>")
@@ -54,10 +56,8 @@ class Terminal:
             os.kill(0, signal.SIGTSTP)
 
     def size(self) -> tuple[int, int]:
-        with contextlib.suppress(OSError):
-            width, height = os.get_terminal_size(1)
-            return width or 80, height or 24
-        return 80, 24
+        height, width = stdio.terminal_size()
+        return width, height
 
     def forget(self) -> None:
         """Have the next `draw` write every line."""

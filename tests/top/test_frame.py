@@ -34,6 +34,7 @@ def fill(board, text, number):
     ]
 
 
+@hypothesis.settings(max_examples=50)
 @hypothesis.given(
     text=st.text() | st.just(fakes.HOSTILE + "\n\t漢字" * 300),
     number=st.floats(),

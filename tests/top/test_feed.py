@@ -89,6 +89,8 @@ async def test_a_token_that_only_reads_sees_the_figures_and_why_not_the_rest(aut
         notice = await actions.perform(Action("sleep", board.selected), board, fed)
         assert (notice.text, notice.failed) == ("cannot sleep web: the token may not", True)
         assert board.selected.doing == []
+        await trio.sleep(60)
+    assert host.calls["peek", "web"] == 1
 
 
 async def test_wake_boots_what_has_stopped(autojump_clock):

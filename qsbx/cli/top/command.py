@@ -23,7 +23,7 @@ async def show(host: qsbx.Host, *, only: str | None = None, as_json: bool = Fals
     wanted = None if only is None else await (await host.get(only)).info()
     if as_json or not terminal.is_usable():
         board.update([wanted] if wanted else await host.list(), time.time())
-        await once.report(host, board, as_json=as_json)
+        await once.report(host, board, as_json=as_json, only_awake=wanted is None)
         return 0
     board.update(await host.list(), time.time())
     if wanted and wanted.id in board.rows:

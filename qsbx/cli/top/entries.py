@@ -47,7 +47,7 @@ def _summary(entry: qsbx.AuditEntry) -> tuple[str, str, str]:
     data = _data(entry)
     match entry.type, data:
         case "StateChanged", {"state": state}:
-            return str(state), "blue", str(data.get("reason") or "")
+            return str(state), "bright_blue", str(data.get("reason") or "")
         case "Requested", {"operation": operation, "details": dict(details)}:
             rest = f"{_pairs(details)} {_pairs(data, 'operation', 'details')}"
             return str(operation), "cyan", rest.lstrip()

@@ -81,9 +81,9 @@ class Feed:
             row.measure(await (await self.handle(row)).stats())
 
         row.due = trio.current_time()
-        if row.info.state != "creating" and (trouble := await _attempt(work)):
-            row.fail(trouble)
-            row.due = trio.current_time() + _BACK_OFF
+        if row.info.state != "creating" and (error := await _attempt(work)):
+            row.fail(words.trouble(error))
+            row.due = trio.current_time() + _pause(error, _BACK_OFF)
 
     async def _measure_in_turn(self, row: Row) -> None:
         await self.measure(row)
@@ -141,9 +141,10 @@ class Feed:
 
         async def poll(work: Callable[[], Awaitable[None]], seconds: float) -> None:
             while True:
-                detail.trouble, detail.loaded = await _attempt(work), True
+                error = await _attempt(work)
+                detail.trouble, detail.loaded = words.trouble(error) if error else "", True
                 self._changed()
-                await trio.sleep(seconds)
+                await trio.sleep(_pause(error, seconds))
 
         await trio.sleep(_SETTLE)
         async with trio.open_nursery() as nursery:
@@ -162,12 +163,13 @@ class Feed:
             while True:
                 await self.measure(row)
                 self._changed()
-                await trio.sleep(TICK)
+                await trio.sleep(TICK if row.due < math.inf else math.inf)
 
     async def _follow(
         self, row: Row, detail: Detail, kept: deque[qsbx.AuditEntry], filters: dict[str, Any]
     ) -> None:
         while True:
+            error = None
             try:
                 following = self._host.audit.follow(row.info.id, last=_PAST_ENTRIES, **filters)
                 async with following as entries:
@@ -179,9 +181,9 @@ class Feed:
                             kept.append(entry)
                             self._changed()
             except* qsbx.Error as group:
-                detail.trouble = words.trouble(first(group))
+                detail.trouble = words.trouble(error := first(group))
                 self._changed()
-            await trio.sleep(TICK)
+            await trio.sleep(_pause(error, TICK))
 
 
 def first(group: BaseExceptionGroup[qsbx.Error]) -> qsbx.Error:
@@ -189,12 +191,16 @@ def first(group: BaseExceptionGroup[qsbx.Error]) -> qsbx.Error:
     return first(error) if isinstance(error, BaseExceptionGroup) else error
 
 
-async def _attempt(work: Callable[[], Awaitable[None]]) -> str:
-    """Return why `work` failed, or ""."""
+async def _attempt(work: Callable[[], Awaitable[None]]) -> qsbx.Error | None:
     with trio.move_on_after(PATIENCE):
         try:
             await work()
         except qsbx.Error as error:
-            return words.trouble(error)
-        return ""
-    return "its owner is not answering"
+            return error
+        return None
+    return qsbx.Error("its owner is not answering")
+
+
+def _pause(error: qsbx.Error | None, seconds: float) -> float:
+    """What was refused is not asked for again, since each refusal goes into the audit log."""
+    return math.inf if isinstance(error, qsbx.PermissionDenied) else seconds

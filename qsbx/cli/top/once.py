@@ -14,7 +14,7 @@ from .row import Row
 from .table import COLUMNS
 
 
-async def report(host: qsbx.Host, board: Board, *, as_json: bool) -> None:
+async def report(host: qsbx.Host, board: Board, *, as_json: bool, only_awake: bool) -> None:
     feed, limit = Feed(host, board, lambda: None), trio.Semaphore(MAX_IN_FLIGHT)
 
     async def measure_twice(row: Row) -> None:
@@ -27,7 +27,7 @@ async def report(host: qsbx.Host, board: Board, *, as_json: bool) -> None:
 
     async with trio.open_nursery() as nursery:
         for row in board.shown:
-            if row.info.state.has_process:
+            if row.info.state.has_process or not only_awake:
                 nursery.start_soon(measure_twice, row)
     if as_json:
         print_json(

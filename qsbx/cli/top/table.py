@@ -13,7 +13,7 @@ STATE_STYLES = {
     "running": "green",
     "creating": "cyan",
     "paused": "yellow",
-    "asleep": "blue",
+    "asleep": "bright_blue",
     "failed": "bold red",
 }
 _MIN_NAME, _MAX_NAME = 12, 32

@@ -29,8 +29,8 @@ def ssh(user, *args, **options):
 def owner(cached_home):
     """Someone with the sandbox `Web`, and SSH set up."""
     with new_user() as user:
-        settings = ("-e", f"ODD={ODD}", "-w", "/srv/app", "--secret", "KEY@a.test")
-        user.run("create", "Web", *settings, KEY="the real key")
+        settings = ("-e", f"ODD={ODD}", "-e", "key=k", "-w", "/srv/app", "--secret", "KEY@a.test")
+        user.run("create", "Web", *settings, "--allow", "a.test", KEY="the real key")
         user.run("ssh-config")
         yield user
 
@@ -44,6 +44,14 @@ def test_a_first_connection_wakes_it_asks_nothing_and_passes_stdin_and_the_statu
     assert "ssh-gateway" in entries
 
 
+@pytest.mark.slow
+def test_the_log_of_a_connection_names_the_user_and_the_key(owner):
+    ssh(owner, "Web.qsbx", "true")
+    done = owner.attempt("logs", "Web", owner.run("jobs", "-q", "Web").split()[-1])
+    assert (done.stdout, done.stderr[:28]) == (b"", b"Accepted publickey for agent")
+
+
+@pytest.mark.slow
 def test_a_session_has_the_variables_and_workdir_that_exec_has(owner):
     show = "env -0; printf 'cwd=%s' \"$(pwd)\""
     over_ssh, direct = (
@@ -54,6 +62,7 @@ def test_a_session_has_the_variables_and_workdir_that_exec_has(owner):
         )
     )
     assert (direct["ODD"], direct["cwd"], direct["KEY"][:12]) == (ODD, "/srv/app", "qsbx_secret_")
+    assert direct["key"] == "k"
     del direct["SHLVL"]
     assert {name: over_ssh.get(name) for name in direct} == direct
     assert not [name for name in over_ssh if name.startswith("QSBX")]
@@ -167,6 +176,19 @@ def test_root_and_a_user_with_no_password_get_their_own_homes(owner):
     for name, home in (("root", "/root"), ("carol", "/home/carol")):
         done = ssh(owner, f"{name}@Web.qsbx", "echo $USER $HOME ${PATH##*:}")
         assert done.stdout.decode().split() == [name, home, f"{home}/.local/bin"]
+    assert b"its own is agent@Web.qsbx" in ssh(owner, "dave@Web.qsbx", "true").stderr
+
+
+@pytest.mark.slow
+def test_a_path_of_the_sandboxs_own_reaches_commands_and_terminals_after_a_wake(owner):
+    owner.run("create", "own", "-e", "PATH=/opt/app/bin:/usr/bin", "-e", "HOME=/tmp")
+    owner.run("sleep", "own")
+    expected, show = "/opt/app/bin:/usr/bin /tmp /workspace", "echo $PATH $HOME $PWD"
+    assert ssh(owner, "own.qsbx", show).stdout.decode() == f"{expected}\n"
+    with owner.terminal("own.qsbx", command=tool(owner)) as terminal:
+        terminal.type(f"{show}\n")
+        terminal.expect(expected)
+    owner.run("rm", "own")
 
 
 @pytest.mark.slow

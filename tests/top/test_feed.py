@@ -104,8 +104,23 @@ async def test_wake_boots_what_has_stopped(autojump_clock):
 async def test_traffic_does_not_push_a_denial_out_of_sight(autojump_clock):
     host = fakes.Host([fakes.info("web")])
     host.entries = [fakes.entry(n, "Lookup", True, name="no.test", reason="why") for n in (1, 2)]
+    host.entries += [
+        fakes.entry(3, "Lookup", True, name="both.test", reason="looked"),
+        fakes.entry(4, "ConnectionDenied", True, host="both.test", port=22, reason="no", rule="*"),
+    ]
     closed = {"host": "ok.test", "port": 443, "sent": 1, "received": 2}
-    host.entries += [fakes.entry(n, "ConnectionClosed", **closed) for n in range(3, 2000)]
+    host.entries += [fakes.entry(n, "ConnectionClosed", **closed) for n in range(5, 2000)]
     async with watching(host, tab=Tab.NETWORK) as (board, _):
         assert "denied x2  no.test  why" in screen(board)
+        assert "both.test:22  no; allow *" in screen(board)
+        assert "looked" not in screen(board)
         assert "ok.test:443" in screen(board)
+
+
+async def test_a_revoked_token_ends_it(autojump_clock):
+    host = fakes.Host([fakes.info("web")])
+    with pytest.raises(ExceptionGroup) as caught:
+        async with watching(host):
+            host.faults["list"] = qsbx.PermissionDenied("the token is not valid here")
+            await trio.sleep(10)
+    assert caught.group_contains(qsbx.PermissionDenied)

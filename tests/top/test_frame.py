@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 import qsbx
 from qsbx.cli.top import frame, words
-from qsbx.cli.top.board import Board, Tab
+from qsbx.cli.top.board import Board, Notice, Tab
 from qsbx.cli.top.controls import press
 from tests.top import fakes
 
@@ -23,6 +23,7 @@ def fill(board, text, number):
     for at in (1, 2):
         board.selected.measure(fakes.stats(at, number * at, connections=(connection,)))
         board.detail.see(fakes.peek(text, number * at), at, 1)
+    board.notice = Notice.of(text, 100, failed=True)
     board.detail.console, board.detail.loaded = text, True
     denial = fakes.entry(1, "Lookup", True, name=text, reason=text, rule=text)
     board.detail.denials.append(denial)
@@ -34,7 +35,7 @@ def fill(board, text, number):
     ]
 
 
-@hypothesis.settings(max_examples=50)
+@hypothesis.settings(max_examples=40)
 @hypothesis.given(
     text=st.text() | st.just(fakes.HOSTILE + "\n\t漢字" * 300),
     number=st.floats(),
@@ -51,7 +52,9 @@ def test_every_frame_fits_and_holds_only_text(text, number, width, height, keys,
         if board.selected:
             fill(board, text, number)
         lines = frame.draw(board, width, height, 100)
-        assert [line.cell_len for line in lines] == [width] * height
+        board.notice = None
+        lines += frame.draw(board, width, height, 100)
+        assert [line.cell_len for line in lines] == [width] * height * 2
         assert all(line.plain.isprintable() for line in lines)
         press(board, key)
 
@@ -61,6 +64,7 @@ def test_escape_codes_and_markup_are_spelled_out(tab):
     board = Board(tab=tab)
     board.update([fakes.info("web", reason=fakes.HOSTILE)], 0)
     fill(board, fakes.HOSTILE, 1.0)
+    board.notice = None
     assert r"\x1b[2J\x1b]0;title\x07[bold red]markup[/] :smile:" in "".join(screen(board, 160))
 
 

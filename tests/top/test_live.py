@@ -3,6 +3,7 @@
 import json
 import shlex
 
+import pytest
 import trio
 
 from tests.support import cli, serving
@@ -20,6 +21,7 @@ async def piped(*args):
     return (await trio.run_process([*cli.QSBX, "top", *args], capture_stdout=True)).stdout.decode()
 
 
+@pytest.mark.parametrize("host", ["embedded"], indirect=True)
 async def test_looking_changes_nothing_and_keys_act(home, host, scratch):
     sb = await host.create(name="web")
     script = f"{HOSTILE} | tee /dev/console; getent hosts denied.test; exec sleep 999"

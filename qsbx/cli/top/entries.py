@@ -51,6 +51,8 @@ def _summary(entry: qsbx.AuditEntry) -> tuple[str, str, str]:
         case "Requested", {"operation": operation, "details": dict(details)}:
             rest = f"{_pairs(details)} {_pairs(data, 'operation', 'details')}"
             return str(operation), "cyan", rest.lstrip()
+        case "PolicyChanged", _:
+            return "policy", "cyan", _pairs(data)
         case "RequestFailed", {"operation": operation, "error": error}:
             return "failed", "red", f"{operation}: {error}"
         case "CommandEnded", {"exit": {"exit_code": code} as ending, "command": command}:
@@ -84,15 +86,20 @@ def denials(entries: Iterable[qsbx.AuditEntry]) -> list[Text]:
     for entry in entries:
         target = _target(_data(entry))
         found[target] = (found.pop(target, (0,))[0] + 1, entry)
+    # A connection says more than its lookup did.
+    connected = {str(_data(e)["host"]) for _, e in found.values() if "host" in _data(e)}
     lines = []
     for target, (count, entry) in reversed(found.items()):
+        if target in connected:
+            continue
         data = _data(entry)
+        reason, rule = str(data.get("reason", "")), str(data.get("rule", ""))
         lines.append(
             Text.assemble(
                 (words.clock(entry.at), "dim"),
                 (f" {'denied' + f' x{count}' * (count > 1):<10} ", "bold red"),
-                words.line(f"{target}  {data.get('reason', '')}"),
-                (words.line(f"; allow {data['rule']}") if data.get("rule") else "", "dim"),
+                words.line(f"{target}  {reason}"),
+                ("" if reason.endswith(rule) else words.line(f"; allow {rule}"), "dim"),
             )
         )
     return lines

@@ -109,6 +109,8 @@ class Feed:
     async def _list(self) -> None:
         try:
             infos = await self._host.list()
+        except qsbx.PermissionDenied:  # The token was revoked or has expired, which is for good.
+            raise
         except qsbx.Error as error:
             self._board.trouble = words.trouble(error)
             return

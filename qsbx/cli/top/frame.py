@@ -13,6 +13,7 @@ from .table import STATE_STYLES, Layout, fit
 
 _MIN_SPLIT = 12  # On fewer lines than this, the tabs show only when opened.
 _MIN_TABLE = 4
+_MAX_NOTICE = 4  # Lines, which cover the end of the tab until the next key.
 _WRAPPER = Console()  # Wrapping asks for one, and prints nothing.
 
 _HELP = (
@@ -45,7 +46,8 @@ def draw(board: Board, width: int, height: int, now: float) -> list[Text]:
         body = [Text(), *(Text.assemble((f"  {k:<17}", "bold cyan"), what) for k, what in _HELP)]
     else:
         body = _body(board, width, room, now)
-    lines = [_title(board, width), *_filled(body, room), _footer(board, width, now)]
+    footer = _notice(board, width, now) or [_footer(board, width)]
+    lines = [_title(board, width), *_filled(body, max(room + 1 - len(footer), 0)), *footer]
     return [fit(line.copy(), width) for line in lines[-height:]] if height else []
 
 
@@ -150,12 +152,16 @@ def _wrap(plain: str, style: StyleType, spans: tuple[Span, ...], width: int) -> 
     return list(Text(plain, style, spans=list(spans)).wrap(_WRAPPER, width, overflow="fold"))
 
 
-def _footer(board: Board, width: int, now: float) -> Text:
+def _notice(board: Board, width: int, now: float) -> list[Text]:
+    if board.prompt is not None or board.notice is None or now >= board.notice.until:
+        return []
+    text = Text(words.line(board.notice.text), "bold red" if board.notice.failed else "bold green")
+    return [Text.assemble(" ", line) for line in _wrapped(text, max(width - 1, 4))[:_MAX_NOTICE]]
+
+
+def _footer(board: Board, width: int) -> Text:
     if board.prompt is not None:
         return _question(board.prompt, width)
-    if board.notice is not None and now < board.notice.until:
-        style = "bold red" if board.notice.failed else "bold green"
-        return Text(f" {words.line(board.notice.text)}", style)
     if board.helping:
         return _hints(["Any key goes back"])
     hints = [*_ACTIONS, "Enter open", "/ filter", "o order"] if board.selected else []

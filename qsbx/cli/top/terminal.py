@@ -20,7 +20,8 @@ from .keys import Decoder, Key
 # finds wider than rich does must not push the screen up.
 _ENTER = "\x1b[?1049h\x1b[?25l\x1b[?2004h\x1b[?7l"
 _ENTER += "\x1b[r\x1b[?1000l\x1b[?1002l\x1b[?1003l"  # A shell may leave margins or the mouse on.
-_LEAVE = "\x1b[0m\x1b[?7h\x1b[?2004l\x1b[?25h\x1b[?1049l"
+# Cleared first: after a resize, tmux spills the other screen into the main one.
+_LEAVE = "\x1b[0m\x1b[H\x1b[2J\x1b[?7h\x1b[?2004l\x1b[?25h\x1b[?1049l"
 _ESCAPE_SECONDS = 0.05
 _ASCII = str.maketrans("▁▂▃▄▅▆▇█▸─│…↑↓←→", "_.,-=+*#>-|~^v<>")
 

@@ -36,7 +36,9 @@ def size(count: float | None) -> str:
 def span(seconds: float | None) -> str:
     """Return a length of time in four columns at most, rounded down."""
     if seconds is not None and math.isfinite(seconds):
-        for unit, length, most in (("s", 1, 100), ("m", 60, 100), ("h", 3600, 48)):
+        if 7200 <= seconds < 36000:
+            return f"{seconds // 360 / 10:.1f}h"
+        for unit, length, most in (("s", 1, 120), ("m", 60, 120), ("h", 3600, 48)):
             if seconds < length * most:
                 return f"{max(seconds, 0) // length:.0f}{unit}"
         return f"{seconds // 86400:.0f}d" if seconds < 86400_000 else ">2y"

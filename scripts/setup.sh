@@ -17,6 +17,7 @@ need fakeroot fakeroot
 need newuidmap uidmap
 need qemu-img qemu-utils # The tests check disk layers with it.
 need git git
+need tmux tmux # The tests drive `qsbx top` in it.
 need ip iproute2
 need curl curl
 need ssh openssh-client

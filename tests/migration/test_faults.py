@@ -119,7 +119,7 @@ async def test_the_commands_move_and_drain_and_ssh_carries_on(home, other_home, 
             *hub.prefix,
             "ssh",
             "-F",
-            user / ".ssh/qsbx/config",
+            user / ".ssh/config",
             "agent@job.qsbx",
             "cat; exit 5",
         ]

@@ -1,4 +1,4 @@
-"""PID 1: mount the image, start the agent beside it, and reap orphans ever after.
+"""PID 1: mount the image, start the agent beside it, and become the image's init or reap orphans.
 
 The agent keeps the runtime as its root, in a mount namespace of its own, so nothing that happens
 to the image's files can stop it.
@@ -14,31 +14,10 @@ import traceback
 if __name__ == "__main__":
     sys.path[0:1] = ["/run", "/usr/lib/python3/dist-packages"]
 
-from qsbx_agent import disks, linux, routing, server
-from qsbx_agent.linux import MS_BIND, MS_MOVE, MS_NODEV, MS_NOSUID
+from qsbx_agent import init, linux, mounts, routing, server
 
 _ROOT = "/sysroot"
 _SIOCSIFFLAGS, _IFF_UP = 0x8914, 1
-
-
-def _mount_kernel_filesystems(root: str) -> None:
-    linux.mount("proc", f"{root}/proc", "proc", MS_NOSUID | MS_NODEV)
-    linux.mount("sysfs", f"{root}/sys", "sysfs", MS_NOSUID | MS_NODEV)
-    linux.mount("cgroup2", f"{root}/sys/fs/cgroup", "cgroup2", MS_NOSUID | MS_NODEV)
-
-
-def _mount_image() -> None:
-    disks.mount(0, _ROOT, read_only=False)
-    _mount_kernel_filesystems(_ROOT)
-    linux.mount("devtmpfs", f"{_ROOT}/dev", "devtmpfs", MS_NOSUID, "mode=755")
-    linux.mount("devpts", f"{_ROOT}/dev/pts", "devpts", MS_NOSUID, "gid=5,mode=620,ptmxmode=666")
-    linux.mount("tmpfs", f"{_ROOT}/dev/shm", "tmpfs", MS_NOSUID | MS_NODEV, "size=40%")
-    linux.mount("tmpfs", f"{_ROOT}/run", "tmpfs", MS_NOSUID | MS_NODEV, "size=10%,mode=755")
-    linux.mount("/usr/lib/modules", f"{_ROOT}/usr/lib/modules", flags=MS_BIND)
-    os.mkdir(f"{_ROOT}/run/lock")
-    os.chmod(f"{_ROOT}/run/lock", 0o1777)
-    for name, target in (("fd", ""), ("stdin", "/0"), ("stdout", "/1"), ("stderr", "/2")):
-        os.symlink(f"/proc/self/fd{target}", f"{_ROOT}/dev/{name}")
 
 
 def _raise_loopback() -> None:
@@ -46,7 +25,7 @@ def _raise_loopback() -> None:
         fcntl.ioctl(sock, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
 
 
-def _start_agent() -> int:
+def _start_agent(gate: init.Gate | None) -> int:
     """Fork the agent, and enter the image once the agent has a namespace of its own."""
     parent, child = socket.socketpair()
     if (pid := os.fork()) == 0:
@@ -57,7 +36,10 @@ def _start_agent() -> int:
                 linux.detach(_ROOT)
                 child.send(b".")
                 child.recv(1)
-            server.serve()
+            if gate is not None and (agent := os.fork()):  # The image's init will not watch it.
+                linux.set_name(b"qsbx-watch")
+                _outlive(agent)
+            server.serve(gate)
         except BaseException:
             traceback.print_exc()
         os._exit(1)
@@ -65,24 +47,31 @@ def _start_agent() -> int:
     with parent:
         parent.recv(1)
         os.chdir(_ROOT)
-        linux.mount(".", "/", flags=MS_MOVE)
+        linux.mount(".", "/", flags=linux.MS_MOVE)
         os.chroot(".")
     return pid
 
 
-def main() -> None:
-    os.umask(0o022)
-    _mount_kernel_filesystems("")
-    _mount_image()
-    _raise_loopback()
-    routing.set_up(_ROOT)
-    agent = _start_agent()
-    linux.set_name(b"init")
+def _outlive(agent: int) -> None:
     while os.wait()[0] != agent:
         pass
     os.write(2, b"qsbx: the agent has died, so the guest is powering off\n")
     os.sync()
     linux.power_off()
+
+
+def main() -> None:
+    os.umask(0o022)
+    mounts.mount_kernel_filesystems("")
+    mounts.mount_image(_ROOT)
+    _raise_loopback()
+    routing.set_up(_ROOT)
+    gate = init.Gate() if init.is_usable(_ROOT) else None
+    agent = _start_agent(gate)
+    if gate is not None:
+        gate.become_init()
+    linux.set_name(b"init")
+    _outlive(agent)
 
 
 if __name__ == "__main__":

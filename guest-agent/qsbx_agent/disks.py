@@ -16,10 +16,14 @@ def _name(slot: int) -> str:
     return "vd" + "bcdefghijklmnopqrstuvwxyz"[slot]  # vda is the runtime.
 
 
+def device(slot: int) -> str:
+    return f"/dev/{_name(slot)}"
+
+
 def mount(slot: int, path: str, *, read_only: bool) -> None:
     flags = linux.MS_NOATIME | (linux.MS_RDONLY if read_only else 0)
     # Zeroing inode tables in the background would only fill the host's disk.
-    linux.mount(f"/dev/{_name(slot)}", path, "ext4", flags, "discard,noinit_itable")
+    linux.mount(device(slot), path, "ext4", flags, "discard,noinit_itable")
 
 
 def wait_for_size(slot: int, size: int) -> None:

@@ -32,6 +32,10 @@ def detach(target: str) -> None:
     _check(libc.umount2(os.fsencode(target), _MNT_DETACH), target)
 
 
+def unmount(target: str) -> None:
+    _check(libc.umount2(os.fsencode(target), 0), target)
+
+
 def unshare(flags: int) -> None:
     _check(libc.unshare(flags))
 

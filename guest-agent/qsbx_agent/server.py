@@ -5,7 +5,7 @@ import gc
 import resource
 from collections.abc import Callable
 
-from . import files, wire
+from . import files, imaging, init, wire
 from .calls import Call, Refusal
 from .cgroups import Cgroups
 from .commands import Commands
@@ -19,12 +19,12 @@ _MAX_DESCRIPTORS = 65536
 
 
 class Server:
-    def __init__(self, loop: Loop) -> None:
+    def __init__(self, loop: Loop, gate: init.Gate | None) -> None:
         cgroups, workers = Cgroups(), Workers(loop)
         self.responder = wire.Responder()
         self._parked: dict[str, Call] = {}
         self._owner = ""
-        self._system = system = System(loop, workers, cgroups)
+        self._system = system = System(loop, workers, cgroups, gate)
         self._commands = commands = Commands(loop, system, cgroups)
         self._files = files.Files(workers, system)
         self._network = Network(loop)
@@ -67,6 +67,7 @@ class Server:
             "copy": as_user(files.copy),
             "chmod": as_user(files.chmod),
             "symlink": as_user(files.symlink),
+            "unpack": functools.partial(imaging.unpack, loop),
         }
 
     def receive(self, data: bytes | memoryview) -> None:
@@ -113,12 +114,12 @@ class Server:
         self._commands.release(call, prefix)
 
 
-def serve() -> None:
+def serve(gate: init.Gate | None) -> None:
     """Serve the host for ever. Commands inherit the limits that are set here."""
     resource.setrlimit(resource.RLIMIT_NOFILE, (_MAX_DESCRIPTORS, 1 << 20))
     resource.setrlimit(resource.RLIMIT_NPROC, (resource.RLIM_INFINITY, resource.RLIM_INFINITY))
     loop = Loop()
-    server = Server(loop)
+    server = Server(loop, gate)
     port = Port(loop, server.responder.outbox, server.receive)
     # The collector would otherwise touch every page of the agent, soon after each wake.
     gc.collect()

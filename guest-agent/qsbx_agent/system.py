@@ -9,7 +9,7 @@ import struct
 import time
 from typing import Any
 
-from . import cgroups, disks, launch, trust, users
+from . import cgroups, disks, init, launch, trust, users
 from .calls import Call, Refusal
 from .cgroups import Cgroups
 from .launch import Defaults
@@ -18,10 +18,14 @@ from .workers import Workers
 
 _RNDADDENTROPY, _RNDRESEEDCRNG = 0x40085203, 0x5207
 _TERM_SECONDS = 2.0
+_LOCALHOST = ("127.0.0.1 localhost", "::1 localhost")  # A container's image leaves these out.
 
 
 class System:
-    def __init__(self, loop: Loop, workers: Workers, groups: Cgroups) -> None:
+    def __init__(
+        self, loop: Loop, workers: Workers, groups: Cgroups, gate: init.Gate | None
+    ) -> None:
+        self._gate = gate
         self._loop = loop
         self._workers = workers
         self._cgroups = groups
@@ -33,7 +37,7 @@ class System:
 
     def describe(self) -> dict[str, object]:
         sizes = {str(slot): size for slot, size in dict(self._sizes).items()}
-        return {"configured": self._configured, "disk_sizes": sizes}
+        return {"configured": self._configured, "disk_sizes": sizes, "init": bool(self._gate)}
 
     def reseed(self, entropy: bytes) -> None:
         """Make the kernel's generator depend on `entropy` from its very next output."""
@@ -85,7 +89,7 @@ class System:
             trust.install(authorities)
             self.defaults = Defaults(defaults["user"], workdir, defaults["env"])
             self._configured = token
-            return {"needs_ssh_key": had_keys}
+            return {"needs_ssh_key": had_keys, "starting": bool(self._gate and self._gate.open())}
 
         self._workers.submit(apply, call.settle)
 
@@ -152,7 +156,8 @@ def _set_identity(hostname: str, machine_id: str) -> bool:
     with contextlib.suppress(OSError):
         _replace_text("/etc/hostname", f"{hostname}\n")
     with contextlib.suppress(OSError):
-        lines = os.fsdecode(cgroups.read("/etc/hosts", 8 << 20)).splitlines()
+        text = cgroups.read("/etc/hosts", 8 << 20) if os.path.exists("/etc/hosts") else b""
+        lines = os.fsdecode(text).splitlines() or _LOCALHOST
         others = "".join(f"{line}\n" for line in lines if not line.startswith("127.0.1.1"))
         _replace_text("/etc/hosts", f"{others}127.0.1.1 {hostname}\n")
     return had_keys

@@ -8,13 +8,20 @@ SUITE = "trixie"
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
-    """A Debian system: packages, then a script that runs inside it as root."""
+    """A Debian system: packages, then a script that runs inside it as root.
+
+    `after` names the scripts that run before its own.
+    """
 
     packages: tuple[str, ...]
     script: str
     user: str
     workdir: str
     env: dict[str, str] = field(default_factory=dict)
+    after: tuple[str, ...] = field(default=(), repr=False)
+
+    def source(self) -> str:
+        return "\n".join(map(read, (*self.after, self.script)))
 
 
 def read(name: str) -> str:
@@ -22,14 +29,24 @@ def read(name: str) -> str:
     return (resources.files(__name__) / name).read_text()
 
 
+_BASE_PACKAGES = (
+    *("apt", "ca-certificates", "curl", "git", "kmod", "less", "netbase"),
+    *("openssh-server", "procps", "python3", "python3-pip", "python3-venv"),
+    *("python-is-python3", "sudo"),
+)
+
 RECIPES = {
-    "base": Recipe(
+    "base": Recipe(packages=_BASE_PACKAGES, script="base.sh", user="agent", workdir="/workspace"),
+    "full": Recipe(
         packages=(
-            *("apt", "ca-certificates", "curl", "git", "kmod", "less", "netbase"),
-            *("openssh-server", "procps", "python3", "python3-pip", "python3-venv"),
-            *("python-is-python3", "sudo"),
+            *_BASE_PACKAGES,
+            *("systemd", "systemd-sysv", "udev", "dbus", "cloud-init", "gpg", "tzdata"),
+            *("docker.io", "docker-cli", "docker-buildx", "docker-compose"),
+            *("build-essential", "python3-dev", "nodejs", "npm"),
+            *("e2fsprogs", "fuse3", "iproute2", "rsync", "unzip", "wget"),
         ),
-        script="base.sh",
+        after=("base.sh",),
+        script="full.sh",
         user="agent",
         workdir="/workspace",
     ),

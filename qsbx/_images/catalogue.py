@@ -6,7 +6,6 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-import qsbx_images
 from qsbx_images import RECIPES, Recipe
 
 from .._model.errors import InvalidOption, NotFound
@@ -131,7 +130,7 @@ class Catalogue:
 
 
 def _recipe_key(recipe: Recipe) -> str:
-    return debian.cache_key(recipe, qsbx_images.read(recipe.script))
+    return debian.cache_key(recipe, recipe.source())
 
 
 def _is_current(image: Image) -> bool:

@@ -58,7 +58,7 @@ async def extract(packages: list[str], tree: Path, report: Report) -> None:
 
 async def install(recipe: Recipe, tarball: Path, report: Report, *, unshare: bool) -> None:
     """Install and configure a whole system, and write it to `tarball`."""
-    script = shlex.quote(qsbx_images.read(recipe.script))
+    script = shlex.quote(recipe.source())
     with open(files.create(tarball), "wb") as output:
         await tools.run(
             [

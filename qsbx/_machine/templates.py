@@ -93,7 +93,7 @@ class Templates:
         vm = Vm.launch(self._context, channel, draft, hardware, disks, memory, incoming=False)
         root = GuestDisk(slot=0, size=disks[0].size, path="/", read_only=False)
         wanted = Configuration(
-            hostname="sandbox", machine_id="0" * 32, defaults=image.defaults, disks=(root,)
+            hostname="sandbox", machine_id="1" * 32, defaults=image.defaults, disks=(root,)
         )
         try:
             async with vm.step(f"boot the image {image.name}", BOOT_SECONDS):

@@ -19,19 +19,16 @@ from .._qemu import command, control, launcher, probe
 from .._qemu.qmp import Monitor, QemuError, QemuGone, QmpEvent
 from .._store import files
 from .._store.home import blocking
+from . import scripts
 from .context import Context
 
-BOOT_SECONDS = 300  # A cold boot under emulation, on a busy host.
+BOOT_SECONDS = 420  # A cold boot under emulation, on a busy host, with its services.
 STEP_SECONDS = 120  # Any other exchange with QEMU or the agent. Stopping flushes the disks.
 SYNC_SECONDS = 60
 _EXIT_SECONDS = 10
 _SCRIPT_SECONDS = 60
-
-# Only a clone whose original had keys pays for this. A running sshd reloads on SIGHUP.
-_NEW_SSH_KEY = (
-    b"ssh-keygen -q -t ed25519 -N '' -f /etc/ssh/ssh_host_ed25519_key && "
-    b"read pid </run/sshd.pid && grep -qx sshd /proc/$pid/comm && kill -HUP $pid"
-)
+# A service that takes longer than this to start or stop is not waited for.
+_SERVICES_START_SECONDS, _SERVICES_STOP_SECONDS = 240, 45
 
 
 class Vm:
@@ -46,6 +43,7 @@ class Vm:
         self._channel = channel
         self._spawn = context.spawn
         self._running = False
+        self._has_init = False
         self._cause = ""
         self._shutdown = ""
         self._steps: set[trio.CancelScope] = set()
@@ -127,7 +125,9 @@ class Vm:
         self._running = True
         await self.monitor.execute("cont")
         sock = _sockets.connect(self.process.folder / launcher.CHANNEL_SOCKET)
-        return await self._channel.attach(sock, epoch)
+        greeting = await self._channel.attach(sock, epoch)
+        self._has_init = greeting.init
+        return greeting
 
     async def freeze(self) -> None:
         """Stop the guest, such that nothing changes its memory or disks."""
@@ -158,11 +158,15 @@ class Vm:
                 "configure", {"token": token, **args}, Configured, own=True
             )
             if done.needs_ssh_key:
-                await self.run_script(_NEW_SSH_KEY, "root")
+                await self.run_script(scripts.NEW_SSH_KEY, "root")
+            if done.starting:
+                await self.run_script(scripts.WAIT_FOR_SERVICES, "root", _SERVICES_START_SECONDS)
         except OSError as error:
             raise BootError(f"cannot set up the guest: {error}", **self.evidence()) from None
 
-    async def run_script(self, script: bytes, user: str | None = None) -> None:
+    async def run_script(
+        self, script: bytes, user: str | None = None, seconds: float = _SCRIPT_SECONDS
+    ) -> None:
         """Run a short script of qsbx's own to its end, whatever its status."""
         spec = Command(
             id=new_id(),
@@ -173,7 +177,7 @@ class Vm:
             user=user,
             login=False,
             merge_stderr=True,
-            timeout=_SCRIPT_SECONDS,
+            timeout=seconds,
         )
         args = {"spec": codec.dump(spec), "reader": "owner", "eager": False}
         await self._channel.call("run", args, Polled, own=True)
@@ -181,6 +185,10 @@ class Vm:
 
     async def flush(self, op: str = "sync") -> bool:
         """Ask the agent to write out all that is cached. Return whether it did, in time."""
+        if op == "shut_down" and self._has_init:
+            with contextlib.suppress(Error, OSError):
+                async with self.step("stop the services", SYNC_SECONDS):
+                    await self.run_script(scripts.STOP_SERVICES, "root", _SERVICES_STOP_SECONDS)
         with contextlib.suppress(Error, OSError):
             async with self.step("sync", SYNC_SECONDS):
                 await self._channel.call(op, {}, type(None), own=True)

@@ -306,10 +306,11 @@ class Sync(GuestRequest[Done]): ...
 
 @attrs.frozen(kw_only=True)
 class Greeting:
-    """The agent's answer to a hello: how it was last configured."""
+    """The agent's answer to a hello: how it was last configured, and whether systemd runs."""
 
     configured: str
     disk_sizes: dict[str, int]
+    init: bool = False
 
 
 @attrs.frozen(kw_only=True)
@@ -343,7 +344,17 @@ class Configuration:
 
 @attrs.frozen(kw_only=True)
 class Configured:
+    """`starting` is whether the image's init was waiting for this, and now starts."""
+
     needs_ssh_key: bool
+    starting: bool = False
+
+
+@attrs.frozen(kw_only=True)
+class Unpacked:
+    """The size of a filesystem that image layers were unpacked into."""
+
+    size: int
 
 
 @attrs.frozen(kw_only=True)

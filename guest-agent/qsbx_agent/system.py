@@ -25,6 +25,7 @@ class System:
     def __init__(
         self, loop: Loop, workers: Workers, groups: Cgroups, gate: init.Gate | None
     ) -> None:
+        self.watching_seconds = 0.0
         self._gate = gate
         self._loop = loop
         self._workers = workers
@@ -51,12 +52,12 @@ class System:
             call.reply()
 
     def usage(self) -> dict[str, float]:
-        """Return what the guest has used. Waiting for its disks counts as CPU time."""
+        """Return what the guest has used. CPU time has its waits for disks, but no census."""
         user, nice, system, _, waiting = map(int, cgroups.read("/proc/stat").split(None, 6)[1:6])
         total, available = cgroups.memory()
         disk = os.statvfs(self._root)
         return {
-            "cpu_seconds": (user + nice + system + waiting) / 100,
+            "cpu_seconds": (user + nice + system + waiting) / 100 - self.watching_seconds,
             "memory_used": total - available,
             "disk_used": (disk.f_blocks - disk.f_bfree) * disk.f_frsize,
         }

@@ -32,7 +32,7 @@ def read(name: str) -> str:
 _BASE_PACKAGES = (
     *("apt", "ca-certificates", "curl", "git", "kmod", "less", "netbase"),
     *("openssh-server", "procps", "python3", "python3-pip", "python3-venv"),
-    *("python-is-python3", "sudo"),
+    *("python-is-python3", "rsync", "sudo"),
 )
 
 RECIPES = {
@@ -43,7 +43,7 @@ RECIPES = {
             *("systemd", "systemd-sysv", "udev", "dbus", "cloud-init", "gpg", "tzdata"),
             *("docker.io", "docker-cli", "docker-buildx", "docker-compose"),
             *("build-essential", "python3-dev", "nodejs", "npm"),
-            *("e2fsprogs", "fuse3", "iproute2", "rsync", "unzip", "wget"),
+            *("e2fsprogs", "fuse3", "iproute2", "unzip", "wget"),
         ),
         after=("base.sh",),
         script="full.sh",

@@ -9,9 +9,9 @@ from .process import watch_exit
 _PROGRAM = ("/usr/bin/qsbx-agent", "-S", "-B", "-Xutf8", "/run/qsbx_agent/unpack.py")
 
 
-def unpack(loop: Loop, call: Call, size: int, limit: int, bounds: list[int]) -> None:
+def unpack(loop: Loop, call: Call, size: int, limit: int, start: int, end: int) -> None:
     reader, writer = os.pipe()
-    argv = [*_PROGRAM, *map(str, (size, limit, *bounds))]
+    argv = [*_PROGRAM, *map(str, (size, limit, start, end))]
     pid = os.posix_spawn(argv[0], argv, {}, file_actions=[(os.POSIX_SPAWN_DUP2, writer, 1)])
     os.close(writer)
 

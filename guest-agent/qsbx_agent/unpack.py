@@ -1,7 +1,7 @@
-"""A program that applies layers, which are on the disk in slot 2, to the filesystem in slot 1.
+"""A program that applies a layer, which is on the disk in slot 2, to the filesystem in slot 1.
 
-Its arguments are where each layer starts and ends. It prints the filesystem's new size, or else
-what was wrong.
+Its arguments are the filesystem's size and the limit to that, and where the layer starts and ends.
+It prints the filesystem's new size, or else what was wrong.
 """
 
 import os
@@ -39,23 +39,22 @@ class _Room:
             disks.grow("/", self.size)
 
 
-def _unpack(size: int, limit: int, bounds: list[int]) -> int:
+def _unpack(size: int, limit: int, start: int, end: int) -> int:
     room = _Room(size, limit)
     with open(disks.device(_SOURCE), "rb") as source:
         os.chroot(_MOUNT_POINT)
         os.chdir("/")
         sys.meta_path.clear()  # From here on, an import would find the layers' files.
-        for start, end in zip(bounds[::2], bounds[1::2], strict=True):
-            Layer(source, start, end, room.make).apply()
+        Layer(source, start, end, room.make).apply()
     return room.size
 
 
 def main() -> None:
-    size, limit, *bounds = map(int, sys.argv[1:])
+    size, limit, start, end = map(int, sys.argv[1:])
     disks.mount(_TARGET, _MOUNT_POINT, read_only=False)
     if (pid := os.fork()) == 0:
         try:
-            os.write(1, b"%d" % _unpack(size, limit, bounds))
+            os.write(1, b"%d" % _unpack(size, limit, start, end))
             os._exit(0)
         except (OSError, ValueError, RecursionError, tarfile.TarError) as error:
             os.write(1, str(error)[:1000].encode(errors="backslashreplace"))

@@ -26,7 +26,8 @@ systemctl mask tmp.mount
 echo 'd /tmp 1777 root root -' >/etc/tmpfiles.d/tmp.conf
 
 cd /etc/systemd
-mkdir -p journald.conf.d system.conf.d system/ssh.service.d
+mkdir -p journald.conf.d system.conf.d system/ssh.service.d system-generators
+ln -s /dev/null system-generators/systemd-ssh-generator
 # journalctl finds a journal on the disk by the machine's id, which changes in every clone.
 printf '[Journal]\nStorage=volatile\n' >journald.conf.d/qsbx.conf
 printf '[Manager]\nShowStatus=no\nDefaultTimeoutStartSec=5min\n' >system.conf.d/qsbx.conf

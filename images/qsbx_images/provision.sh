@@ -41,7 +41,6 @@ ssh: {emit_keys_to_console: false}
 system_info:
   default_user: {name: "${user:-root}", groups: [], sudo: null, lock_passwd: false}
 END
-grep -q '^apt:' "$seed/user-data" || echo 'apt: {preserve_sources_list: true}' >>"$settings"
 
 stage "read the user data" init --local
 stage "write files and add users" init

@@ -4,19 +4,27 @@ import builtins
 import contextlib
 import functools
 import os
-from collections.abc import Callable
-from typing import IO, TypeVar
+from collections.abc import Callable, Mapping
+from typing import IO, TypeVar, Unpack
 
-import trio
-
+from .._images import skopeo
 from .._model import imaging, requests
-from .._model.errors import Error
+from .._model.errors import InvalidOption
 from .._model.info import Checkpoint, ImageInfo, VolumeInfo
-from .._model.names import check_name, new_id
-from .._model.options import DEFAULT_IMAGE, parse_whole_mib
+from .._model.names import check_name
+from .._model.options import (
+    DEFAULT_IMAGE,
+    SandboxOptions,
+    ShapeOptions,
+    parse_options,
+    parse_whole_mib,
+)
 from .._model.seam import Request, Transport
-from . import local
+from . import dockerfiles, importing, local
 from .local import LocalPath
+from .network import read_options
+from .running import OutputCallback
+from .uploads import uploaded
 
 T = TypeVar("T")
 Archive = LocalPath | IO[bytes]
@@ -29,24 +37,74 @@ class Images:
         self._transport = transport
 
     async def list(self) -> builtins.list[ImageInfo]:
-        """List the images that have been built or imported."""
+        """List the images that have been built, imported or committed."""
         return list(await self._transport.call(imaging.ListImages()))
 
     async def build(self, name: str = DEFAULT_IMAGE, *, force: bool = False) -> ImageInfo:
         """Build a built-in image unless it is up to date. `force` fetches today's packages."""
         return await self._transport.call(imaging.BuildImage(name=name, force=force))
 
+    async def build_dockerfile(
+        self,
+        image_name: str,
+        context: LocalPath,
+        *,
+        dockerfile: LocalPath | None = None,
+        build_args: Mapping[str, str] | None = None,
+        on_output: OutputCallback | None = None,
+        **options: Unpack[SandboxOptions],
+    ) -> ImageInfo:
+        """Make an image by running `docker build` on a local folder, inside a `full` sandbox.
+
+        Args:
+            dockerfile: By default, `Dockerfile` in `context`.
+            on_output: Given each piece of Docker's output as bytes. It may be async.
+            options: Those of the sandbox that builds it, such as `allow` and `disk`.
+        """
+        checked = read_options(options, SandboxOptions.__annotations__)
+        return await dockerfiles.build(
+            self._transport, image_name, context, dockerfile, build_args or {}, on_output, checked
+        )
+
+    async def prepare(self, name: str = DEFAULT_IMAGE, **shape: Unpack[ShapeOptions]) -> None:
+        """Boot the template for sandboxes of this image and shape, unless there is one."""
+        options = parse_options({**shape, "image": name}, [*ShapeOptions.__annotations__, "image"])
+        await self._transport.call(imaging.PrepareImage(options=options))
+
     async def remove(self, name: str) -> None:
-        """Remove an image. Sandboxes and checkpoints that were made from it go on working."""
+        """Remove an image. Sandboxes, checkpoints and images made from it go on working."""
         await self._transport.call(imaging.RemoveImage(name=name))
 
     async def export(self, name: str, destination: Archive) -> None:
         """Write an image, with its kernel and runtime, to a path or a binary file."""
         await _export(self._transport, "image", name, destination)
 
-    async def import_(self, source: Archive, *, name: str | None = None) -> ImageInfo:
-        """Add an image from an export, after checking its digests."""
-        return await _import(self._transport, imaging.ImportImage, "image", source, name)
+    async def import_(
+        self,
+        source: Archive,
+        *,
+        name: str | None = None,
+        credentials: tuple[str, str] | None = None,
+        insecure: bool = False,
+    ) -> ImageInfo:
+        """Add an image, after checking its digests.
+
+        Args:
+            source: An export, a `docker save` or OCI archive, the folder of an OCI layout, or a
+                string such as "docker://registry.example.com/team/app:1.2".
+            name: By default the one that the source gives, such as "app-1.2".
+            credentials: The registry's user and password. By default, those of `docker login`.
+            insecure: Reach the registry without TLS, or without checking its certificate.
+        """
+        if name is not None:
+            check_name(name, "image")
+        if isinstance(source, str) and source.startswith(skopeo.PREFIX):
+            return await importing.from_registry(
+                self._transport, source, name, credentials, insecure
+            )
+        if credentials is not None or insecure:
+            raise InvalidOption(f"credentials and insecure are only for {skopeo.PREFIX} references")
+        return await importing.from_file(self._transport, source, name)
 
 
 class Checkpoints:
@@ -126,7 +184,6 @@ async def _import(
     source: Archive,
     name: str | None,
 ) -> T:
-    id, offset = new_id(), 0
     if name is not None:
         check_name(name, kind)
     with contextlib.ExitStack() as stack:
@@ -136,11 +193,5 @@ async def _import(
                 if isinstance(source, str | os.PathLike)
                 else source
             )
-        try:
-            async for data in local.Reader(file, source):
-                await transport.call(requests.Upload(id=id, offset=offset, data=data))
-                offset += len(data)
+        async with uploaded(transport, file, source) as id:
             return await transport.call(request(upload=id, name=name))
-        finally:
-            with trio.CancelScope(shield=True), contextlib.suppress(Error):
-                await transport.call(requests.Upload(id=id, offset=0, data=None))

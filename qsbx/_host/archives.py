@@ -11,7 +11,7 @@ import trio
 
 from .._images.catalogue import Catalogue
 from .._machine import room, snapshots, volumes
-from .._model.errors import AlreadyExists, InvalidOption, NotFound, StorageError
+from .._model.errors import InvalidOption, NotFound, StorageError
 from .._model.names import check_name, new_id
 from .._model.records import MAX_LAYERS, Image, Snapshot, Volume
 from .._store import archive, files, folders
@@ -61,15 +61,12 @@ class Archives:
 
     async def import_image(self, upload: str, name: str | None) -> Image:
         async with self._unpacked("image", Image, upload) as (image, draft):
-            # With no recipe, an image is never rebuilt behind its user's back.
-            image = attrs.evolve(image, name=name or image.name, recipe=None)
-            try:
-                await blocking(folders.publish, draft, image, self._images.folder(image.name))
-            except FileExistsError:
-                raise AlreadyExists(
-                    f"there is an image named {image.name!r} already",
-                    hint="remove it first, or import under another name",
-                ) from None
+            _require_short(image.chain())
+            # With no recipe, an image is never rebuilt behind its user's back. And nothing shows
+            # that its layers hold what they claim, so no other image may build on them.
+            layers = tuple(attrs.evolve(layer, chain_id=None) for layer in image.layers)
+            image = attrs.evolve(image, name=name or image.name, recipe=None, layers=layers)
+            await self._images.add(draft, image)
             return image
 
     async def import_checkpoint(self, upload: str, name: str | None) -> Snapshot:
@@ -91,6 +88,11 @@ class Archives:
             volume = attrs.evolve(volume, name=name or volume.name, lease=None, tenant=None)
             return await volumes.publish(self._home, draft, volume)
 
+    def uploaded(self, id: str) -> Path:
+        """Return the file of an upload, which is empty if nothing was sent."""
+        (path := self._upload(id)).touch(0o600)
+        return path
+
     def _upload(self, id: str) -> Path:
         return self._home.scratch / f"upload-{check_name(id, 'upload')}"
 
@@ -98,7 +100,7 @@ class Archives:
     async def _unpacked(
         self, kind: str, record_type: type[R], upload: str
     ) -> AsyncIterator[tuple[R, Path]]:
-        (path := self._upload(upload)).touch(0o600)
+        path = self.uploaded(upload)
         async with self._home.draft() as draft:
             unpack = functools.partial(archive.unpack, kind, record_type, path, draft)
             record = await blocking(unpack, room.DISK_FLOOR)

@@ -13,7 +13,7 @@ import trio
 
 from .. import _tasks
 from .._images.catalogue import Catalogue
-from .._machine import lifecycle, room, snapshots, volumes
+from .._machine import lifecycle, provisioning, room, snapshots, volumes
 from .._machine.context import Context
 from .._machine.machine import Machine
 from .._machine.room import Ticket
@@ -65,21 +65,32 @@ class Creator:
                 snapshot = await self._from_checkpoint(options, options.checkpoint, source)
                 tickets = await stack.enter_async_context(self._room(1, snapshot.hardware.memory))
             else:
-                await probe.find()  # Before a build, which takes a minute.
-                probe.choose_accel(options.accel or "auto")
-                image = await self._images.get(options.image or defaults.DEFAULT_IMAGE)
-                memory = options.memory or defaults.DEFAULT_MEMORY
-                tickets = await stack.enter_async_context(self._room(1, memory))
-                snapshot = await self._templates.borrow(
-                    image,
-                    source,
-                    accel=options.accel or "auto",
-                    cpus=options.cpus or defaults.DEFAULT_CPUS,
-                    memory=memory,
-                    disk=options.disk or defaults.DEFAULT_DISK,
-                )
+                snapshot, tickets = await stack.enter_async_context(self._template(options, source))
             (machine,) = await self._clone(snapshot, source, inherited, options, names, tickets)
             return machine
+
+    async def prepare(self, options: Options) -> None:
+        async with self._home.draft() as source, self._template(options, source):
+            pass
+
+    @contextlib.asynccontextmanager
+    async def _template(
+        self, options: Options, into: Path
+    ) -> AsyncIterator[tuple[Snapshot, list[Ticket]]]:
+        await probe.find()  # Before a build, which takes a minute.
+        probe.choose_accel(options.accel or "auto")
+        image = await self._images.get(options.image or defaults.DEFAULT_IMAGE)
+        memory = options.memory or defaults.DEFAULT_MEMORY
+        async with self._room(1, memory) as tickets:
+            snapshot = await self._templates.borrow(
+                image,
+                into,
+                accel=options.accel or "auto",
+                cpus=options.cpus or defaults.DEFAULT_CPUS,
+                memory=memory,
+                disk=options.disk or max(defaults.DEFAULT_DISK, image.size),
+            )
+            yield snapshot, tickets
 
     async def fork(self, parent: Machine, count: int, options: Options) -> list[Machine]:
         check_range("count", count, 1, MAX_FORKS)
@@ -175,7 +186,9 @@ class Creator:
                         await machine.transition(
                             functools.partial(snapshots.shorten_chains, machine)
                         )
-                return machine
+            if options.user_data is not None:
+                await provisioning.provision(machine, options.user_data)
+            return machine
 
         async with recovery.all_or_nothing(self._home, ids, durable=fields["persistent"]):
             try:

@@ -8,14 +8,17 @@ from pathlib import Path
 
 from qsbx_images import RECIPES, Recipe
 
-from .._model.errors import InvalidOption, NotFound
+from .._model.errors import AlreadyExists, InvalidOption, NotFound
 from .._model.events import Emit, Progress
 from .._model.names import check_name
+from .._model.options import DEFAULT_IMAGE
 from .._model.records import Defaults, Image, Runtime
 from .._store import files, folders
 from .._store.home import Home, blocking
 from . import debian, runtime, tools
 from .tools import Report
+
+_MAX_LISTED = 20
 
 
 @contextlib.contextmanager
@@ -83,6 +86,37 @@ class Catalogue:
             return image.runtime, self.folder(image.name)
         return await self._runtime(force=False)
 
+    async def lend_runtime(self, into: Path, disk: str | None = None) -> Runtime:
+        """Link a runtime for a new image into a folder.
+
+        A home that has built none lends that of `base`, or one whose disk is `disk`.
+        """
+        for image in self.list():
+            trusted = image.name == DEFAULT_IMAGE or image.runtime.disk == disk
+            if trusted and image.runtime.key == runtime.current_key():
+                found, folder = await self.runtime_for(image)
+                break
+        else:
+            found, folder = await self._runtime(force=False)
+        files.link_all(found.files(), folder, into)
+        return found
+
+    def require_free(self, name: str) -> None:
+        """Raise AlreadyExists unless a user's own image can have this name."""
+        if name in RECIPES:
+            raise AlreadyExists(f"{name!r} is the name of a built-in image", hint="choose another")
+        if self.folder(name).exists():
+            raise _taken(name)
+
+    async def add(self, draft: Path, image: Image) -> None:
+        """Publish a draft, without whatever else was left in it, or raise AlreadyExists."""
+        for name in {path.name for path in draft.iterdir()}.difference(image.files()):
+            await blocking(folders.remove_file, draft / name)
+        try:
+            await blocking(folders.publish, draft, image, self.folder(image.name))
+        except FileExistsError:
+            raise _taken(image.name) from None
+
     async def remove(self, name: str) -> None:
         """Remove an image. Sandboxes and checkpoints made from it go on working."""
         folder = self.folder(name)
@@ -126,7 +160,15 @@ class Catalogue:
 
     def _not_found(self, name: str) -> NotFound:
         known = sorted({*RECIPES, *(image.name for image in self.list())})
-        return NotFound(f"there is no image named {name!r}", hint=f"images: {', '.join(known)}")
+        listed = ", ".join(known[:_MAX_LISTED]) + (", ..." if known[_MAX_LISTED:] else "")
+        hint = f"images: {listed}; `qsbx image import` adds one from a file or a registry"
+        return NotFound(f"there is no image named {name!r}", hint=hint)
+
+
+def _taken(name: str) -> AlreadyExists:
+    return AlreadyExists(
+        f"there is an image named {name!r} already", hint="remove it first, or choose another name"
+    )
 
 
 def _recipe_key(recipe: Recipe) -> str:

@@ -94,9 +94,9 @@ async def pack_tree(tree: Path, disk: Path) -> None:
     await tools.run(["fakeroot", *_MKE2FS, "-O", "^has_journal", "-d", tree, disk])
 
 
-async def format_empty(disk: Path, size: int) -> None:
+async def format_empty(disk: Path, size: int, *, journal: int | None = None) -> None:
     files.write_new(disk, size=size)
-    await tools.run([*_MKE2FS, disk])
+    await tools.run([*_MKE2FS, *(["-J", f"size={journal // MiB}"] if journal else []), disk])
 
 
 def _room_for(size: int) -> int:

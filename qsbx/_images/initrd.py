@@ -4,8 +4,11 @@ import functools
 import stat
 from collections.abc import Iterable
 from importlib import resources
+from pathlib import Path
 
 import qsbx_images
+
+from .._store import files
 
 Entry = tuple[str, int, bytes]
 
@@ -38,6 +41,12 @@ def agent_part() -> bytes:
             ),
         ]
     )
+
+
+def with_agent(folder: Path, initrd: str) -> str:
+    """Make a whole initramfs of a runtime's, in its folder, and return the name."""
+    files.write_new(folder / "initrd", (folder / initrd).read_bytes() + agent_part())
+    return files.seal(folder / "initrd", "initrd")
 
 
 def _cpio(entries: Iterable[Entry]) -> bytes:

@@ -86,6 +86,7 @@ async def run(
     cwd: Path | None = None,
     env: Mapping[str, str] | None = None,
     stdin: IO[bytes] | None = None,
+    hint: str = "run `qsbx doctor`, and check that the Debian mirror can be reached",
 ) -> None:
     """Run a program to its end, reporting each line that it logs, or raise BuildError.
 
@@ -107,8 +108,7 @@ async def run(
                 start_new_session=True,
             )
     except FileNotFoundError:
-        hint = install_hint([_PACKAGES.get(program, program)])
-        raise BuildError(f"{program} is not installed", hint=hint) from None
+        raise _not_installed(program) from None
     log = process.stderr or process.stdout
     assert log is not None
     try:
@@ -127,8 +127,39 @@ async def run(
         raise BuildError(
             f"{program} exited with status {process.returncode}",
             stderr="\n".join(evidence),
-            hint="run `qsbx doctor`, and check that the Debian mirror can be reached",
+            hint=hint,
         )
+
+
+async def filter_file(argv: Sequence[str], path: Path, take: Callable[[bytes], object]) -> None:
+    """Give `take` the output of a program that reads `path`. Raise EOFError if it fails."""
+    if shutil.which(argv[0]) is None:
+        raise _not_installed(argv[0])
+    await trio.lowlevel.checkpoint()
+    with open(path, "rb") as file, trio.CancelScope(shield=True):
+        process = await trio.lowlevel.open_process(
+            argv,
+            stdin=file,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+    assert process.stdout is not None
+    try:
+        async for data in process.stdout:
+            take(bytes(data))
+        await process.wait()
+    finally:
+        with trio.CancelScope(shield=True):
+            await _stop(process)
+            await process.stdout.aclose()
+    if process.returncode:
+        raise EOFError(f"{argv[0]} exited with status {process.returncode}")
+
+
+def _not_installed(program: str) -> BuildError:
+    hint = install_hint([_PACKAGES.get(program, program)])
+    return BuildError(f"{program} is not installed", hint=hint)
 
 
 async def _stop(process: trio.Process) -> None:

@@ -1,12 +1,13 @@
 """Chains of disk layers: adding to them, and deciding how to keep them short."""
 
+import itertools
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import attrs
 
 from .._model.records import Disk
-from .._store import qcow2
+from .._store import files, qcow2
 
 # Each layer costs a descriptor, time at every wake, and a lookup on reads that miss it.
 LONG_CHAIN = 12
@@ -19,6 +20,15 @@ def with_new_tops(folder: Path, disks: Iterable[Disk]) -> tuple[Disk, ...]:
         attrs.evolve(disk, layers=(*disk.layers, qcow2.new_layer(folder, disk.size)))
         for disk in disks
     )
+
+
+def count_shared(disk: Disk) -> int:
+    """Return how many of a chain's first layers are its image's, which no merge copies."""
+    return max(1, len(list(itertools.takewhile(files.digest_in_name, disk.layers[:-1]))))
+
+
+def is_long(disk: Disk) -> bool:
+    return len(disk.layers) - count_shared(disk) + 1 >= LONG_CHAIN
 
 
 def layers_to_keep(sizes: Sequence[int]) -> int:

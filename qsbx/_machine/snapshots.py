@@ -121,7 +121,7 @@ async def _capture(machine: Machine, draft: Path, name: str | None) -> Snapshot:
 
 
 def _long_chains(machine: Machine) -> list[Disk]:
-    return [disk for disk in machine.manifest.disks if len(disk.layers) >= layers.LONG_CHAIN]
+    return [disk for disk in machine.manifest.disks if layers.is_long(disk)]
 
 
 async def shorten_chains(machine: Machine) -> None:
@@ -129,7 +129,8 @@ async def shorten_chains(machine: Machine) -> None:
     for disk in _long_chains(machine):
         assert machine.vm is not None
         sizes = [files.allocated([machine.folder / layer]) for layer in disk.layers]
-        keep = layers.layers_to_keep(sizes)
+        beneath = layers.count_shared(disk) - 1
+        keep = beneath + layers.layers_to_keep(sizes[beneath:])
         room.require_disk(machine.context.home, min(disk.size, sum(sizes[keep:-1])))
         async with machine.vm.step("merge disk layers", _MERGE_SECONDS):
             await control.merge_into_top(machine.vm.monitor, disk, keep)

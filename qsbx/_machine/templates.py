@@ -42,7 +42,7 @@ class Templates:
         hardware = await fitting.for_boot(
             accel=accel, cpus=cpus, memory=memory, files=runtime.files()
         )
-        inputs = repr((image.name, image.disk, image.defaults, hardware, disk)).encode()
+        inputs = repr((image.name, image.chain(), image.defaults, hardware, disk)).encode()
         key = hashlib.sha256(inputs + initrd.agent_part()).hexdigest()[:32]
         folder = self._home.templates / key
         if (snapshot := _borrow(folder, into)) is not None:
@@ -53,7 +53,7 @@ class Templates:
                     report("booting it once")
                     async with self._home.draft() as draft:
                         files.link_all(runtime.files(), runtime_folder, draft)
-                        files.link_all([image.disk], self._images.folder(image.name), draft)
+                        files.link_all(image.chain(), self._images.folder(image.name), draft)
                         await self._home.discard(folder)
                         await self._make(key, image, hardware, disk, draft)
         await trim(self._home, DEFAULT_LIMIT, spare=folder)
@@ -62,12 +62,9 @@ class Templates:
     async def _make(
         self, key: str, image: Image, hardware: Hardware, size: int, draft: Path
     ) -> None:
-        await verify_files(draft, [*hardware.files(), image.disk])
-        files.write_new(
-            draft / "initrd", (draft / hardware.initrd).read_bytes() + initrd.agent_part()
-        )
-        hardware = attrs.evolve(hardware, initrd=files.seal(draft / "initrd", "initrd"))
-        disks = (Disk(slot=0, size=size, layers=(image.disk, qcow2.new_layer(draft, size))),)
+        await verify_files(draft, [*hardware.files(), *image.chain()])
+        hardware = attrs.evolve(hardware, initrd=initrd.with_agent(draft, hardware.initrd))
+        disks = (Disk(slot=0, size=size, layers=(*image.chain(), qcow2.new_layer(draft, size))),)
         booted = new_memory(draft, hardware.memory)
         saved = await self._boot(image, hardware, disks, booted, draft)
         memory = f"memory-{new_id()}"
@@ -119,7 +116,7 @@ async def trim(home: Home, limit: int, *, spare: Path | None = None) -> tuple[li
 
     Returns their descriptions and the bytes freed. Sandboxes made from them are not affected.
     """
-    current = {image.disk for _, image in folders.read_all(Image, home.images)}
+    current = {image.chain() for _, image in folders.read_all(Image, home.images)}
     found = []
     for folder, snapshot in folders.read_all(Snapshot, home.templates):
         try:
@@ -131,7 +128,7 @@ async def trim(home: Home, limit: int, *, spare: Path | None = None) -> tuple[li
             continue
     removed, freed, kept = [], 0, 0
     for _, folder, snapshot, size in sorted(found, reverse=True):
-        if folder == spare or (snapshot.disks[0].layers[0] in current and kept + size <= limit):
+        if folder == spare or (snapshot.disks[0].layers[:-1] in current and kept + size <= limit):
             kept += size
         else:
             freed += await home.discard(folder)

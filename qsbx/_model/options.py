@@ -15,6 +15,7 @@ from .keys import parse_keys
 from .names import check_name
 from .network import Secret
 from .units import Duration, GiB, KiB, MiB, TiB, format_size, parse_duration, parse_size
+from .userdata import parse_user_data
 
 DEFAULT_IMAGE = "base"
 DEFAULT_CPUS = 1
@@ -87,6 +88,15 @@ class ForkOptions(UpdateOptions, total=False):
     private_network: str
 
 
+class ShapeOptions(TypedDict, total=False):
+    """What, besides the image, decides which template a sandbox starts from."""
+
+    cpus: int
+    memory: str
+    disk: str
+    accel: Literal["auto", "kvm", "tcg"]
+
+
 class SandboxOptions(ForkOptions, total=False):
     """The options of `Host.create`. docs/sandboxes.md describes each."""
 
@@ -96,6 +106,7 @@ class SandboxOptions(ForkOptions, total=False):
     accel: Literal["auto", "kvm", "tcg"]
     checkpoint: Any
     volumes: Mapping[str, str | Mount]
+    user_data: str | bytes | os.PathLike[str]
 
 
 @attrs.frozen(kw_only=True)
@@ -128,8 +139,14 @@ class Options:
     bandwidth: int | None = None
     ssh_keys: tuple[str, ...] | None = None
     tenant: str | None = None
+    user_data: str | None = attrs.field(default=None, repr=False)
 
     def __attrs_post_init__(self) -> None:
+        if isinstance(self.image, str) and not set(self.image).isdisjoint(":/"):
+            raise InvalidOption(
+                f"{self.image!r} is not a valid image name",
+                hint="images are local: `qsbx image import` adds one from a file or a registry",
+            )
         for what in ("image", "checkpoint", "name", "private_network", "tenant"):
             if (value := getattr(self, what)) is not None:
                 check_name(value, "sandbox" if what == "name" else what)
@@ -156,6 +173,8 @@ class Options:
         for option in ("allow", "extra_hosts", "secrets"):  # A peer's were never parsed here.
             if value := getattr(self, option):
                 network.PARSERS[option](value, option)
+        if self.user_data is not None:
+            parse_user_data(self.user_data, "user_data")
         if self.ssh_keys and parse_keys(self.ssh_keys, "ssh_keys") != self.ssh_keys:
             raise InvalidOption("ssh_keys must have one key in each entry")
 
@@ -260,5 +279,6 @@ _PARSERS: dict[str, Callable[[Any, str], Any]] = {
     "volumes": _parse_volumes,
     "checkpoint": lambda value, _: getattr(value, "id", value),
     "ssh_keys": parse_keys,
+    "user_data": parse_user_data,
     **network.PARSERS,
 }

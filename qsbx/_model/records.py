@@ -4,6 +4,7 @@ A record may come from an imported archive, so each field that becomes a file na
 option is matched against a pattern here.
 """
 
+import hashlib
 import re
 from collections.abc import Callable
 from typing import Any
@@ -39,7 +40,7 @@ def _name(_: object, field: Any, value: Any) -> None:
         check_name(value, field.name)
 
 
-_FILE = _matching(r"(kernel|initrd|raw|state)-[0-9a-f]{64}|(layer|memory)-[0-9a-f]{16}")
+_FILE = _matching(r"(kernel|initrd|raw|state|layer)-[0-9a-f]{64}|(layer|memory)-[0-9a-f]{16}")
 _WORD = _matching(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
 
 
@@ -66,8 +67,23 @@ class Runtime:
 
 
 @attrs.frozen(kw_only=True)
+class ImageLayer:
+    """A qcow2 layer of an image.
+
+    With a `chain_id`, the filesystem up to here is that stack of OCI layers, and has `size`.
+    """
+
+    file: str = attrs.field(validator=_matching("layer-[0-9a-f]{64}"))
+    chain_id: str | None = None
+    size: int = 0
+
+
+@attrs.frozen(kw_only=True)
 class Image:
-    """A root filesystem. It keeps the runtime of its time, so an export needs no builder."""
+    """A root filesystem: `layers` on `disk`. `size` is the smallest disk that a sandbox can have.
+
+    It keeps the runtime of its time, so an export needs no builder.
+    """
 
     name: str = attrs.field(validator=_name)
     arch: str = attrs.field(validator=_WORD)
@@ -77,9 +93,18 @@ class Image:
     created_at: float
     defaults: Defaults
     runtime: Runtime
+    layers: tuple[ImageLayer, ...] = ()
+
+    @property
+    def digest(self) -> str:
+        digests = [name.partition("-")[2] for name in self.chain()]
+        return hashlib.sha256(" ".join(digests).encode()).hexdigest() if self.layers else digests[0]
+
+    def chain(self) -> tuple[str, ...]:
+        return (self.disk, *(layer.file for layer in self.layers))
 
     def files(self) -> list[str]:
-        return [self.disk, *self.runtime.files()]
+        return [*self.chain(), *self.runtime.files()]
 
 
 @attrs.frozen(kw_only=True)

@@ -1,22 +1,43 @@
-"""`qsbx image`: building, listing, removing, exporting and importing images."""
+"""`qsbx image`: making, listing, removing, exporting and importing images."""
 
 import argparse
+import codecs
+import os
 import sys
 from datetime import datetime
+from typing import Any
 
 import qsbx
 
+from . import network
 from .output import Commands, add_json_flag, open_host, print_json, print_table
+
+_PASSWORD = "QSBX_REGISTRY_PASSWORD"
 
 
 def register(commands: Commands) -> None:
-    parser = commands.add_parser("image", help="build, list, remove, export and import images")
+    parser = commands.add_parser("image", help="make, list, remove, export and import images")
     verbs = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
 
-    verb = verbs.add_parser("build", help="build a built-in image, unless it is up to date")
+    verb = verbs.add_parser("build", help="build base or full, or an image from a Dockerfile")
     verb.add_argument("name", nargs="?", default="base", help="default: base")
     verb.add_argument("--force", action="store_true", help="build anew, with today's packages")
+    verb.add_argument("context", nargs="?", help="a folder to run `docker build` on, in a sandbox")
+    verb.add_argument("-f", "--file", help="default: Dockerfile in the context")
+    verb.add_argument("--build-arg", action="append", default=[], metavar="NAME[=VALUE]")
+    _add_shape_flags(verb)
+    network.add_flags(verb)
     verb.set_defaults(command=_build)
+
+    verb = verbs.add_parser("commit", help="make an image of a sandbox's disk")
+    verb.add_argument("sandbox")
+    verb.add_argument("name")
+    verb.set_defaults(command=_commit)
+
+    verb = verbs.add_parser("prepare", help="boot templates, so that the first create is quick")
+    verb.add_argument("names", nargs="+", metavar="name")
+    _add_shape_flags(verb)
+    verb.set_defaults(command=_prepare)
 
     verb = verbs.add_parser("list", aliases=["ls"], help="list the images")
     add_json_flag(verb)
@@ -31,10 +52,28 @@ def register(commands: Commands) -> None:
     verb.add_argument("file", help="such as base.tar.gz, or - for stdout")
     verb.set_defaults(command=_export)
 
-    verb = verbs.add_parser("import", help="add an image from an export")
-    verb.add_argument("file", help="a path, or - for stdin")
-    verb.add_argument("--name", help="default: the name that it was exported under")
+    verb = verbs.add_parser("import", help="add an export, or an OCI or Docker image")
+    verb.add_argument(
+        "source", help="an archive, - for stdin, an OCI layout, or docker://REFERENCE"
+    )
+    verb.add_argument("--name", help="default: the name that the source gives")
+    verb.add_argument(
+        "--username", help=f"for the registry, with ${_PASSWORD}; default: as in `docker login`"
+    )
+    verb.add_argument("--insecure", action="store_true", help="do not require the registry's TLS")
     verb.set_defaults(command=_import)
+
+
+def _add_shape_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("the VM")
+    group.add_argument("--cpus", type=int, metavar="N", help="default: 1")
+    group.add_argument("-m", "--memory", metavar="SIZE", help="such as 512M; default: 1G")
+    group.add_argument("--disk", metavar="SIZE", help="default: 10G")
+    group.add_argument("--accel", choices=("auto", "kvm", "tcg"), help="default: auto")
+
+
+def _shape(args: argparse.Namespace) -> dict[str, Any]:
+    return {name: getattr(args, name) for name in ("cpus", "memory", "disk", "accel")}
 
 
 def _announce(image: qsbx.ImageInfo) -> None:
@@ -42,9 +81,57 @@ def _announce(image: qsbx.ImageInfo) -> None:
 
 
 async def _build(args: argparse.Namespace) -> None:
+    builder = {**_shape(args), **network.options(args)}
+    if args.context is not None:
+        await _build_dockerfile(args, builder)
+        return
+    if args.file or args.build_arg or any(builder.values()):
+        raise qsbx.InvalidOption(
+            "those flags are for a Dockerfile", hint="name its folder: qsbx image build NAME FOLDER"
+        )
     async with open_host(args) as host:
         image = await host.images.build(args.name, force=args.force)
     _announce(image)
+
+
+async def _build_dockerfile(args: argparse.Namespace, builder: dict[str, Any]) -> None:
+    if args.force:
+        raise qsbx.InvalidOption("--force is for the built-in images")
+    decoder = codecs.getincrementaldecoder("utf-8")("replace")
+
+    def show(data: bytes) -> None:
+        print(qsbx.printable(decoder.decode(data)), end="", file=sys.stderr, flush=True)
+
+    async with open_host(args) as host:
+        image = await host.images.build_dockerfile(
+            args.name,
+            args.context,
+            dockerfile=args.file,
+            build_args=dict(map(_build_arg, args.build_arg)),
+            on_output=show,
+            **builder,
+        )
+    _announce(image)
+
+
+def _build_arg(text: str) -> tuple[str, str]:
+    name, has_value, value = text.partition("=")
+    if not has_value and name not in os.environ:
+        raise qsbx.InvalidOption(f"{name} is not set in this shell", hint=f"give {name}=VALUE")
+    return name, value if has_value else os.environ[name]
+
+
+async def _commit(args: argparse.Namespace) -> None:
+    async with open_host(args) as host:
+        image = await (await host.get(args.sandbox)).commit(args.name)
+    _announce(image)
+
+
+async def _prepare(args: argparse.Namespace) -> None:
+    async with open_host(args) as host:
+        for name in args.names:
+            await host.images.prepare(name, **_shape(args))
+            print(name)
 
 
 async def _list(args: argparse.Namespace) -> None:
@@ -80,7 +167,20 @@ async def _export(args: argparse.Namespace) -> None:
 
 
 async def _import(args: argparse.Namespace) -> None:
+    if args.source == "-" and sys.stdin.isatty():
+        raise qsbx.InvalidOption("an archive is not typed", hint="name a file, or pipe it")
+    credentials = None
+    if args.username is not None:
+        if _PASSWORD not in os.environ:
+            raise qsbx.InvalidOption(f"--username needs the password in ${_PASSWORD}")
+        credentials = (args.username, os.environ[_PASSWORD])
+    if args.source.startswith("docker://"):
+        print("qsbx: fetching the image", file=sys.stderr)
     async with open_host(args) as host:
-        source = sys.stdin.buffer if args.file == "-" else args.file
-        image = await host.images.import_(source, name=args.name)
+        image = await host.images.import_(
+            sys.stdin.buffer if args.source == "-" else args.source,
+            name=args.name,
+            credentials=credentials,
+            insecure=args.insecure,
+        )
     _announce(image)

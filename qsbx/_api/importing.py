@@ -1,0 +1,140 @@
+"""Importing an image. Its source is read here, so the host sees no path, registry or password."""
+
+import contextlib
+import gzip
+import os
+import platform
+import tempfile
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO
+
+import trio
+
+from .._images import oci, skopeo
+from .._model import imaging
+from .._model.errors import InvalidOption
+from .._model.info import ImageInfo
+from .._model.names import check_name
+from .._model.seam import Transport
+from . import local
+from .local import LocalPath
+from .uploads import uploaded
+
+_HEAD_SIZE = 4096
+_GZIP = b"\x1f\x8b"
+
+
+@contextlib.contextmanager
+def scratch() -> Iterator[Path]:
+    with local.errors(tempfile.gettempdir()):
+        folder = tempfile.TemporaryDirectory(prefix="qsbx-")
+    with folder as name:
+        yield Path(name)
+
+
+async def from_registry(
+    transport: Transport,
+    reference: str,
+    name: str | None,
+    credentials: tuple[str, str] | None,
+    insecure: bool,
+) -> ImageInfo:
+    skopeo.check_reference(reference)
+    name = _choose_name(name, reference)
+    await transport.call(imaging.PlanImage(name=name, diff_ids=()))  # Before a long download.
+    with scratch() as folder:
+        layout = await skopeo.pull(reference, folder, credentials, insecure)
+        return await from_bundle(transport, layout, reference, name)
+
+
+async def from_file(
+    transport: Transport, source: LocalPath | IO[bytes], name: str | None
+) -> ImageInfo:
+    """Import an export, an OCI layout or an archive, whichever `source` is."""
+    if not isinstance(source, str | os.PathLike):
+        return await _from_stream(transport, source, "the archive", name, None)
+    if os.path.isdir(source):
+        return await from_bundle(transport, Path(source), os.fspath(source), name)
+    if isinstance(source, str) and "\0" not in source and not os.path.lexists(source):
+        raise InvalidOption(
+            f"there is no file or folder {source!r}",
+            hint=f"an image in a registry is named like {skopeo.PREFIX}REGISTRY/NAME:TAG",
+        )
+    with contextlib.ExitStack() as stack:
+        with local.errors(source):
+            file = stack.enter_context(open(source, "rb"))
+        path = Path(source) if os.path.isfile(source) else None
+        return await _from_stream(transport, file, os.fspath(source), name, path)
+
+
+async def _from_stream(
+    transport: Transport, file: IO[bytes], shown: str, name: str | None, path: Path | None
+) -> ImageInfo:
+    head = b""
+    while len(head) < _HEAD_SIZE and (data := await local.on_thread(shown, file.read, _HEAD_SIZE)):
+        head += data
+    if not _is_foreign_tar(head):
+        async with uploaded(transport, file, shown, head) as id:
+            return await transport.call(imaging.ImportImage(upload=id, name=name))
+    with scratch() as folder:
+        if path is None:
+            await _copy(file, path := folder / "archive", head)
+        if head.startswith(_GZIP):
+            try:
+                with gzip.open(path) as packed:
+                    await _copy(packed, path := folder / "archive.tar", b"")
+            except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+                raise InvalidOption(f"{shown} is not an intact gzip file: {error}") from None
+        return await from_bundle(transport, path, shown, name)
+
+
+def _is_foreign_tar(head: bytes) -> bool:
+    if head.startswith(_GZIP):
+        try:
+            head = zlib.decompressobj(wbits=31).decompress(head, _HEAD_SIZE)
+        except zlib.error:
+            return False
+    return head[257:262] == b"ustar" and not head.startswith(b"contents.json\0")
+
+
+async def _copy(source: IO[bytes] | gzip.GzipFile, path: Path, head: bytes) -> None:
+    def step() -> int:
+        return target.write(source.read(4 << 20))
+
+    with local.errors(path), open(path, "wb") as target:
+        target.write(head)
+        try:
+            while await trio.to_thread.run_sync(step):
+                pass
+        except gzip.BadGzipFile as error:  # An OSError, though no fault of the path.
+            raise zlib.error(error) from None
+
+
+async def from_bundle(transport: Transport, path: Path, shown: str, name: str | None) -> ImageInfo:
+    """Import the OCI image at `path`, sending only the layers that the host lacks."""
+    async with contextlib.AsyncExitStack() as stack:
+        bundle = await local.on_thread(shown, stack.enter_context, oci.open_bundle(path, shown))
+        found = await local.on_thread(shown, bundle.read, platform.machine())
+        name = _choose_name(name, found.reference)
+        plan = await transport.call(imaging.PlanImage(name=name, diff_ids=found.diff_ids))
+        uploads: list[str | None] = [None] * plan.present
+        for blob in found.blobs[plan.present :]:
+            with await local.on_thread(shown, bundle.open, blob) as file:
+                uploads.append(await stack.enter_async_context(uploaded(transport, file, shown)))
+        return await transport.call(
+            imaging.AssembleImage(
+                name=name,
+                arch=found.arch,
+                defaults=found.defaults,
+                diff_ids=found.diff_ids,
+                uploads=tuple(uploads),
+            )
+        )
+
+
+def _choose_name(name: str | None, reference: str) -> str:
+    if not (name := name or oci.suggest_name(reference)):
+        raise InvalidOption("the image has no name", hint="give it one with name=, or --name")
+    return check_name(name, "image")

@@ -1,0 +1,118 @@
+"""Making an image's layers, in a VM that serves only that. It has no network and is no sandbox."""
+
+import contextlib
+from collections.abc import AsyncIterator, Sequence
+from pathlib import Path
+
+import attrs
+
+from .._channel.channel import Channel
+from .._images import initrd
+from .._model.errors import BuildError, InvalidOption
+from .._model.guest import Unpacked
+from .._model.names import new_id
+from .._model.records import Disk, Runtime
+from .._model.units import GiB, MiB
+from .._qemu import control
+from .._store import files
+from .._store.home import blocking
+from . import hardware, layers, room
+from .context import Context
+from .vm import BOOT_SECONDS, Vm, new_memory, verify_files
+
+MAX_UNPACKED = 256 * GiB
+
+_MEMORY = 512 * MiB
+_WORK_SECONDS = 4 * 3600  # A large layer, under emulation.
+
+
+class Unpacker:
+    """Applies OCI layers to a filesystem of `size` bytes."""
+
+    def __init__(self, vm: Vm, channel: Channel, folder: Path, target: Disk, size: int) -> None:
+        self._vm = vm
+        self._channel = channel
+        self._folder = folder
+        self._target = target
+        self.size = size
+
+    async def apply(self, start: int, end: int, what: str) -> None:
+        """Apply the tar archive that lies between two offsets of the source."""
+        args = {"size": self.size, "limit": MAX_UNPACKED, "start": start, "end": end}
+        try:
+            async with self._vm.step(f"unpack {what}", _WORK_SECONDS):
+                done = await self._channel.call("unpack", args, Unpacked)
+        except InvalidOption as error:
+            raise BuildError(f"cannot unpack {what}: {error.message}") from None
+        if not self.size <= done.size <= MAX_UNPACKED:
+            raise BuildError(f"cannot unpack {what}: the filesystem has an impossible size")
+        self.size = done.size
+
+    async def cut(self) -> str:
+        """Return a disk layer with all since the last cut. Seal it once the VM has ended."""
+        (self._target,) = layers.with_new_tops(self._folder, [self._target])
+        async with self._vm.step("finish a disk layer"):
+            await control.switch_to_new_layers(self._vm.monitor, [self._target], durable=False)
+        return self._target.layers[-2]
+
+
+@contextlib.asynccontextmanager
+async def open_unpacker(
+    context: Context, runtime: Runtime, folder: Path, chain: Sequence[str], size: int, source: str
+) -> AsyncIterator[Unpacker]:
+    """Boot a VM to unpack from the file `source` onto `chain`, whose first is an empty filesystem.
+
+    All of these files, and the runtime's, are in `folder`.
+    """
+    await verify_files(folder, chain)
+    disks = layers.with_new_tops(
+        folder,
+        [
+            Disk(slot=0, size=(folder / chain[0]).stat().st_size, layers=(chain[0],)),
+            Disk(slot=1, size=MAX_UNPACKED, layers=tuple(chain)),
+            Disk(slot=2, size=(folder / source).stat().st_size, layers=(source,)),
+        ],
+    )
+    (ticket,) = await context.room.take(1, _MEMORY)
+    try:
+        room.require_disk(context.home, _MEMORY + disks[2].size)
+        async with _open_vm(context, runtime, folder, disks) as (vm, channel):
+            async with vm.step("boot the VM that unpacks layers", BOOT_SECONDS):
+                await vm.thaw(new_id())
+            yield Unpacker(vm, channel, folder, disks[1], size)
+    finally:
+        ticket.give_back()
+
+
+async def merge(context: Context, runtime: Runtime, folder: Path, disk: Disk, keep: int) -> str:
+    """Return one sealed layer that stands for all of `disk`'s but the first `keep`."""
+    room.require_disk(context.home, files.allocated(folder / name for name in disk.layers[keep:]))
+    (disk,) = layers.with_new_tops(folder, [disk])
+    async with (
+        _open_vm(context, runtime, folder, [disk]) as (vm, _),
+        vm.step("merge disk layers", _WORK_SECONDS),
+    ):
+        await control.merge_into_top(vm.monitor, disk, keep)
+    return await blocking(files.seal, folder / disk.layers[-1], "layer")
+
+
+@contextlib.asynccontextmanager
+async def _open_vm(
+    context: Context, runtime: Runtime, folder: Path, disks: Sequence[Disk]
+) -> AsyncIterator[tuple[Vm, Channel]]:
+    """Yield a VM that has yet to run. If the block ends well, its disks are written out."""
+    await verify_files(folder, runtime.files())
+    fitted = await hardware.for_boot(accel="auto", cpus=1, memory=_MEMORY, files=runtime.files())
+    fitted = attrs.evolve(fitted, initrd=initrd.with_agent(folder, fitted.initrd))
+    channel = Channel(context.spawn, context.home.owner, lambda why: vm.abort(why))
+    memory = new_memory(folder, _MEMORY)
+    vm = Vm.launch(context, channel, folder, fitted, disks, memory, incoming=False)
+    vm.on_disk_full = lambda: vm.abort("the host's disk is full")
+    try:
+        async with vm.step("start QEMU"):
+            await vm.connect()
+        yield vm, channel
+        async with vm.step("write out the disks"):
+            await vm.freeze()
+    finally:
+        await vm.kill()

@@ -1,0 +1,92 @@
+"""Docker in the full image, and images made from Dockerfiles."""
+
+import pytest
+
+import qsbx
+from tests.support import cli, oci, registry
+from tests.support.guests import SMALL, output
+from tests.support.network import pinned
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200), pytest.mark.usefixtures("full")]
+
+COMPOSE = """
+services:
+  counter:
+    image: busybox
+    command: sh -c 'echo $$RANDOM$$RANDOM >/tmp/mark; exec busybox httpd -f -h /tmp'
+    ports: ["8080:80"]
+"""
+
+
+async def with_busybox(host, **options):
+    sb = await host.create(image="full", **options)
+    archive = oci.docker_archive(
+        [oci.busybox_layer(), oci.tar(oci.entry("tmp/"))], "busybox:latest"
+    )
+    await sb.run(["docker", "load"], stdin=archive, check=True)
+    return sb
+
+
+async def test_a_build_reaches_an_allowed_name_and_no_other(host, web, seen):
+    sb = await with_busybox(host, **pinned("a.test"))
+
+    async def build(name):
+        text = f"FROM busybox\nRUN wget -O /got http://{name}:{web.port}/\n"
+        return await sb.run("docker build -t built -", stdin=text, merge_stderr=True)
+
+    assert (allowed := await build("a.test")).ok, allowed.stdout
+    assert await output(sb, "docker run --rm built cat /got") == "hello"
+    assert not (denied := await build("b.test")).ok
+    assert "bad address 'b.test" in denied.stdout
+    assert "b.test" in [event.name for event in seen.of(qsbx.Lookup) if not event.allowed]
+    assert len(web.requests) == 1
+
+
+async def test_containers_obey_the_allowlist_and_run_on_through_sleep_and_fork(host, web):
+    sb = await with_busybox(host, **pinned("a.test"))
+    await sb.files.write("compose.yaml", COMPOSE)
+    await output(sb, "docker compose up -d")
+    ask = "curl -sSf --retry 30 --retry-all-errors localhost:8080/mark"
+    mark = await output(sb, ask)
+    await sb.sleep()
+    assert await output(sb, ask) == mark
+    (child,) = await sb.fork(allow=[])
+    assert await output(child, ask) == mark
+    fetch = f"docker exec workspace-counter-1 wget -qO- http://a.test:{web.port}/"
+    assert "bad address" in (await child.run(fetch)).stderr
+    assert await output(sb, fetch) == "hello"
+
+
+@pytest.mark.usefixtures("own_images")
+async def test_a_dockerfile_becomes_an_image_from_a_registry_with_a_private_authority(
+    host, tmp_path, authority
+):
+    authority.context("a.test")
+    with registry.serving(tmp_path / "registry", tls=tmp_path / "server.pem") as port:
+        registry.push(oci.layout(tmp_path / "layout", [oci.busybox_layer()]), port, "busybox:1")
+        (context := tmp_path / "context").mkdir()
+        (context / "file").write_text("copied")
+        lines = [f"\ufeffFROM a.test:{port}/busybox:1", "ARG WORD", "WORKDIR /app", "COPY file ."]
+        lines += ["RUN echo $WORD >word", "ENV A=b", "USER 7"]
+        (context / "Dockerfile").write_text("\r\n".join(lines))
+        shown = []
+        await host.images.build_dockerfile(
+            "built",
+            context,
+            build_args={"WORD": "two words"},
+            on_output=shown.append,
+            ca_certs=authority.pem,
+            **pinned("a.test"),
+        )
+    assert b"COPY file" in b"".join(shown)
+    assert await host.list() == []
+    sb = await host.create(image="built", **SMALL)
+    assert await output(sb, "echo $A $(id -u); cat word file") == "b 7\ntwo words\ncopied"
+
+
+def test_a_dockerfile_that_fails_shows_why_and_leaves_nothing(home, tmp_path):
+    (tmp_path / "Other").write_text("FROM scratch\nCOPY missing /\n")
+    done = cli.qsbx("image", "build", "bad", tmp_path, "-f", tmp_path / "Other")
+    assert done.returncode != 0
+    assert b'"/missing": not found' in done.stderr
+    assert [*home.glob("images/bad"), *home.glob("sandboxes/*")] == []

@@ -2,8 +2,10 @@
 
 import contextlib
 import json
+import shutil
 import socket
 import subprocess
+import time
 
 USER, PASSWORD = "me", "a pass:word"
 _BCRYPT = "$2b$04$iIBzZMECYSq9ZALomhScOOEIuTvwsTmICQekP/f3QkdINua1A0NxK"
@@ -26,18 +28,18 @@ def serving(folder, *, login=False, tls=None):
         (folder / "users").write_text(f"{USER}:{_BCRYPT}\n")
         settings["auth"] = {"htpasswd": {"realm": "mock", "path": str(folder / "users")}}
     (folder / "settings.yml").write_text(json.dumps(settings))
-    argv = ["docker-registry", "serve", folder / "settings.yml"]
-    with subprocess.Popen(argv, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as server:
-        try:
-            while b"listening on" not in (line := server.stderr.readline()):
-                assert line
-            with subprocess.Popen(["cat"], stdin=server.stderr, stdout=subprocess.DEVNULL):
-                try:
-                    yield port
-                finally:
-                    server.kill()
-        finally:
-            server.kill()
+    argv = [shutil.which("docker-registry") or "docker-registry", "serve", folder / "settings.yml"]
+    # It would take a variable such as REGISTRY_AUTH_FILE for a setting of its own.
+    with open(folder / "log", "wb") as log:
+        server = subprocess.Popen(argv, stdout=log, stderr=log, env={})
+    try:
+        while "listening on" not in (text := (folder / "log").read_text()):
+            assert server.poll() is None, text
+            time.sleep(0.02)
+        yield port
+    finally:
+        server.kill()
+        server.wait()
 
 
 def push(layout, port, name):

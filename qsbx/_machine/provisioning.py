@@ -16,6 +16,7 @@ _SECONDS = 2 * 3600
 _LOG_BYTES = 8 << 10
 _NO_CLOUD_INIT = 127
 _STAGE, _FAILED = "qsbx: stage: ", "qsbx: failed: "
+_SIGNS_OF_DENIAL = ("no rule allows", "not resolve", "failure resolving")
 _SHOWN = (_STAGE, "Unpacking ", "Setting up ")  # Any other line might quote a secret.
 
 
@@ -41,11 +42,11 @@ async def provision(machine: Machine, user_data: str) -> None:
     if not ended.ok:
         last = log.rstrip().rpartition("\n")[2]
         why = last.removeprefix(_FAILED) if last.startswith(_FAILED) else f"it {ended.describe()}"
-        offline = not manifest.network.allow
+        denied = any(sign in log for sign in _SIGNS_OF_DENIAL)
         raise BootError(
             f"provisioning failed: {why[:200]}",
-            console=log,
-            hint="the sandbox had no `allow`, so it could download nothing" if offline else "",
+            console="\n".join(line for line in log.split("\n") if not line.startswith("ci-info:")),
+            hint="the sandbox reaches only the hosts in `allow`" if denied else "",
         )
 
 

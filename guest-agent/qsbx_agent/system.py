@@ -52,7 +52,7 @@ class System:
             call.reply()
 
     def usage(self) -> dict[str, float]:
-        """Return what the guest has used. CPU time has its waits for disks, but no census."""
+        """Return what the guest has used. CPU time has its waits for disks, and no census."""
         user, nice, system, _, waiting = map(int, cgroups.read("/proc/stat").split(None, 6)[1:6])
         total, available = cgroups.memory()
         disk = os.statvfs(self._root)

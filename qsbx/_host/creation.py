@@ -81,6 +81,7 @@ class Creator:
         probe.choose_accel(options.accel or "auto")
         image = await self._images.get(options.image or defaults.DEFAULT_IMAGE)
         memory = options.memory or defaults.DEFAULT_MEMORY
+        least = image.size if options.tenant is None else 0  # A quota has counted the default.
         async with self._room(1, memory) as tickets:
             snapshot = await self._templates.borrow(
                 image,
@@ -88,7 +89,7 @@ class Creator:
                 accel=options.accel or "auto",
                 cpus=options.cpus or defaults.DEFAULT_CPUS,
                 memory=memory,
-                disk=options.disk or max(defaults.DEFAULT_DISK, image.size),
+                disk=options.disk or max(defaults.DEFAULT_DISK, least),
             )
             yield snapshot, tickets
 

@@ -1,32 +1,46 @@
 """Guests here reach only loopback, as in the network's tests."""
 
+import os
+import shutil
+
 import pytest
 import trio
 
 import qsbx
 from tests.net.conftest import authority, outside, secure, seen, web  # noqa: F401
-
-
-@pytest.fixture(scope="session")
-def full(cached_home):
-    """Cache the full image and its template. Being wider in scope, this precedes `home`."""
-
-    async def prepare():
-        async with qsbx.open_host(cached_home) as host:
-            await host.images.prepare("full")
-
-    trio.run(prepare)
+from tests.support import homes
 
 
 @pytest.fixture
 def own_images(home):
-    """Remove a test's images afterwards, so that their templates do not fill the cache."""
+    """Remove all images but base afterwards, so that their templates stay out of the cache."""
 
     async def remove():
         async with qsbx.open_host(home) as host:
             for image in await host.images.list():
-                if image.name not in ("base", "full"):
+                if image.name != "base":
                     await host.images.remove(image.name)
 
     yield
     trio.run(remove)
+
+
+@pytest.fixture(scope="session")
+def cached_full():
+    """A home of its own for the full image and its template, which no other test should find."""
+
+    async def prepare():
+        async with qsbx.open_host(homes.CACHE / "full") as host:
+            await host.images.prepare("full")
+            await host.gc()
+
+    trio.run(prepare)
+    return homes.CACHE / "full"
+
+
+@pytest.fixture
+def full(cached_full, home, own_images):
+    """Give the home the full image, with the runtime that its template was booted on."""
+    shutil.rmtree(home / "runtimes")
+    for part in ("images", "runtimes", "templates"):
+        shutil.copytree(cached_full / part, home / part, copy_function=os.link, dirs_exist_ok=True)

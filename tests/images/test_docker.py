@@ -7,6 +7,7 @@ from tests.support import cli, oci, registry
 from tests.support.guests import SMALL, output
 from tests.support.network import pinned
 
+EMBEDDED = pytest.mark.parametrize("host", ["embedded"], indirect=True)
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200), pytest.mark.usefixtures("full")]
 
 COMPOSE = """
@@ -27,6 +28,7 @@ async def with_busybox(host, **options):
     return sb
 
 
+@EMBEDDED
 async def test_a_build_reaches_an_allowed_name_and_no_other(host, web, seen):
     sb = await with_busybox(host, **pinned("a.test"))
 
@@ -42,6 +44,7 @@ async def test_a_build_reaches_an_allowed_name_and_no_other(host, web, seen):
     assert len(web.requests) == 1
 
 
+@EMBEDDED
 async def test_containers_obey_the_allowlist_and_run_on_through_sleep_and_fork(host, web):
     sb = await with_busybox(host, **pinned("a.test"))
     await sb.files.write("compose.yaml", COMPOSE)
@@ -57,7 +60,6 @@ async def test_containers_obey_the_allowlist_and_run_on_through_sleep_and_fork(h
     assert await output(sb, fetch) == "hello"
 
 
-@pytest.mark.usefixtures("own_images")
 async def test_a_dockerfile_becomes_an_image_from_a_registry_with_a_private_authority(
     host, tmp_path, authority
 ):

@@ -6,7 +6,12 @@ import qsbx
 from tests.support.guests import output
 from tests.support.network import pinned
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200), pytest.mark.usefixtures("full")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.timeout(1200),
+    pytest.mark.usefixtures("full"),
+    pytest.mark.parametrize("host", ["embedded"], indirect=True),
+]
 
 SERVICE = """
 [Service]

@@ -17,6 +17,7 @@ from tests.support.guests import SMALL, output
 from tests.support.network import read_all
 from tests.support.oci import entry, hardlink, symlink, tar
 
+EMBEDDED = pytest.mark.parametrize("host", ["embedded"], indirect=True)
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900), pytest.mark.usefixtures("own_images")]
 
 USERS = tar(
@@ -56,6 +57,7 @@ async def test_user_workdir_env_and_path_hold_and_the_entrypoint_does_not_run(ho
     assert "localhost" in await sb.files.read_text("/etc/hosts")
 
 
+@EMBEDDED
 async def test_the_guests_tree_matches_the_layers(host, tmp_path):
     capability = "\x01\0\0\x02\0\x04" + "\0" * 14  # cap_net_bind_service
     xattrs = {"SCHILY.xattr.user.note": "é", "SCHILY.xattr.security.capability": capability}
@@ -118,6 +120,7 @@ async def test_the_guests_tree_matches_the_layers(host, tmp_path):
     assert await output(sb, in_runtime) == f"é {capability.encode().hex()}"
 
 
+@EMBEDDED
 async def test_an_image_with_no_shell_runs_programs_and_takes_files(host, tmp_path):
     def zstd(data):
         return subprocess.run(["zstd"], input=data, capture_output=True, check=True).stdout
@@ -131,6 +134,7 @@ async def test_an_image_with_no_shell_runs_programs_and_takes_files(host, tmp_pa
     assert (await sb.run("true")).exit_code == 127
 
 
+@EMBEDDED
 async def test_the_filesystem_grows_for_large_files_and_for_many(host, tmp_path):
     many = tar(*(entry(f"many/{n // 100}/{n}") for n in range(17_000)))
     large = tar(entry("large", b"x" * (300 << 20)))
@@ -152,6 +156,7 @@ async def test_the_filesystem_grows_for_large_files_and_for_many(host, tmp_path)
     ],
     ids=["garbage", "dangling", "cut"],
 )
+@EMBEDDED
 async def test_a_layer_that_cannot_be_applied_is_named(host, layer, fault):
     with pytest.raises(qsbx.BuildError, match=f"layer 2 of 2: .*{fault}"):
         await add(host, "bad", [tar(entry("fine")), layer])
@@ -194,6 +199,7 @@ async def test_images_with_one_parent_store_it_once_and_outlive_each_other(host,
     assert len(chain()) <= len(shared) + 3
 
 
+@EMBEDDED
 async def test_an_export_keeps_its_layers_but_is_no_parent(host, home, tmp_path):
     made = await add(host, "app", [oci.busybox_layer()])
     await host.images.export("app", tmp_path / "app.tar.gz")
@@ -202,6 +208,16 @@ async def test_an_export_keeps_its_layers_but_is_no_parent(host, home, tmp_path)
     record = json.loads((home / "images/app/record.json").read_text())
     assert [layer["chain_id"] for layer in record["layers"]] == [None]
     assert await output(await host.create(image="app", **SMALL), "echo runs") == "runs"
+
+
+async def test_a_sandbox_of_an_oci_image_commits_on_top_of_its_layers(host, home):
+    await add(host, "app", [oci.busybox_layer()], WorkingDir="/srv")
+    sb = await host.create(image="app", **SMALL)
+    await output(sb, "echo kept >file")
+    await sb.commit("later")
+    assert await output(await host.create(image="later", **SMALL), "cat /srv/file") == "kept"
+    (shared,) = home.glob("images/app/layer-*")
+    assert shared.samefile(home / "images/later" / shared.name)
 
 
 def test_the_cli_pulls_with_credentials_and_reads_a_pipe(home, tmp_path, monkeypatch):

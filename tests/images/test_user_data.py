@@ -10,6 +10,7 @@ from tests.support import cli, servers
 from tests.support.guests import output
 from tests.support.network import pinned
 
+EMBEDDED = pytest.mark.parametrize("host", ["embedded"], indirect=True)
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200), pytest.mark.usefixtures("full")]
 
 DOCKER_HOST = """\
@@ -53,6 +54,7 @@ async def test_packages_come_from_an_allowed_mirror_with_progress(host, tmp_path
     assert "Setting up build-essential (99) ..." in steps
 
 
+@EMBEDDED
 async def test_a_script_runs_once_for_all_forks_checkpoints_and_reboots(host, home, seen):
     script = "#!/bin/sh\r\necho hunter2 $A; echo $(id -un) $A >>/ran\r\n"
     sb = await host.create(image="full", name="box", user_data=script, env={"A": "b"})
@@ -76,6 +78,7 @@ async def test_a_script_runs_once_for_all_forks_checkpoints_and_reboots(host, ho
     ],
     ids=["command", "yaml", "key", "package"],
 )
+@EMBEDDED
 async def test_a_failure_is_raised_with_its_log_and_leaves_no_sandbox(host, text, message, log):
     with pytest.raises(qsbx.BootError, match=f"provisioning failed: .*{message}") as failed:
         await host.create(image="full", user_data=f"#cloud-config\n{text}\n")

@@ -1,12 +1,13 @@
 #!/bin/sh
-# Builds the base image unless it is there, through sudo where user namespaces are denied.
+# Builds an image, by default base, unless it is there, through sudo where user namespaces are denied.
 set -eu
 qsbx=$(dirname "$0")/../.venv/bin/qsbx
+image=${1:-base}
 
-if ! "$qsbx" image list --json | grep -q '"name": "base"' &&
+if ! "$qsbx" image list --json | grep -q "\"name\": \"$image\"" &&
     "$qsbx" doctor --json | grep -q 'build it once with sudo'; then
     echo "User namespaces are not available, so the image is built with sudo."
-    sudo "$qsbx" image export base - | "$qsbx" image import -
+    sudo "$qsbx" image export "$image" - | "$qsbx" image import -
 else
-    "$qsbx" image build >/dev/null
+    "$qsbx" image build "$image" >/dev/null
 fi

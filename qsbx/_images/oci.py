@@ -1,7 +1,9 @@
 """Reading an OCI layout or a `docker save` archive, without extracting anything. Calls block."""
 
 import contextlib
+import io
 import json
+import math
 import posixpath
 import re
 import tarfile
@@ -17,6 +19,7 @@ from .._model.units import MiB, format_size
 
 _MAX_DOCUMENT = 4 * MiB
 _MAX_ENTRIES = 10_000  # In an archive.
+_MAX_HEADERS = 16 * MiB
 _MAX_NESTING = 4  # Of indexes.
 _ARCHITECTURES = {"amd64": "x86_64", "arm64": "aarch64"}
 _NAMES = ("io.containerd.image.name", "org.opencontainers.image.ref.name")
@@ -44,6 +47,8 @@ class Bundle:
         for count, entry in enumerate(archive or ()):
             if count == _MAX_ENTRIES:
                 raise self._invalid(f"it has more than {_MAX_ENTRIES} files")
+            if entry.issparse():
+                raise self._invalid(f"{entry.name} is a sparse file")
             self._entries[posixpath.normpath(entry.name)] = entry
 
     def open(self, name: str) -> IO[bytes]:
@@ -133,12 +138,29 @@ class Bundle:
         return InvalidOption(f"{self._shown} is not a usable OCI image: {why}")
 
 
+class _Rationed(io.FileIO):
+    """TarFile would load extension headers of any size, and an archive can come from a guest."""
+
+    allowance: float = _MAX_HEADERS
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        self.allowance -= size or 0
+        if size is None or size < 0 or self.allowance < 0:
+            raise tarfile.TarError(f"its headers take more than {format_size(_MAX_HEADERS)}")
+        return super().read(size)
+
+
 @contextlib.contextmanager
 def open_bundle(path: Path, shown: str) -> Iterator[Bundle]:
+    if path.is_dir():
+        yield Bundle(path, shown, None)
+        return
     try:
-        with contextlib.nullcontext() if path.is_dir() else tarfile.TarFile(path) as archive:
-            yield Bundle(path, shown, archive)
-    except tarfile.TarError as error:
+        with _Rationed(path) as file, tarfile.TarFile(fileobj=file) as archive:
+            bundle = Bundle(path, shown, archive)
+            file.allowance = math.inf
+            yield bundle
+    except (tarfile.TarError, RecursionError) as error:
         raise InvalidOption(f"{shown} is not an intact tar archive: {error}") from None
 
 

@@ -72,6 +72,7 @@ REFUSED = {
     "lacks /etc/passwd": archive_with(manifest='[{"Config": "/etc/passwd", "Layers": []}]'),
     "is no digest": archive_with(index='{"manifests": [{"digest": "sha256:../../x"}]}'),
     "not an intact tar": SAVED[:2000],
+    "headers take more": oci.tar(oci.entry("x", pax_headers={"a": "b" * (17 << 20)})),
     "not an intact gzip": gzip.compress(SAVED)[:-20],
     "for windows": oci.docker_archive([LAYER], "app", os="windows"),
     "for s390x": oci.docker_archive([LAYER], "app", architecture="s390x"),

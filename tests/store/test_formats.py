@@ -9,6 +9,7 @@ from qsbx._model.records import Image, Manifest, Snapshot, Volume
 from qsbx._store import folders
 
 KINDS = {"sandbox": Manifest, "checkpoint": Snapshot, "volume": Volume, "image": Image}
+KINDS["layered-image"] = Image
 
 
 def holds(read, stored):

@@ -5,6 +5,7 @@ import json
 import shutil
 import socket
 import subprocess
+import sys
 import time
 
 USER, PASSWORD = "me", "a pass:word"
@@ -28,7 +29,8 @@ def serving(folder, *, login=False, tls=None):
         (folder / "users").write_text(f"{USER}:{_BCRYPT}\n")
         settings["auth"] = {"htpasswd": {"realm": "mock", "path": str(folder / "users")}}
     (folder / "settings.yml").write_text(json.dumps(settings))
-    argv = [shutil.which("docker-registry") or "docker-registry", "serve", folder / "settings.yml"]
+    program = shutil.which("docker-registry") or f"{sys.prefix}/bin/docker-registry"
+    argv = [program, "serve", folder / "settings.yml"]
     # It would take a variable such as REGISTRY_AUTH_FILE for a setting of its own.
     with open(folder / "log", "wb") as log:
         server = subprocess.Popen(argv, stdout=log, stderr=log, env={})

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from typing import Unpack
 
 from . import _tasks
@@ -34,6 +34,7 @@ async def open_host(
     max_memory: str | None = None,
     syslog: str | os.PathLike[str] | None = None,
     proxy: str | None = None,
+    bridges: Sequence[str] | None = None,
 ) -> AsyncIterator[Host]:
     """Run a host in this process. On exit its sandboxes are destroyed, or sleep if persistent.
 
@@ -45,9 +46,15 @@ async def open_host(
         syslog: Where to copy the audit log: a socket such as "/dev/log", or "udp://host:port".
             By default $QSBX_SYSLOG; "" for nowhere.
         proxy: The URL of an HTTP proxy through which its sandboxes reach public addresses.
+        bridges: The Linux bridges that its sandboxes may join. By default $QSBX_BRIDGES.
     """
     opening = open_owner(
-        home, max_running=max_running, max_memory=max_memory, syslog=syslog, proxy=proxy
+        home,
+        max_running=max_running,
+        max_memory=max_memory,
+        syslog=syslog,
+        proxy=proxy,
+        bridges=bridges,
     )
     async with opening as owner, owner.own_transport() as transport:
         yield Host(transport)

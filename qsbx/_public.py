@@ -58,7 +58,7 @@ from ._model.events import (
 )
 from ._model.info import Check, Checkpoint, ImageInfo, MountInfo, Removal, SandboxInfo, VolumeInfo
 from ._model.migration import Drained, Migration
-from ._model.network import Secret
+from ._model.network import Bridge, Secret
 from ._model.options import ForkOptions, Mount, SandboxOptions, UpdateOptions
 from ._model.records import Exposure
 from ._model.results import Exit, FileInfo, Output, ProcessInfo, Result, Transfer
@@ -79,6 +79,7 @@ __all__ = [
     "AuditFinding",
     "AuditReport",
     "BootError",
+    "Bridge",
     "BuildError",
     "CapacityError",
     "Check",

@@ -69,6 +69,7 @@ async def open_server(
     max_memory: str | None = None,
     syslog: str | os.PathLike[str] | None = None,
     proxy: str | None = None,
+    bridges: Sequence[str] | None = None,
 ) -> AsyncIterator[Server]:
     """Run a host, as `open_host` does, and serve it. A home has one server at most.
 
@@ -105,6 +106,7 @@ async def open_server(
             max_memory=max_memory,
             syslog=syslog,
             proxy=proxy,
+            bridges=bridges,
             gateway=Gateway(shared),
         )
         owner = await stack.enter_async_context(opening)

@@ -18,6 +18,7 @@ from . import (
     AuditFinding,
     AuditReport,
     BootError,
+    Bridge,
     BuildError,
     CapacityError,
     Check,
@@ -117,7 +118,7 @@ from ._api.running import DEFAULT_MAX_OUTPUT, CommandLine, OutputCallback
 from ._api.sources import Source
 from ._api.stored import Archive
 from ._api.trees import ProgressCallback
-from ._model.options import DEFAULT_IMAGE
+from ._model.options import DEFAULT_IMAGE, ShapeOptions
 from ._model.results import GuestPath
 from ._model.units import Duration
 from ._portal import awaiting as _portal
@@ -131,6 +132,7 @@ __all__ = [
     "AuditFinding",
     "AuditReport",
     "BootError",
+    "Bridge",
     "BuildError",
     "CapacityError",
     "Check",
@@ -257,6 +259,7 @@ def open_host(
     max_memory: str | None = None,
     syslog: str | os.PathLike[str] | None = None,
     proxy: str | None = None,
+    bridges: Sequence[str] | None = None,
 ) -> AbstractAsyncContextManager[Host]:
     """Run a host in this process. On exit its sandboxes are destroyed, or sleep if persistent.
 
@@ -268,6 +271,7 @@ def open_host(
         syslog: Where to copy the audit log: a socket such as "/dev/log", or "udp://host:port".
             By default $QSBX_SYSLOG; "" for nowhere.
         proxy: The URL of an HTTP proxy through which its sandboxes reach public addresses.
+        bridges: The Linux bridges that its sandboxes may join. By default $QSBX_BRIDGES.
     """
     return _portal.Context(
         Host,
@@ -277,6 +281,7 @@ def open_host(
         max_memory=max_memory,
         syslog=syslog,
         proxy=proxy,
+        bridges=bridges,
     )
 
 
@@ -303,6 +308,7 @@ def open_server(
     max_memory: str | None = None,
     syslog: str | os.PathLike[str] | None = None,
     proxy: str | None = None,
+    bridges: Sequence[str] | None = None,
 ) -> AbstractAsyncContextManager[Server]:
     """Run a host, as `open_host` does, and serve it. A home has one server at most.
 
@@ -332,6 +338,7 @@ def open_server(
         max_memory=max_memory,
         syslog=syslog,
         proxy=proxy,
+        bridges=bridges,
     )
 
 
@@ -745,24 +752,72 @@ class Images(Facade[_Images]):
     """A host's images."""
 
     async def list(self) -> builtins.list[ImageInfo]:
-        """List the images that have been built or imported."""
+        """List the images that have been built, imported or committed."""
         return await _portal.call(self._handle.list)
 
     async def build(self, name: str = DEFAULT_IMAGE, *, force: bool = False) -> ImageInfo:
         """Build a built-in image unless it is up to date. `force` fetches today's packages."""
         return await _portal.call(self._handle.build, name, force=force)
 
+    async def build_dockerfile(
+        self,
+        image_name: str,
+        context: LocalPath,
+        *,
+        dockerfile: LocalPath | None = None,
+        build_args: Mapping[str, str] | None = None,
+        on_output: OutputCallback | None = None,
+        **options: Unpack[SandboxOptions],
+    ) -> ImageInfo:
+        """Make an image by running `docker build` on a local folder, inside a `full` sandbox.
+
+        Args:
+            dockerfile: By default, `Dockerfile` in `context`.
+            on_output: Given each piece of Docker's output as bytes. It may be async.
+            options: Those of the sandbox that builds it, such as `allow` and `disk`.
+        """
+        return await _portal.call(
+            self._handle.build_dockerfile,
+            image_name,
+            context,
+            dockerfile=dockerfile,
+            build_args=build_args,
+            on_output=on_output,
+            **options,
+        )
+
+    async def prepare(self, name: str = DEFAULT_IMAGE, **shape: Unpack[ShapeOptions]) -> None:
+        """Boot the template for sandboxes of this image and shape, unless there is one."""
+        await _portal.call(self._handle.prepare, name, **shape)
+
     async def remove(self, name: str) -> None:
-        """Remove an image. Sandboxes and checkpoints that were made from it go on working."""
+        """Remove an image. Sandboxes, checkpoints and images made from it go on working."""
         await _portal.call(self._handle.remove, name)
 
     async def export(self, name: str, destination: Archive) -> None:
         """Write an image, with its kernel and runtime, to a path or a binary file."""
         await _portal.call(self._handle.export, name, destination)
 
-    async def import_(self, source: Archive, *, name: str | None = None) -> ImageInfo:
-        """Add an image from an export, after checking its digests."""
-        return await _portal.call(self._handle.import_, source, name=name)
+    async def import_(
+        self,
+        source: Archive,
+        *,
+        name: str | None = None,
+        credentials: tuple[str, str] | None = None,
+        insecure: bool = False,
+    ) -> ImageInfo:
+        """Add an image, after checking its digests.
+
+        Args:
+            source: An export, a `docker save` or OCI archive, the folder of an OCI layout, or a
+                string such as "docker://registry.example.com/team/app:1.2".
+            name: By default the one that the source gives, such as "app-1.2".
+            credentials: The registry's user and password. By default, those of `docker login`.
+            insecure: Reach the registry without TLS, or without checking its certificate.
+        """
+        return await _portal.call(
+            self._handle.import_, source, name=name, credentials=credentials, insecure=insecure
+        )
 
 
 class InputStream(Facade[_InputStream]):

@@ -20,6 +20,7 @@ need git git
 need tmux tmux # The tests drive `qsbx top` in it.
 need ip iproute2
 need curl curl
+need busybox busybox # Its DHCP server serves the tests of bridges.
 need ssh openssh-client
 need rsync rsync
 need systemd-analyze systemd # The tests check the unit with it.

@@ -9,6 +9,7 @@ import sys
 
 # From the ranges for benchmarks and for local use, which no real destination is likely to have.
 ADDRESS, ADDRESS6, NAMESERVER = "198.18.0.1", "fd71:7362:7800::1", "198.18.0.2"
+CARD = "lan0"
 PORT = 4  # Unassigned, so that it is in no server's way.
 _CLOSED_PORT = 6  # Other UDP goes here, and so is refused at once rather than timing out.
 
@@ -42,6 +43,10 @@ ip address add {ADDRESS6}/128 dev qsbx0
 ip route add default dev qsbx0
 ip -6 route add default dev qsbx0
 /usr/sbin/nft '{_RULES}'
+if [ -e /sys/bus/pci/devices/0000:00:11.0 ]; then
+    /usr/sbin/modprobe virtio_net
+    ip link set eth0 name {CARD}
+fi
 """
 
 

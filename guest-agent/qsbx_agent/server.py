@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from . import files, imaging, init, wire
 from .calls import Call, Refusal
+from .card import Card
 from .census import Census
 from .cgroups import Cgroups
 from .commands import Commands
@@ -29,13 +30,15 @@ class Server:
         self._commands = commands = Commands(loop, system, cgroups)
         self._files = files.Files(workers, system)
         self._network = Network(loop)
-        as_user = self._files.handler
+        as_user, card = self._files.handler, Card(loop)
 
         # These give the same result when run again, so their replies need not be kept.
         self._repeatable: dict[str, Callable[..., None]] = {
             "status": self._status,
             "set_clock": system.set_clock,
             "configure": system.configure,
+            "plug": card.plug,
+            "wait_for_lease": card.wait_for_lease,
             "sync": system.sync,
             "shut_down": system.shut_down,
             "release": self._release,

@@ -13,7 +13,7 @@ import trio
 
 from .. import _tasks
 from .._images.catalogue import Catalogue
-from .._machine import lifecycle, provisioning, room, snapshots, volumes
+from .._machine import bridging, lifecycle, provisioning, room, snapshots, volumes
 from .._machine.context import Context
 from .._machine.machine import Machine
 from .._machine.room import Ticket
@@ -55,7 +55,8 @@ class Creator:
         inherited: dict[str, Any] = {
             "persistent": bool(options.persistent),
             "expires_at": None if options.persistent else time.time() + defaults.DEFAULT_TTL,
-            "idle": defaults.DEFAULT_IDLE,
+            # Packets from a bridge cannot wake a guest.
+            "idle": None if options.bridge else defaults.DEFAULT_IDLE,
             "pause_after": None,
             "labels": {},
             "tenant": options.tenant,
@@ -92,6 +93,8 @@ class Creator:
                 cpus=options.cpus or defaults.DEFAULT_CPUS,
                 memory=memory,
                 disk=options.disk or max(defaults.DEFAULT_DISK, least),
+                cpu_model=options.cpu_model,
+                card=options.bridge is not None,
             )
             yield snapshot, tickets
 
@@ -104,6 +107,12 @@ class Creator:
         inherited["network"] = network_settings.changed(
             manifest.network, options, parent.gate.world
         )
+        bridge = inherited["network"].bridge
+        if bridge and bridge.address and (count > 1 or bridge == manifest.network.bridge):
+            raise InvalidOption(
+                f"two sandboxes cannot have the address {bridge.address}",
+                hint="fork one at a time, each with a bridge= of its own",
+            )
         values = dict(parent.gate.values)
         if options.persistent not in (None, manifest.persistent):
             expires_at = None if options.persistent else time.time() + defaults.DEFAULT_TTL
@@ -158,7 +167,11 @@ class Creator:
         snapshot = checkpoints.borrow(self._home, key, into)
         hardware = snapshot.hardware
         fixed = {"image": snapshot.image, "cpus": hardware.cpus, "memory": hardware.memory}
-        for name, value in {**fixed, "accel": hardware.accel}.items():
+        for name, value in {
+            **fixed,
+            "accel": hardware.accel,
+            "cpu_model": hardware.named_cpu,
+        }.items():
             if getattr(options, name) not in (None, value, "auto"):
                 raise InvalidOption(f"{name} is fixed by the checkpoint", hint="leave it out")
         await snapshots.require_resumable(snapshot, into)
@@ -174,6 +187,7 @@ class Creator:
         tickets: list[Ticket],
         secret_values: dict[str, str] | None = None,
     ) -> list[Machine]:
+        bridging.require_card(inherited["network"], snapshot.hardware)
         snapshot = snapshots.without_leases(snapshot)
         snapshot = attrs.evolve(snapshot, disks=lifecycle.grown(snapshot.disks, options.disk))
         fields = {**inherited, **lifecycle.settings(options)}

@@ -2,25 +2,37 @@
 
 import attrs
 
-from .._model.errors import BootError
+from .._model.errors import BootError, InvalidOption
 from .._model.records import Hardware, Manifest
 from .._qemu import architectures, command, probe
 
 
-async def for_boot(*, accel: str, cpus: int, memory: int, files: list[str]) -> Hardware:
+async def for_boot(
+    *,
+    accel: str,
+    cpus: int,
+    memory: int,
+    files: list[str],
+    cpu_model: str | None = None,
+    card: bool = False,
+) -> Hardware:
     """Return today's hardware for a new guest. `files` are its kernel, initrd and runtime."""
     arch, binary = architectures.native(), await probe.find()
     accel = probe.choose_accel(accel)
+    if cpu_model in ("host", "emulated"):
+        raise InvalidOption(f"cpu_model={cpu_model!r} is not a named model", hint="leave it out")
+    if cpu_model is not None and (problem := await probe.cpu_problem(cpu_model, accel)):
+        raise InvalidOption(problem, hint=f"`qemu-system-{arch.name} -cpu help` lists the models")
     kernel, initrd, runtime = files
     return Hardware(
         arch=arch.name,
         machine_type=binary.machine_type,
         accel=accel,
-        cpu_model="host" if accel == "kvm" else "emulated",
-        host_cpu=probe.host_cpu() if accel == "kvm" else None,
+        cpu_model=cpu_model or ("host" if accel == "kvm" else "emulated"),
+        host_cpu=probe.host_cpu() if accel == "kvm" and cpu_model is None else None,
         cpus=cpus,
         memory=memory,
-        devices=command.DEFAULT_DEVICES,
+        devices=(*command.DEFAULT_DEVICES, *[command.CARD] * card),
         cmdline=command.kernel_options(arch, accel),
         kernel=kernel,
         initrd=initrd,
@@ -31,7 +43,9 @@ async def for_boot(*, accel: str, cpus: int, memory: int, files: list[str]) -> H
 async def for_reboot(old: Hardware, accel: str) -> Hardware:
     """Return hardware on which an existing disk can boot here, with the devices its agent knows."""
     require_native(old.arch)
-    new = await for_boot(accel=accel, cpus=old.cpus, memory=old.memory, files=old.files())
+    new = await for_boot(
+        accel=accel, cpus=old.cpus, memory=old.memory, files=old.files(), cpu_model=old.named_cpu
+    )
     return attrs.evolve(new, devices=old.devices)
 
 
@@ -60,4 +74,6 @@ async def why_not_resumable(hardware: Hardware) -> str | None:
         return f"it was saved under KVM, and {problem[0]}"
     if hardware.host_cpu not in (None, probe.host_cpu()):
         return "it was saved on another model of CPU"
+    if hardware.named_cpu is not None:
+        return await probe.cpu_problem(hardware.named_cpu, hardware.accel)
     return None

@@ -21,7 +21,7 @@ from .._net.settings import guest_authorities, guest_defaults
 from .._qemu import command, control, launcher, moving
 from .._store import files, folders
 from .._store.home import blocking
-from . import hardware, room
+from . import bridging, hardware, room
 from .machine import Machine
 from .vm import BOOT_SECONDS, Vm, new_memory, verify_files
 
@@ -78,6 +78,7 @@ async def _wake(machine: Machine) -> None:
         try:
             async with vm.step("load it"):
                 await control.load_state(vm.monitor, (machine.folder / manifest.saved).read_bytes())
+                await bridging.unplug(vm, manifest)
         except BootError as error:
             raise _unusable(manifest, error.message, stderr=error.stderr) from None
         await machine.commit(state=State.RUNNING, saved=None)
@@ -133,16 +134,23 @@ async def _launch(machine: Machine, manifest: Manifest, *, incoming: bool) -> Vm
     await verify_files(machine.folder, [*manifest.hardware.files(), *layers])
     in_use = files.allocated([machine.folder / manifest.memory])
     room.require_disk(machine.context.home, manifest.hardware.memory - in_use)
-    if machine.ending is not None:
-        raise machine.gone()
-    machine.vm = Vm.launch(
-        *(machine.context, machine.channel, machine.folder),
-        *(manifest.hardware, manifest.disks, manifest.memory),
-        incoming=incoming,
-        persistent=manifest.persistent,
-        deadline=keeper_deadline(manifest),
-    )
+    machine.vm = await launch_in(machine.folder, machine, manifest, incoming=incoming)
     return machine.vm
+
+
+async def launch_in(folder: Path, machine: Machine, manifest: Manifest, *, incoming: bool) -> Vm:
+    assert manifest.memory is not None
+    async with bridging.open_tap(manifest.network, machine.context.world) as tap:
+        if machine.ending is not None:
+            raise machine.gone()
+        return Vm.launch(
+            *(machine.context, machine.channel, folder),
+            *(manifest.hardware, manifest.disks, manifest.memory),
+            incoming=incoming,
+            persistent=manifest.persistent,
+            deadline=keeper_deadline(manifest),
+            tap=tap,
+        )
 
 
 async def thaw(machine: Machine, what: str = "resume the guest", seconds: float = 0) -> None:
@@ -152,6 +160,7 @@ async def thaw(machine: Machine, what: str = "resume the guest", seconds: float 
     try:
         async with vm.step(what, seconds):
             await configure(machine, await vm.thaw(manifest.epoch))
+            await bridging.plug(vm, manifest)
     except Error as error:
         await fail(machine, error.message)
         raise

@@ -14,7 +14,7 @@ from .._model.states import State
 from .._qemu import control
 from .._store import files, folders
 from .._store.home import blocking
-from . import hardware, layers, lifecycle, power, room
+from . import bridging, hardware, layers, lifecycle, power, room
 from .machine import Machine
 from .vm import verify_files
 
@@ -148,6 +148,7 @@ async def restore(machine: Machine, snapshot: Snapshot, source: Path) -> None:
     """Roll a machine back to a snapshot whose files are in `source`, and wake it."""
     if snapshot.sandbox != machine.manifest.id:
         snapshot = without_leases(snapshot)
+    bridging.require_card(machine.manifest.network, snapshot.hardware)
     await require_resumable(snapshot, source)
 
     def leases(disks: tuple[Disk, ...]) -> set[str | None]:

@@ -31,7 +31,16 @@ class Templates:
         self._images = images
 
     async def borrow(
-        self, image: Image, into: Path, *, accel: str, cpus: int, memory: int, disk: int
+        self,
+        image: Image,
+        into: Path,
+        *,
+        accel: str,
+        cpus: int,
+        memory: int,
+        disk: int,
+        cpu_model: str | None = None,
+        card: bool = False,
     ) -> Snapshot:
         """Link a template's files into a folder, booting the template first if there is none."""
         if disk < image.size:
@@ -40,7 +49,12 @@ class Templates:
         fitting.require_native(image.arch)
         runtime, runtime_folder = await self._images.runtime_for(image)
         hardware = await fitting.for_boot(
-            accel=accel, cpus=cpus, memory=memory, files=runtime.files()
+            accel=accel,
+            cpus=cpus,
+            memory=memory,
+            files=runtime.files(),
+            cpu_model=cpu_model,
+            card=card,
         )
         inputs = repr((image.name, image.chain(), image.defaults, hardware, disk)).encode()
         key = hashlib.sha256(inputs + initrd.agent_part()).hexdigest()[:32]

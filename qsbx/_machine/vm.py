@@ -5,6 +5,7 @@ import hashlib
 import signal
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import trio
 
@@ -62,11 +63,12 @@ class Vm:
         incoming: bool,
         persistent: bool = False,
         deadline: float | None = None,
+        tap: int | None = None,
     ) -> "Vm":
         """Start a QEMU whose guest waits for `thaw`."""
 
         def argv(qmp_fd: int, channel_fd: int) -> list[str]:
-            options = {"qmp_fd": qmp_fd, "channel_fd": channel_fd}
+            options: dict[str, Any] = {"qmp_fd": qmp_fd, "channel_fd": channel_fd, "tap_fd": tap}
             return [
                 probe.locate(),
                 *command.arguments(
@@ -75,7 +77,8 @@ class Vm:
             ]
 
         lifeline = None if persistent else context.lifeline
-        process = launcher.launch(folder, argv, lifeline=lifeline, deadline=deadline)
+        more = [] if tap is None else [tap]
+        process = launcher.launch(folder, argv, lifeline=lifeline, deadline=deadline, more_fds=more)
         return cls(context, process, channel)
 
     @contextlib.asynccontextmanager
@@ -182,6 +185,9 @@ class Vm:
         args = {"spec": codec.dump(spec), "reader": "owner", "eager": False}
         await self._channel.call("run", args, Polled, own=True)
         await self._channel.call("forget", {"id": spec.id}, type(None), own=True)
+
+    async def ask(self, op: str, args: object) -> None:
+        await self._channel.call(op, args, type(None), own=True)
 
     async def flush(self, op: str = "sync") -> bool:
         """Ask the agent to write out all that is cached. Return whether it did, in time."""

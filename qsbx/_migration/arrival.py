@@ -15,7 +15,7 @@ from pathlib import Path
 import attrs
 import trio
 
-from .._machine import clients, hardware, lifecycle, power, room, teardown, volumes
+from .._machine import bridging, clients, hardware, lifecycle, power, room, teardown, volumes
 from .._machine.context import Context
 from .._machine.machine import Machine
 from .._machine.vm import Vm, new_memory
@@ -65,6 +65,7 @@ class Arrival:
             raise InvalidOption("the move lists a file without its digest")
         self._require_free_names()
         await hardware.require_runnable(manifest)
+        bridging.require_bridge(manifest.network, self._context.world)
         if self._live:
             self._machine.ticket = self._context.room.take_now(manifest.hardware.memory)
         async with self._home.lock():  # So that no sweep finds the folder before it is locked.
@@ -94,14 +95,7 @@ class Arrival:
         await blocking(self._lay_out)
         if self._live:
             manifest = machine.manifest
-            assert manifest.memory is not None
-            self._vm = vm = Vm.launch(
-                *(self._context, machine.channel, self.folder),
-                *(manifest.hardware, manifest.disks, manifest.memory),
-                incoming=True,
-                persistent=manifest.persistent,
-                deadline=power.keeper_deadline(manifest),
-            )
+            self._vm = vm = await power.launch_in(self.folder, machine, manifest, incoming=True)
             async with vm.step("start QEMU at the destination"):
                 await vm.connect()
                 await moving.receive(vm.monitor, manifest.disks)

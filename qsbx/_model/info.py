@@ -2,6 +2,7 @@
 
 import attrs
 
+from .network import Bridge
 from .records import Image, Manifest, Snapshot
 from .states import State
 
@@ -51,6 +52,8 @@ class SandboxInfo:
     secrets: tuple[str, ...] = ()
     private_network: str | None = None
     extra_hosts: dict[str, str] = attrs.Factory(dict)
+    bridge: Bridge | None = None
+    cpu_model: str | None = None
     ssh_keys: tuple[str, ...] = ()
     tenant: str | None = None
 
@@ -147,6 +150,8 @@ def sandbox_info(manifest: Manifest, pid: int | None) -> SandboxInfo:
         secrets=tuple(manifest.network.secrets),
         private_network=manifest.network.private_network,
         extra_hosts=dict(manifest.network.extra_hosts),
+        bridge=manifest.network.bridge,
+        cpu_model=manifest.hardware.named_cpu,
         ssh_keys=manifest.ssh_keys,
         tenant=manifest.tenant,
     )

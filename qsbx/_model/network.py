@@ -1,6 +1,8 @@
 """A sandbox's network settings: as callers give them, and as its manifest records them."""
 
+import contextlib
 import hashlib
+import ipaddress
 import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -20,7 +22,9 @@ UNLIMITED = 0
 MAX_SECRETS = 64
 MAX_SECRET_BYTES = 16 * KiB  # More than servers take in a header.
 MAX_CA_BYTES = 512 * KiB  # Room for a whole system bundle, within one message to the guest.
+MAX_NAMESERVERS = 3  # The C library reads no more.
 
+_INTERFACE = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,14}")
 _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,127}")
 _CERTIFICATE = re.compile(
     r"-----BEGIN CERTIFICATE-----([A-Za-z0-9+/=\s]+)-----END CERTIFICATE-----"
@@ -70,6 +74,54 @@ class Secret:
     ttl: float | None = attrs.field(default=None, kw_only=True, converter=_secret_ttl)
 
 
+def _bridge_name(name: str) -> str:
+    if not isinstance(name, str) or not _INTERFACE.fullmatch(name.strip()):
+        raise InvalidOption(f"{name!r} cannot be the name of a bridge", hint="such as br0")
+    return name.strip()
+
+
+def _ip(text: object) -> str:
+    if (address := parse_address(str(text).strip())) is None:
+        raise InvalidOption(f"{text!r} is not an IP address")
+    return str(address)
+
+
+def _optional_ip(text: str | None) -> str | None:
+    return None if text is None else _ip(text)
+
+
+def _ips(texts: str | Iterable[str]) -> tuple[str, ...]:
+    return tuple(map(_ip, texts.split(",") if isinstance(texts, str) else texts))
+
+
+def _address_with_prefix(text: str | None) -> str | None:
+    if text is None:
+        return None
+    with contextlib.suppress(ValueError):
+        if "/" in str(text) and "%" not in str(text):
+            return str(ipaddress.ip_interface(str(text).strip()))
+    raise InvalidOption(f"{text!r} is not an address with a prefix", hint="such as 10.0.0.5/24")
+
+
+@attrs.frozen
+class Bridge:
+    """A Linux bridge of the host's for a network card. With no `address`, the guest uses DHCP."""
+
+    name: str = attrs.field(converter=_bridge_name)
+    address: str | None = attrs.field(default=None, kw_only=True, converter=_address_with_prefix)
+    gateway: str | None = attrs.field(default=None, kw_only=True, converter=_optional_ip)
+    nameservers: tuple[str, ...] = attrs.field(default=(), kw_only=True, converter=_ips)
+
+    def __attrs_post_init__(self) -> None:
+        if self.address is None and (self.gateway or self.nameservers):
+            raise InvalidOption("a gateway or nameservers need an address: DHCP brings its own")
+        if len(self.nameservers) > MAX_NAMESERVERS:
+            raise InvalidOption(f"a guest uses at most {MAX_NAMESERVERS} nameservers")
+        subnet = ipaddress.ip_interface(self.address or "::/0").network
+        if self.gateway is not None and ipaddress.ip_address(self.gateway) not in subnet:
+            raise InvalidOption(f"the gateway {self.gateway} is not in {subnet}")
+
+
 @attrs.frozen(kw_only=True)
 class Grant:
     """All that is stored of a secret."""
@@ -90,6 +142,7 @@ class Network:
     max_connections: int = DEFAULT_CONNECTIONS
     max_lookups: int = DEFAULT_LOOKUPS
     bandwidth: int = UNLIMITED
+    bridge: Bridge | None = None
 
 
 def placeholder(name: str) -> str:
@@ -166,4 +219,5 @@ PARSERS: dict[str, Callable[[Any, str], Any]] = {
     "secrets": _parse_secrets,
     "ca_certs": _parse_ca_certs,
     "bandwidth": _parse_bandwidth,
+    "bridge": lambda value, _: value if isinstance(value, Bridge) else Bridge(value),
 }

@@ -13,7 +13,7 @@ from . import network
 from .errors import InvalidOption
 from .keys import parse_keys
 from .names import check_name
-from .network import Secret
+from .network import Bridge, Secret
 from .units import Duration, GiB, KiB, MiB, TiB, format_size, parse_duration, parse_size
 from .userdata import parse_user_data
 
@@ -86,6 +86,7 @@ class ForkOptions(UpdateOptions, total=False):
     workdir: str
     persistent: bool
     private_network: str
+    bridge: str | Bridge
 
 
 class ShapeOptions(TypedDict, total=False):
@@ -95,6 +96,7 @@ class ShapeOptions(TypedDict, total=False):
     memory: str
     disk: str
     accel: Literal["auto", "kvm", "tcg"]
+    cpu_model: str
 
 
 class SandboxOptions(ForkOptions, total=False):
@@ -104,6 +106,7 @@ class SandboxOptions(ForkOptions, total=False):
     cpus: int
     memory: str
     accel: Literal["auto", "kvm", "tcg"]
+    cpu_model: str
     checkpoint: Any
     volumes: Mapping[str, str | Mount]
     user_data: str | bytes | os.PathLike[str]
@@ -138,6 +141,8 @@ class Options:
     max_lookups: int | None = None
     bandwidth: int | None = None
     ssh_keys: tuple[str, ...] | None = None
+    bridge: Bridge | None = None
+    cpu_model: str | None = None
     tenant: str | None = None
     user_data: str | None = attrs.field(default=None, repr=False)
 
@@ -147,7 +152,7 @@ class Options:
                 f"{self.image!r} is not a valid image name",
                 hint="images are local: `qsbx image import` adds one from a file or a registry",
             )
-        for what in ("image", "checkpoint", "name", "private_network", "tenant"):
+        for what in ("image", "checkpoint", "name", "private_network", "cpu_model", "tenant"):
             if (value := getattr(self, what)) is not None:
                 check_name(value, "sandbox" if what == "name" else what)
         check_range("cpus", self.cpus, 1, MAX_CPUS)

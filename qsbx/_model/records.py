@@ -125,6 +125,10 @@ class Hardware:
     initrd: str = attrs.field(validator=_FILE)
     runtime: str = attrs.field(validator=_FILE)
 
+    @property
+    def named_cpu(self) -> str | None:
+        return None if self.cpu_model in ("host", "emulated") else self.cpu_model
+
     def files(self) -> list[str]:
         return [self.kernel, self.initrd, self.runtime]
 

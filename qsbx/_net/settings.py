@@ -34,6 +34,13 @@ def changed(network: Network, options: Options, world: World) -> Network:
             for name, secret in options.secrets.items()
         }
     network = attrs.evolve(network, **given)
+    if options.bridge is not None:
+        world.require_permitted(options.bridge.name)
+    if network.bridge is not None and (network.allow or network.secrets or network.private_network):
+        raise InvalidOption(
+            "a sandbox on a bridge cannot have allow, secrets or private_network",
+            hint="its traffic does not pass through qsbx, so the host's firewall is its policy",
+        )
     # Only new secrets are checked, so that nothing stands in the way of taking a rule away.
     if options.secrets:
         _check_secrets(network, options)

@@ -3,11 +3,12 @@
 import contextlib
 import functools
 import ssl
+from collections.abc import Collection
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .._model import requests, traffic
-from .._model.errors import Error, InvalidOption
+from .._model.errors import Error, InvalidOption, PermissionDenied
 from .._model.guest import GuestRequest
 from .._model.names import new_id
 from .._model.seam import Transport
@@ -25,10 +26,18 @@ PRIVATE_SUFFIX = ".internal"
 class World:
     """`transport` leads to every sandbox of the home, whoever owns it, once the host is open."""
 
-    def __init__(self, home: Path, proxy: Proxy | None) -> None:
+    def __init__(self, home: Path, proxy: Proxy | None, bridges: Collection[str] = ()) -> None:
+        self._bridges = bridges
         self._home = home
         self.proxy = proxy
         self.transport: Transport | None = None
+
+    def require_permitted(self, bridge: str) -> None:
+        if bridge not in self._bridges:
+            raise PermissionDenied(
+                f"the host does not permit the bridge {bridge}",
+                hint="its operator can, with bridges=, `qsbx serve --bridge` or QSBX_BRIDGES",
+            )
 
     @functools.cached_property
     def authority(self) -> "Authority":

@@ -16,6 +16,7 @@ class Architecture:
     console: str
     # Spelled out, since what `-cpu max` means changes with QEMU's version.
     emulated_cpu: str
+    named_cpu_options: str
 
 
 ARCHITECTURES = {
@@ -26,6 +27,7 @@ ARCHITECTURES = {
         machine_options="smm=off,vmport=off,sata=off,smbus=off,usb=off",
         console="ttyS0",
         emulated_cpu="qemu64,+ssse3,+sse4.1,+sse4.2,+popcnt,+aes,+pclmulqdq,+rdrand,-svm",
+        named_cpu_options=",enforce,-svm,-vmx",
     ),
     "aarch64": Architecture(
         name="aarch64",
@@ -34,6 +36,7 @@ ARCHITECTURES = {
         machine_options="gic-version=3",
         console="ttyAMA0",
         emulated_cpu="cortex-a72",
+        named_cpu_options="",
     ),
 }
 

@@ -33,6 +33,8 @@ DEVICES = {
     "balloon-1": [f"virtio-balloon-pci,{_PCI},addr=10,free-page-reporting=on"],
 }
 DEFAULT_DEVICES = tuple(DEVICES)
+CARD, NETDEV = "net-1", "lan"
+DEVICES[CARD] = [f"virtio-net-pci,{_PCI},addr=11,romfile={{netdev}}"]
 
 
 def kernel_options(arch: Architecture, accel: str) -> str:
@@ -50,6 +52,12 @@ def kernel_options(arch: Architecture, accel: str) -> str:
             *("no_timer_check", "nowatchdog", "rcupdate.rcu_cpu_stall_suppress=1"),
             *(["tsc=reliable"] if accel == "tcg" else []),
         ]
+    )
+
+
+def cpu(arch: Architecture, model: str) -> str:
+    return {"host": "host", "emulated": arch.emulated_cpu}.get(
+        model, model + arch.named_cpu_options
     )
 
 
@@ -84,10 +92,12 @@ def arguments(
     incoming: bool,
     qmp_fd: int,
     channel_fd: int,
+    tap_fd: int | None = None,
 ) -> list[str]:
     """Return the arguments for a QEMU that waits, stopped, for its first QMP command."""
     arch = ARCHITECTURES[hardware.arch]
     nodes, drives = _block_nodes(hardware, disks, durable)
+    netdev = "" if tap_fd is None else f",netdev={NETDEV}"
     options: list[tuple[str, ...]] = [
         ("-name", PROCESS_NAME),
         ("-nodefaults",),
@@ -98,7 +108,7 @@ def arguments(
         ("-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny"),
         ("-machine", f"{hardware.machine_type},{arch.machine_options},memory-backend=ram"),
         ("-accel", "kvm" if hardware.accel == "kvm" else "tcg,tb-size=256"),
-        ("-cpu", "host" if hardware.cpu_model == "host" else arch.emulated_cpu),
+        ("-cpu", cpu(arch, hardware.cpu_model)),
         ("-smp", str(hardware.cpus)),
         ("-m", f"{hardware.memory}B"),
         (
@@ -114,7 +124,8 @@ def arguments(
         ("-mon", "chardev=qmp,mode=control"),
         ("-chardev", f"socket,id={CHANNEL},fd={channel_fd},server=on,wait=off"),
         *(("-blockdev", json.dumps(node)) for node in nodes),
-        *(("-device", device.format(**drives)) for device in devices_of(hardware)),
+        *([("-netdev", f"tap,id={NETDEV},fd={tap_fd}")] if netdev else []),
+        *(("-device", device.format(**drives, netdev=netdev)) for device in devices_of(hardware)),
         *([("-incoming", "defer")] if incoming else []),
     ]
     return [word for option in options for word in option]

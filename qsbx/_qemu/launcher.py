@@ -6,7 +6,7 @@ import os
 import signal
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import trio
@@ -83,6 +83,7 @@ def launch(
     *,
     lifeline: int | None,
     deadline: float | None,
+    more_fds: Sequence[int] = (),
 ) -> Process:
     """Start `command(qmp_fd, channel_fd)` in `folder`.
 
@@ -125,7 +126,7 @@ def launch(
                 stdin=subprocess.DEVNULL,
                 stdout=console_in,
                 stderr=stderr_in,
-                pass_fds=listeners,
+                pass_fds=[*listeners, *more_fds],
                 cwd=folder,
                 env={},
                 process_group=watcher.pid,

@@ -12,7 +12,7 @@ import attrs
 import trio
 
 from .._model.errors import BootError, EmulationWarning
-from . import architectures
+from . import architectures, command
 
 MIN_VERSION = (7, 2)
 KVM_DEVICE = "/dev/kvm"
@@ -30,6 +30,7 @@ class Binary:
 
 
 _probed: dict[tuple[str, int], Binary] = {}
+_usable_cpus: set[tuple[Binary, str, str]] = set()
 
 
 def locate() -> str:
@@ -91,6 +92,28 @@ def _parse(path: str, version_text: str, machines: str) -> Binary:
         )
     types = frozenset(re.findall(r"^(\S+)  ", machines, re.MULTILINE))
     return Binary(path=path, version=version[1], machine_type=newest[1], machine_types=types)
+
+
+async def cpu_problem(model: str, accel: str) -> str | None:
+    """Return why this host cannot give a guest the named CPU, or None if it can."""
+    binary, arch = await find(), architectures.native()
+    if (key := (binary, model, accel)) not in _usable_cpus:
+        machine = ["-nodefaults", "-no-user-config", "-display", "none", "-M", binary.machine_type]
+        argv = [binary.path, *machine, "-accel", accel, "-cpu", command.cpu(arch, model), "-S"]
+        done = await trio.run_process(
+            [*argv, "-monitor", "stdio"],
+            stdin=b"quit\n",
+            capture_stdout=True,
+            capture_stderr=True,
+            check=False,
+        )
+        if done.returncode:
+            said = done.stderr.decode(errors="replace")
+            lacking = re.findall(r"requested feature: \S*\.([\w-]+)", said)
+            why = f"it lacks {', '.join(lacking)}" if lacking else said.strip().rpartition(": ")[2]
+            return f"this host cannot offer the CPU model {model}: {why}"
+        _usable_cpus.add(key)
+    return None
 
 
 def kvm_problem() -> tuple[str, str] | None:

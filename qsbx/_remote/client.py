@@ -36,7 +36,7 @@ class Client:
         self.client = client
         self.closed: Error | str | None = None
         self.tried = trio.Event()
-        self._patience = patience
+        self.patience = patience
         self._name = name
         self._ledger = Ledger()
         self._to_send = trio.Event()
@@ -104,11 +104,11 @@ class Client:
             why = await self._converse()
             if self.connected:
                 self.connected, lost_at, delay = False, trio.current_time(), _FIRST_RETRY
-            if self._leaving or not (self._patience and self.tried.is_set()):
+            if self._leaving or not (self.patience and self.tried.is_set()):
                 return why
             if isinstance(why, Error) and not why.retryable:
                 return why
-            if lost_at <= (long_ago := trio.current_time() - self._patience):
+            if lost_at <= (long_ago := trio.current_time() - self.patience):
                 self._ledger.give_up(str(why), began_before=long_ago)
             await trio.sleep(delay)
             delay = min(2 * delay, _LONGEST_RETRY)

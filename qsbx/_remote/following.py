@@ -94,6 +94,8 @@ class Following:
         """End the sandboxes that this client made and that have moved. This is never cancelled."""
         self._closed = True
         self._watching.cancel()
+        for hop in self._hops.values():
+            hop.remote.stop_reconnecting()
 
         async def destroy(id: str) -> None:
             with contextlib.suppress(Error):

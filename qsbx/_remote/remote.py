@@ -32,6 +32,9 @@ class Remote:
     def connected(self) -> bool:
         return self._client.connected
 
+    def stop_reconnecting(self) -> None:
+        self._client.patience = 0
+
     def start(self, spawn: Spawn) -> None:
         spawn(self._client.run)
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import AbstractAsyncContextManager
 
 import trio
@@ -13,6 +13,7 @@ from .._host.dispatch import Dispatcher
 from .._host.registry import SOCKET
 from .._host.service import open_embedded
 from .._model.names import new_id
+from .._model.network import Bridge
 from .._model.options import check_range
 from .._model.seam import Principal, R, Request, Transport
 from .._model.units import parse_size
@@ -53,12 +54,16 @@ async def open_owner(
     max_memory: str | None,
     syslog: str | os.PathLike[str] | None,
     proxy: str | None,
+    bridges: Sequence[str] | None,
     gateway: Gateway | None = None,
 ) -> AsyncIterator[Owner]:
     check_range("max_running", max_running, 1, 1 << 20)
     memory = None if max_memory is None else parse_size(max_memory, "max_memory")
     path, gateway = locate(home), gateway or Gateway()
-    world = World(path, None if proxy is None else Proxy.parse(proxy))
+    given = os.environ.get("QSBX_BRIDGES", "") if bridges is None else bridges
+    names = given.replace(",", " ").split() if isinstance(given, str) else given
+    permitted = [Bridge(name).name for name in names]
+    world = World(path, None if proxy is None else Proxy.parse(proxy), permitted)
     async with open_embedded(path, max_running, memory, syslog, world, gateway) as dispatcher:
         owner = Owner(dispatcher)
         world.transport = owner.router("its private network")

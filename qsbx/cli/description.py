@@ -9,6 +9,7 @@ from typing import Any
 
 import qsbx
 
+from . import network
 from .texts import read_text
 
 TIMES = ("ttl", "idle", "pause_after")
@@ -115,6 +116,7 @@ _READERS: dict[str, Callable[[str, Any, Path], Any]] = {
     **dict.fromkeys(("env", "labels", "extra_hosts"), _text_table),
     **dict.fromkeys(("allow_files", "ca_certs"), _paths),
     "allow": _texts,
+    "bridge": lambda *given: network.bridge(",".join(_texts(*given))),
     "user_data": _user_data,
     "volumes": _volumes,
     "secrets": _secrets,

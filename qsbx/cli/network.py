@@ -33,6 +33,11 @@ def add_flags(parser: argparse.ArgumentParser, *, private_network: bool = True) 
         group.add_argument(flag, action="append", default=[], metavar=metavar, help=text)
     if private_network:
         group.add_argument("--private-network", metavar="NAME", help="reach its sandboxes by name")
+        group.add_argument(
+            "--bridge",
+            metavar="NAME[,address=IP/N,gateway=IP,nameserver=IP]",
+            help="an unfiltered network card on this bridge of the host's; by default with DHCP",
+        )
     group.add_argument("--max-connections", type=int, metavar="N", help="default: 128")
     group.add_argument("--max-lookups", type=int, metavar="N", help="each second; default: 100")
     group.add_argument("--bandwidth", metavar="SIZE", help="each second, such as 5M")
@@ -45,8 +50,22 @@ def options(args: argparse.Namespace) -> dict[str, Any]:
         "extra_hosts": dict(map(_pin, args.add_host)),
         "secrets": dict(map(_secret, args.secret)),
         "ca_certs": [*map(Path, args.ca_cert)],
+        "bridge": bridge(args.bridge) if getattr(args, "bridge", None) else None,
         **{name: getattr(args, name, None) for name in plain},
     }
+
+
+def bridge(text: str) -> qsbx.Bridge:
+    name, *settings = text.split(",")
+    found: dict[str, list[str]] = {"address": [], "gateway": [], "nameserver": []}
+    for key, _, value in (setting.partition("=") for setting in settings):
+        key = key.strip().lower()
+        if key not in found or (found[key] and key != "nameserver"):
+            hint = "write br0,address=10.0.0.5/24,gateway=10.0.0.1,nameserver=10.0.0.1"
+            raise qsbx.InvalidOption(f"a bridge takes no {key!r} there", hint=hint)
+        found[key].append(value)
+    address, gateway = (next(iter(found[key]), None) for key in ("address", "gateway"))
+    return qsbx.Bridge(name, address=address, gateway=gateway, nameservers=found["nameserver"])
 
 
 def _pin(text: str) -> tuple[str, str]:

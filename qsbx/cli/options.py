@@ -13,7 +13,7 @@ from .texts import read_text
 
 _PLAIN = (
     *("image", "cpus", "memory", "disk", "accel", "name", "checkpoint", "user", "workdir"),
-    *("user_data", *description.TIMES),
+    *("cpu_model", "user_data", *description.TIMES),
 )
 
 
@@ -54,6 +54,7 @@ def add_sandbox_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("-f", "--file", metavar="FILE", help="a TOML file of options, which flags add to")
     add_shape_flags(parser)
+    add("--cpu-model", metavar="MODEL", help="a CPU that all your hosts can offer, for `migrate`")
     add("--name", help="the sandbox's name, and its hostname")
     completes(add("--checkpoint", metavar="NAME", help="start from this checkpoint"), "checkpoint")
     add_command_flags(parser, "the image's")

@@ -16,7 +16,7 @@ from .parsing import Commands, add_command
 
 _SETTINGS = (
     *("listen", "tls_cert", "tls_key", "gateway", "gateway_domain", "grace"),
-    *("max_running", "max_memory", "syslog"),
+    *("max_running", "max_memory", "syslog", "bridges"),
 )
 
 
@@ -43,6 +43,7 @@ def register(commands: Commands) -> None:
     add("--max-running", type=int, metavar="N", help="the most VMs at once; callers queue")
     add("--max-memory", metavar="SIZE", help="the most guest memory in all")
     add("--syslog", metavar="WHERE", help="copy the audit log there (default: $QSBX_SYSLOG)")
+    add("--bridge", dest="bridges", action="append", metavar="NAME", help="let sandboxes join it")
     add("--stop", action="store_true", help="only stop the server that a command started")
     add("--on-demand", action="store_true", help=argparse.SUPPRESS)
     parser.set_defaults(runs_until_stopped=True)

@@ -1,12 +1,10 @@
 """What real sandboxes leave in the log."""
 
-import os
-
 import pytest
 import trio
 
 import qsbx
-from tests.support import cli, owners
+from tests.support import cli, owners, serving
 from tests.support.processes import eventually
 
 
@@ -34,7 +32,7 @@ async def test_a_sandboxs_whole_life_is_logged_and_an_edit_is_detected(home, hos
         *(("Requested", "destroy"), ("StateChanged", "destroyed")),
     ]
     asked, ended = entries[3].data, entries[4].data
-    assert str(os.getpid()) in asked["principal"]
+    assert asked["principal"] == await serving.principal(host)
     assert asked["details"] == {"id": ended["id"], "command": "exit 3", "user": "root"}
     assert ended["exit"]["exit_code"] == 3
 

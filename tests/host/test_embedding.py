@@ -9,7 +9,7 @@ import pytest
 import trio
 
 import qsbx
-from tests.support import homes, processes
+from tests.support import homes, processes, serving
 from tests.support.guests import output
 
 
@@ -135,7 +135,7 @@ async def test_events_tell_who_asked_for_what(host, sb):
         event = await anext(events)
     assert (event.operation, event.details["command"]) == ("run", "echo hi")
     assert "hidden" not in repr(event)
-    assert str(os.getpid()) in event.principal
+    assert event.principal == await serving.principal(host)
 
 
 async def test_gc_removes_templates_over_the_limit_and_spares_their_sandboxes(home, host, sb):

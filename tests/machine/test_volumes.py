@@ -149,7 +149,8 @@ async def test_freed_disk_and_memory_go_back_to_the_host(home, sb, mib):
     assert used("memory") >= memory + mib * 3 // 4
     await sb.run("rm large; sync", check=True)
     await eventually(lambda: used("layer") < disk + mib // 4)
-    await eventually(lambda: used("memory") < memory + mib // 3)
+    # The guest's kernel reports a sixteenth of its free pages every two seconds.
+    await eventually(lambda: used("memory") < memory + mib // 3, seconds=150)
 
 
 async def test_layers_that_were_just_merged_survive_a_killed_qemu(home, host, data, monkeypatch):

@@ -6,7 +6,7 @@ import pytest
 import trio
 
 import qsbx
-from tests.support import guests, homes, processes, servers, workload
+from tests.support import guests, homes, processes, servers, serving, workload
 from tests.support.commands import output, read_all, read_until
 from tests.support.processes import eventually
 
@@ -72,6 +72,7 @@ async def test_a_busy_guest_goes_there_and_back_with_nothing_lost(a, b):
     assert await reader.files.read_text("/data/last") == "word"
 
 
+@pytest.mark.slow
 async def test_a_sandbox_at_rest_moves_without_waking_to_a_home_that_has_no_image(a, site, scratch):
     sb = await a.host.create(persistent=True, **guests.SMALL)
     await guests.start_counter(sb)
@@ -104,22 +105,25 @@ async def test_a_sandbox_at_rest_moves_without_waking_to_a_home_that_has_no_imag
     assert await sb.files.read_text("file") == "kept"
 
 
-async def test_other_clients_follow_with_no_more_rights_and_even_if_idle(home, b, site):
-    async with contextlib.AsyncExitStack() as clients:
-        async with site(home) as a:
-            tenant = await a.host.tokens.create("ann", tenant="ann", max_sandboxes=2)
-            async with contextlib.AsyncExitStack() as maker:
-                ann = await maker.enter_async_context(qsbx.connect(a.url, tenant.secret))
-                sb = await ann.create(name="job", **guests.SMALL)
-                narrow = await a.host.tokens.create("narrow", sandbox="job")
-                agent = await clients.enter_async_context(qsbx.connect(a.url, narrow.secret))
-                theirs, stranger = await agent.get("job"), await b.host.create(**guests.SMALL)
-                drained = await a.host.drain(b.host)
-                assert drained.safe_to_stop and [each.name for each in drained.moved] == ["job"]
-                with pytest.raises(qsbx.CapacityError, match="being drained"):
-                    await ann.create(**guests.SMALL)
-                await a.host.undrain()
-                clients.push_async_exit(making := maker.pop_all())
+async def test_other_clients_follow_with_no_more_rights_and_even_if_idle(home, b):
+    async with contextlib.AsyncExitStack() as stack:
+        server = await stack.enter_async_context(serving.process(home))
+        operator = await stack.enter_async_context(qsbx.connect(url := server.urls[0]))
+        tenant = await operator.tokens.create("ann", tenant="ann", max_sandboxes=2)
+        making = await stack.enter_async_context(contextlib.AsyncExitStack())
+        ann = await making.enter_async_context(qsbx.connect(url, tenant.secret))
+        sb = await ann.create(name="job", **guests.SMALL)
+        narrow = await operator.tokens.create("narrow", sandbox="job")
+        agent = await making.enter_async_context(qsbx.connect(url, narrow.secret))
+        theirs, stranger = await agent.get("job"), await b.host.create(**guests.SMALL)
+        await sb.sleep()
+        drained = await operator.drain(b.host)
+        assert drained.safe_to_stop and [each.name for each in drained.moved] == ["job"]
+        with pytest.raises(qsbx.CapacityError, match="being drained"):
+            await ann.create(**guests.SMALL)
+        await operator.undrain()
+        await ann.create(**guests.SMALL)
+        await server.stop()
         assert await output(theirs, "hostname") == "job"
         for refused in (theirs.destroy, theirs.fork, lambda: sb.update(allow=["a.test"])):
             with pytest.raises(qsbx.PermissionDenied):
@@ -154,6 +158,7 @@ async def test_revoking_a_token_reaches_the_host_that_its_sandbox_went_to(a, b):
             await theirs.run("true")
 
 
+@pytest.mark.slow
 async def test_secrets_follow_between_embedded_hosts_and_a_new_policy_cuts_the_relay(
     home, other_home, tmp_path
 ):
@@ -202,15 +207,16 @@ async def test_a_move_that_cannot_work_is_refused_first_and_leaves_nothing(a, si
         await b.host.tokens.create("ann", tenant="ann", max_disk="1G")
         await refused(qsbx.CapacityError, "max_disk")
         await b.host.tokens.revoke("ann")
+        with pytest.raises(qsbx.PermissionDenied):
+            await (await ann.get("job")).migrate(b.host)
         await b.host.drain(a.host)
         await refused(qsbx.CapacityError, "being drained")
         drained = await a.host.drain(b.host)
         assert not drained.safe_to_stop and "being drained" in drained.failed["job"]
-        with pytest.raises(qsbx.PermissionDenied):
-            await (await ann.get("job")).migrate(b.host)
         assert list(other_home.glob("trash/*")) == []
 
 
+@pytest.mark.slow
 async def test_a_guest_that_outruns_the_copy_is_given_up_on_or_slowed(a, b):
     sb = await a.host.create(**guests.SMALL)
     await guests.start_counter(sb)

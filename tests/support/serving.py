@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import subprocess
 import sys
 import urllib.parse
@@ -31,6 +32,13 @@ async def remote_host(home):
         token = await server.host.tokens.create(scopes="admin")
         async with qsbx.connect(server.urls[0], token.secret) as host:
             yield host
+
+
+async def principal(host):
+    """Return what the audit log must call the user of the `host` fixture."""
+    if tokens := await host.tokens.list():
+        return f"token {tokens[0].id}, from 127.0.0.1"
+    return f"uid {os.geteuid()}, pid {os.getpid()}"
 
 
 @contextlib.asynccontextmanager

@@ -1,0 +1,90 @@
+"""The network card of a guest that is on a bridge. Most guests have none."""
+
+import contextlib
+import os
+import signal
+import time
+from typing import Any
+
+from . import routing
+from .calls import Call, Refusal
+from .loop import Loop
+
+_BUSYBOX = "/usr/bin/busybox"
+_LEASED, _ON_LEASE = "/run/leased", "/run/on-lease"
+_LEASE_SECONDS = 20
+_RESOLVER = "/proc/1/root/etc/resolv.conf"
+_CARD = routing.CARD
+
+# Each script takes its values from variables, so nothing that a DHCP server sends is run.
+_FUNCTIONS = f"""
+ip() {{ {_BUSYBOX} ip "$@"; }}
+use() {{
+    ip address add "$1" dev {_CARD} 2>/dev/null || :
+    for hop in $2; do ip route replace default via "$hop" dev {_CARD}; break; done
+    (for server in $3; do echo "nameserver $server"; done >{_RESOLVER}) || :
+}}
+"""
+_PLUG = f"""
+ip link set {_CARD} down
+ip address flush dev {_CARD}
+for family in -4 -6; do ip $family route del default dev qsbx0 2>/dev/null || :; done
+if [ -z "$mac" ]; then
+    for family in -4 -6; do ip $family route add default dev qsbx0; done
+    (echo "nameserver {routing.NAMESERVER}" >{_RESOLVER}) || :
+else
+    ip link set {_CARD} address "$mac"
+    ip link set {_CARD} up
+    [ -z "$address" ] || use "$address" "$gateway" "$nameservers"
+fi
+"""
+_LEASE = f"""#!{_BUSYBOX} sh
+set -f
+{_FUNCTIONS}
+case $1 in
+    deconfig) ip -4 address flush dev {_CARD} ;;
+    bound | renew) use "$ip/${{mask:-24}}" "$router" "$dns" && : >{_LEASED} ;;
+esac
+"""
+
+
+class Card:
+    def __init__(self, loop: Loop) -> None:
+        self._loop = loop
+        self._settings: dict[str, str] | None = None
+        self._dhcp: int | None = None
+        self._lease_by = 0.0
+
+    def plug(self, call: Call, hostname: str, **settings: Any) -> None:
+        """Give the card its addresses, or with no `mac` go back to the pretend network."""
+        if settings != self._settings:
+            self._stop_dhcp()
+            argv = ["sh", "-efc", _FUNCTIONS + _PLUG]
+            if os.waitpid(os.posix_spawn(_BUSYBOX, argv, settings), 0)[1]:
+                raise Refusal("invalid", "the guest cannot use the bridge's address or gateway")
+            if settings["mac"] and not settings["address"]:
+                self._start_dhcp(hostname)
+            self._settings = settings
+        call.reply()
+
+    def wait_for_lease(self, call: Call) -> None:
+        if time.monotonic() >= self._lease_by or os.path.exists(_LEASED):
+            call.reply()
+        else:
+            self._loop.later(0.05, lambda: self.wait_for_lease(call))
+
+    def _start_dhcp(self, hostname: str) -> None:
+        with open(os.open(_ON_LEASE, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o700), "w") as script:
+            script.write(_LEASE)
+        argv = ["udhcpc", "-f", "-i", _CARD, "-s", _ON_LEASE, "-x", f"hostname:{hostname}"]
+        self._dhcp = os.posix_spawn(_BUSYBOX, [*argv, "-T", "1", "-t", "20"], {})
+        self._lease_by = time.monotonic() + _LEASE_SECONDS
+
+    def _stop_dhcp(self) -> None:
+        """It must not give the lease back: in a fork, that is the parent's."""
+        if self._dhcp is not None:
+            os.kill(self._dhcp, signal.SIGKILL)
+            os.waitpid(self._dhcp, 0)
+        self._dhcp, self._lease_by = None, 0.0
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(_LEASED)

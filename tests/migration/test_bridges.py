@@ -1,0 +1,170 @@
+"""Network cards on the operator's bridge, and named CPU models."""
+
+import contextlib
+import platform
+import socket
+import subprocess
+
+import pytest
+import trio
+
+import qsbx
+from qsbx._qemu import tap
+from qsbx.cli import network
+from tests.support import guests, namespaces, sites
+from tests.support.commands import output
+from tests.support.namespaces import SWITCH, address
+
+ECHO = """
+import socket, threading
+datagrams = socket.socket(type=socket.SOCK_DGRAM)
+datagrams.bind(("", 7))
+def reflect():
+    while True:
+        datagrams.sendto(*datagrams.recvfrom(99))
+threading.Thread(target=reflect).start()
+server = socket.create_server(("", 7))
+print(flush=True)
+client = server.accept()[0]
+while data := client.recv(99):
+    client.send(data)
+"""
+ADDRESSES = "cat /sys/class/net/lan0/address; hostname -I | grep -o '10[.][0-9.]*'"
+
+
+async def start_echo(sb):
+    await (await sb.spawn(["python3", "-c", ECHO], user="root")).stdout.receive_some()
+
+
+async def echoes(stream, word):
+    await stream.send_all(word)
+    with trio.fail_after(60):
+        return await stream.receive_some() == word
+
+
+@pytest.mark.slow
+async def test_a_bridged_guest_keeps_a_connection_once_its_old_server_has_stopped(
+    home, other_home, tmp_path
+):
+    async with sites.pair(home, other_home, tmp_path) as (_, a, b):
+        await a.start(bridges=[SWITCH])
+        await b.start()
+        async with a.connect() as first, b.connect() as second:
+            card = qsbx.Bridge(SWITCH, address=f"{address(50)}/24", gateway=address(1))
+            sb = await first.create(bridge=card, persistent=True, **guests.SMALL)
+            assert ((info := await sb.info()).bridge, info.idle) == (card, None)
+            await start_echo(sb)
+            before = await output(sb, ADDRESSES)
+            with pytest.raises(qsbx.InvalidOption, match="cannot have the address"):
+                await sb.fork()
+            with pytest.raises(qsbx.InvalidOption, match="firewall"):
+                await sb.update(allow=["a.test"])
+            async with await trio.open_tcp_stream(address(50), 7) as stream:
+                assert await echoes(stream, b"here")
+                with pytest.raises(qsbx.PermissionDenied, match="does not permit the bridge"):
+                    await sb.migrate(second)
+                await b.server.stop()
+                await b.start(bridges=[SWITCH])
+                await sb.migrate(second)
+                await a.server.stop()
+                a.place.run("ip link set uplink down")
+                assert await echoes(stream, b"there")
+                await sb.sleep()
+                await sb.wake()
+                assert await echoes(stream, b"again")
+            with trio.socket.socket(type=socket.SOCK_DGRAM) as sock, trio.fail_after(60):
+                await sock.sendto(b"udp", (address(50), 7))
+                assert await sock.recv(99) == b"udp"
+            assert await output(sb, ADDRESSES) == before
+            await sb.destroy()
+
+
+@contextlib.contextmanager
+def dhcp_server(hub, folder):
+    settings = [f"interface {SWITCH}", f"start {address(100)}", f"end {address(120)}"]
+    settings += [f"lease_file {folder}/leases", f"pidfile {folder}/pid", "opt subnet 255.255.255.0"]
+    settings += [f"opt router {address(1)}", f"opt dns {address(1)}"]
+    (folder / "leases").touch()
+    (folder / "dhcp").write_text("\n".join(settings) + "\n")
+    with subprocess.Popen([*hub.prefix, "busybox", "udhcpd", "-f", folder / "dhcp"]) as server:
+        try:
+            yield
+        finally:
+            server.kill()
+
+
+@pytest.mark.slow
+async def test_each_clone_has_its_own_lease_or_no_network(home, tmp_path):
+    with namespaces.network(0) as (hub,), hub.entered(), dhcp_server(hub, tmp_path):
+        async with qsbx.open_host(home, bridges=[SWITCH]) as host:
+            sb = await host.create(bridge=SWITCH, **guests.SMALL)
+            assert await output(sb, "cat /etc/resolv.conf") == f"nameserver {address(1)}"
+            await start_echo(sb)
+            own = (await output(sb, ADDRESSES)).split()
+            async with await trio.open_tcp_stream(own[1], 7) as stream:
+                assert await echoes(stream, b"before")
+                (child,) = await sb.fork()
+                assert len({*own, *(await output(child, ADDRESSES)).split()}) == 4
+                assert await echoes(stream, b"after")
+            plain = await host.create(checkpoint=await sb.checkpoint())
+            assert "403" in (await plain.run(f"curl -fsS http://{address(1)}/")).stderr
+            await sb.reboot()
+            assert (await output(sb, ADDRESSES)).split() == own
+            with pytest.raises(qsbx.InvalidOption, match="made without"):
+                await (await host.create(**guests.SMALL)).fork(bridge=SWITCH)
+
+
+@pytest.mark.slow
+def test_a_user_who_may_not_make_a_tap_is_told_about_the_helper(monkeypatch, tmp_path):
+    def refuse(bridge):
+        raise PermissionError
+
+    (helper := tmp_path / "helper").write_text("#!/bin/sh\necho access denied by acl >&2; exit 1")
+    helper.chmod(0o755)
+    monkeypatch.setattr(tap, "_make", refuse)
+    monkeypatch.setattr(tap, "HELPERS", [helper])
+    with namespaces.network(0) as (hub,), hub.entered():
+        with pytest.raises(qsbx.BootError, match=f"(?s)denied by acl.*allow {SWITCH}"):
+            tap.open_tap(SWITCH)
+        with pytest.raises(qsbx.BootError, match="no bridge named"):
+            tap.open_tap("absent")
+
+
+async def test_a_bridge_needs_the_operators_permission_and_excludes_a_policy(tmp_path):
+    async with qsbx.open_server(tmp_path, bridges=["br0"]) as server:
+        with pytest.raises(qsbx.PermissionDenied, match="does not permit"):
+            await server.host.create(bridge="br1")
+        with pytest.raises(qsbx.InvalidOption, match="cannot have allow"):
+            await server.host.create(bridge="br0", allow=["a.test"])
+        token = await server.host.tokens.create(tenant="ann")
+        async with qsbx.connect(server.urls[0], token.secret) as tenant:
+            with pytest.raises(qsbx.PermissionDenied, match="tenant"):
+                await tenant.create(bridge="br0")
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("br0 -x", "name of a bridge"),
+        ("br0,address=10.0.0.5", "with a prefix"),
+        ("br0,address=10.0.0.5/24,gateway=10.0.1.1", "is not in 10.0.0.0/24"),
+        ("br0,gateway=10.0.0.1", "need an address"),
+        ("br0,address=10.0.0.5/24,nameserver=$(id)", "not an IP address"),
+        ("br0,mtu=9000", "takes no 'mtu'"),
+    ],
+)
+def test_a_wrong_bridge_is_refused_with_its_cause(text, cause):
+    with pytest.raises(qsbx.InvalidOption, match=cause):
+        network.bridge(text)
+
+
+@pytest.mark.slow
+async def test_a_named_cpu_is_what_the_guest_sees_wherever_it_goes(a, b):
+    assert platform.machine() == "x86_64"
+    for model, cause in (("Pentium-9", "Pentium-9"), ("KnightsMill", "lacks.*avx512")):
+        with pytest.raises(qsbx.InvalidOption, match=cause):
+            await a.host.create(cpu_model=model)
+    sb = await a.host.create(cpu_model="Westmere", **guests.SMALL)
+    await sb.migrate(b.host)
+    assert "Westmere" in await output(sb, "grep -m1 'model name' /proc/cpuinfo")
+    assert (await sb.info()).cpu_model == "Westmere"

@@ -1,6 +1,7 @@
 """Importing an image. Its source is read here, so the host sees no path, registry or password."""
 
 import contextlib
+import errno
 import gzip
 import os
 import platform
@@ -59,7 +60,7 @@ async def from_file(
         return await from_bundle(transport, Path(source), os.fspath(source), name)
     if isinstance(source, str) and "\0" not in source and not os.path.lexists(source):
         raise InvalidOption(
-            f"there is no file or folder {source!r}",
+            f"cannot use the local path {source!r}: {os.strerror(errno.ENOENT)}",
             hint=f"an image in a registry is named like {skopeo.PREFIX}REGISTRY/NAME:TAG",
         )
     with contextlib.ExitStack() as stack:

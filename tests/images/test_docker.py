@@ -60,6 +60,22 @@ async def test_containers_obey_the_allowlist_and_run_on_through_sleep_and_fork(h
     assert await output(sb, fetch) == "hello"
 
 
+@EMBEDDED
+async def test_a_container_uses_a_secret_once_it_has_the_sandboxs_authorities(
+    host, authority, secure
+):
+    secrets = {"TOKEN": qsbx.Secret("the-real-token", hosts=["a.test"])}
+    sb = await host.create(
+        image="full", **pinned("a.test"), ca_certs=authority.pem, secrets=secrets
+    )
+    links = oci.tar(*(oci.symlink(name, f"usr/{name}") for name in ("lib", "lib64")))
+    await sb.run("docker import - empty", stdin=links, check=True)
+    run = "docker run --rm -v /usr:/usr:ro -v /etc/ssl/certs:/etc/ssl/certs:ro empty"
+    fetch = f'curl -sS -H "Authorization: Bearer $TOKEN" https://a.test:{secure.port}/'
+    assert await output(sb, f"{run} {fetch}") == "hello"
+    assert [r.headers["Authorization"] for r in secure.requests] == ["Bearer the-real-token"]
+
+
 async def test_a_dockerfile_becomes_an_image_from_a_registry_with_a_private_authority(
     host, tmp_path, authority
 ):

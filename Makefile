@@ -11,7 +11,9 @@ test: setup
 	@QSBX_HOME=.cache/home scripts/build-image.sh
 	$(PYTEST) -m "not slow"
 
-test-slow: setup
+test-slow:
+	@scripts/setup.sh slow
+	@QSBX_HOME=.cache/full scripts/build-image.sh full
 	@QSBX_HOME=.cache/home scripts/build-image.sh
 	$(PYTEST) -m slow
 

@@ -59,7 +59,7 @@ from ._model.events import (
 from ._model.info import Check, Checkpoint, ImageInfo, MountInfo, Removal, SandboxInfo, VolumeInfo
 from ._model.migration import Drained, Migration
 from ._model.network import Bridge, Secret
-from ._model.options import ForkOptions, Mount, SandboxOptions, UpdateOptions
+from ._model.options import ForkOptions, Mount, SandboxOptions, ShapeOptions, UpdateOptions
 from ._model.records import Exposure
 from ._model.results import Exit, FileInfo, Output, ProcessInfo, Result, Transfer
 from ._model.seam import Scope
@@ -150,6 +150,7 @@ __all__ = [
     "Secret",
     "SecretUsed",
     "Server",
+    "ShapeOptions",
     "Shell",
     "StaleHandle",
     "State",

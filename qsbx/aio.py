@@ -78,6 +78,7 @@ from . import (
     Scope,
     Secret,
     SecretUsed,
+    ShapeOptions,
     StaleHandle,
     State,
     StateChanged,
@@ -118,7 +119,7 @@ from ._api.running import DEFAULT_MAX_OUTPUT, CommandLine, OutputCallback
 from ._api.sources import Source
 from ._api.stored import Archive
 from ._api.trees import ProgressCallback
-from ._model.options import DEFAULT_IMAGE, ShapeOptions
+from ._model.options import DEFAULT_IMAGE
 from ._model.results import GuestPath
 from ._model.units import Duration
 from ._portal import awaiting as _portal
@@ -203,6 +204,7 @@ __all__ = [
     "Secret",
     "SecretUsed",
     "Server",
+    "ShapeOptions",
     "Shell",
     "StaleHandle",
     "State",
@@ -1156,6 +1158,13 @@ class Sandbox(Facade[_Sandbox]):
     async def restore(self, checkpoint: Checkpoint | str) -> None:
         """Roll it back, with its writable volumes. Open processes and shells raise StaleHandle."""
         await _portal.call(self._handle.restore, checkpoint)
+
+    async def commit(self, image_name: str) -> ImageInfo:
+        """Make an image of its root disk, with its user, workdir and env, and let it run on.
+
+        The image has no memory, volumes or network settings. A stopped sandbox stays stopped.
+        """
+        return await _portal.call(self._handle.commit, image_name)
 
     async def fork(self, count: int = 1, **overrides: Unpack[ForkOptions]) -> list[Sandbox]:
         """Make `count` independent copies with its processes running: all of them, or none.

@@ -78,6 +78,7 @@ from . import (
     Scope,
     Secret,
     SecretUsed,
+    ShapeOptions,
     StaleHandle,
     State,
     StateChanged,
@@ -118,7 +119,7 @@ from ._api.running import DEFAULT_MAX_OUTPUT, CommandLine, OutputCallback
 from ._api.sources import Source
 from ._api.stored import Archive
 from ._api.trees import ProgressCallback
-from ._model.options import DEFAULT_IMAGE, ShapeOptions
+from ._model.options import DEFAULT_IMAGE
 from ._model.results import GuestPath
 from ._model.units import Duration
 from ._portal import blocking as _portal
@@ -204,6 +205,7 @@ __all__ = [
     "Secret",
     "SecretUsed",
     "Server",
+    "ShapeOptions",
     "Shell",
     "StaleHandle",
     "State",
@@ -1138,6 +1140,13 @@ class Sandbox(Facade[_Sandbox]):
     def restore(self, checkpoint: Checkpoint | str) -> None:
         """Roll it back, with its writable volumes. Open processes and shells raise StaleHandle."""
         _portal.call(self._handle.restore, checkpoint)
+
+    def commit(self, image_name: str) -> ImageInfo:
+        """Make an image of its root disk, with its user, workdir and env, and let it run on.
+
+        The image has no memory, volumes or network settings. A stopped sandbox stays stopped.
+        """
+        return _portal.call(self._handle.commit, image_name)
 
     def fork(self, count: int = 1, **overrides: Unpack[ForkOptions]) -> list[Sandbox]:
         """Make `count` independent copies with its processes running: all of them, or none.

@@ -24,6 +24,10 @@ need busybox busybox # Its DHCP server serves the tests of bridges.
 need ssh openssh-client
 need rsync rsync
 need systemd-analyze systemd # The tests check the unit with it.
+if [ "${1:-}" = slow ]; then
+    need skopeo skopeo
+    need zstd zstd
+fi
 [ -e /usr/share/keyrings/debian-archive-keyring.gpg ] || missing="$missing debian-archive-keyring"
 "$PYTHON" -c 'import ensurepip' 2>/dev/null || missing="$missing python3 python3-venv"
 
@@ -50,4 +54,10 @@ if ! cmp -s pyproject.toml .venv/installed.toml; then
     [ -x .venv/bin/pip ] || "$PYTHON" -m venv .venv
     .venv/bin/pip install --quiet --editable '.[dev]'
     cp pyproject.toml .venv/installed.toml
+fi
+
+# Only unpacked, since installing the package would start a server.
+if [ "${1:-}" = slow ] && ! PATH=$PATH:.venv/bin command -v docker-registry >/dev/null; then
+    (cd .venv && apt-get download -qq docker-registry && dpkg-deb -x docker-registry_*.deb registry)
+    ln -s ../registry/usr/bin/docker-registry .venv/bin/
 fi

@@ -29,7 +29,7 @@ _log = logging.getLogger("qsbx")
 def read_options(given: Mapping[str, Any], allowed: Iterable[str]) -> Options:
     """Like `parse_options`, with each path to a file of rules or keys replaced by its text."""
     given = dict(given)
-    for option in given.keys() & {"allow", "ca_certs", "ssh_keys"}:
+    for option in given.keys() & {"allow", "ca_certs", "ssh_keys", "user_data"}:
         if isinstance(value := given[option], list | tuple):
             given[option] = [_contents(item, option) for item in value]
         else:

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Self, Unpack
 import attrs
 
 from .. import _tasks
-from .._model import exposure, guest, requests, watching
+from .._model import exposure, guest, imaging, requests, watching
 from .._model.errors import Error, InvalidOption, NotFound
-from .._model.info import Checkpoint, Removal, SandboxInfo
+from .._model.info import Checkpoint, ImageInfo, Removal, SandboxInfo
 from .._model.migration import Migration, Reclaim
 from .._model.names import check_name
 from .._model.options import ForkOptions, UpdateOptions, check_range, check_text
@@ -293,6 +293,14 @@ class Sandbox:
         """Roll it back, with its writable volumes. Open processes and shells raise StaleHandle."""
         key = checkpoint.id if isinstance(checkpoint, Checkpoint) else checkpoint
         await self._link.call(requests.Restore(sandbox=self.id, checkpoint=key))
+
+    async def commit(self, image_name: str) -> ImageInfo:
+        """Make an image of its root disk, with its user, workdir and env, and let it run on.
+
+        The image has no memory, volumes or network settings. A stopped sandbox stays stopped.
+        """
+        name = check_name(image_name, "image")
+        return await self._link.call(imaging.CommitImage(sandbox=self.id, name=name))
 
     async def fork(self, count: int = 1, **overrides: Unpack[ForkOptions]) -> list["Sandbox"]:
         """Make `count` independent copies with its processes running: all of them, or none.

@@ -160,7 +160,7 @@ def sandbox_info(manifest: Manifest, pid: int | None) -> SandboxInfo:
 def image_info(image: Image) -> ImageInfo:
     return ImageInfo(
         name=image.name,
-        digest=image.disk.partition("-")[2],
+        digest=image.digest,
         arch=image.arch,
         size=image.size,
         created_at=image.created_at,

@@ -23,10 +23,12 @@ def add_shape_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-m", "--memory", metavar="SIZE", help="such as 512M; default: 1G")
     parser.add_argument("--disk", metavar="SIZE", help="default: 10G")
     parser.add_argument("--accel", choices=("auto", "kvm", "tcg"), help="default: auto")
+    parser.add_argument("--cpu-model", metavar="MODEL", help="one that all your hosts can offer")
 
 
 def shape(args: argparse.Namespace) -> dict[str, Any]:
-    return {name: getattr(args, name) for name in ("image", "cpus", "memory", "disk", "accel")}
+    names = ("image", "cpus", "memory", "disk", "accel", "cpu_model")
+    return {name: getattr(args, name) for name in names}
 
 
 def add_command_flags(parser: argparse.ArgumentParser, whose: str) -> None:
@@ -54,7 +56,6 @@ def add_sandbox_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("-f", "--file", metavar="FILE", help="a TOML file of options, which flags add to")
     add_shape_flags(parser)
-    add("--cpu-model", metavar="MODEL", help="a CPU that all your hosts can offer, for `migrate`")
     add("--name", help="the sandbox's name, and its hostname")
     completes(add("--checkpoint", metavar="NAME", help="start from this checkpoint"), "checkpoint")
     add_command_flags(parser, "the image's")

@@ -1,0 +1,22 @@
+"""The program that OpenTofu starts. It finds its host as the commands do."""
+
+import argparse
+import signal
+from contextlib import AbstractAsyncContextManager
+from typing import Any
+
+import qsbx
+from qsbx.tofu._provider import serve
+
+from .app import apply_environment
+from .hosts import open_host
+
+
+def _open(settings: dict[str, Any]) -> AbstractAsyncContextManager[qsbx.Host]:
+    apply_environment(args := argparse.Namespace(proxy=None, **settings))
+    return open_host(args, server=True, progress=False)
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGINT, lambda *_: None)  # OpenTofu gets it too, and says when to stop.
+    serve(_open)

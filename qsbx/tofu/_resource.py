@@ -1,0 +1,136 @@
+"""What the resources share: the framework's blocking calls, answered by async code."""
+
+import threading
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager
+from typing import Any, ClassVar
+
+import trio
+from tf.schema import Schema
+
+import qsbx
+
+from ._values import Values, is_known
+
+Opener = Callable[[Values], AbstractAsyncContextManager[qsbx.Host]]
+
+_LOOK_SECONDS = 0.1
+
+
+class Access:
+    """Reaches the host that the provider's block names, once for each operation."""
+
+    def __init__(self, opener: Opener) -> None:
+        self._opener = opener
+        self.settings: Values = {}
+        self.stopped = threading.Event()
+
+    def run(
+        self, context: Any, work: Callable[[qsbx.Host], Awaitable[Values | None]], failed: Any
+    ) -> Values | None:
+        """Return what `work` does, or else report its error and return `failed`."""
+        result = failed
+
+        async def main() -> None:
+            nonlocal result
+            if not is_known(self.settings):
+                raise qsbx.InvalidOption("the provider's settings are not known until apply")
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(self._heed_stop)
+                async with self._opener(self.settings) as host:
+                    result = await work(host)
+                nursery.cancel_scope.cancel()
+
+        try:
+            trio.run(main)
+        except* (qsbx.Error, OSError) as group:
+            report(context.diagnostics, group)
+        return result  # type: ignore[no-any-return]
+
+    async def _heed_stop(self) -> None:
+        """Cancel the work, so that no sandbox is made of which OpenTofu will never hear."""
+        while not self.stopped.is_set():
+            await trio.sleep(_LOOK_SECONDS)
+        raise qsbx.Error("interrupted")
+
+
+def report(diagnostics: Any, error: BaseException, attribute: str | None = None) -> None:
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    summary, _, detail = qsbx.printable(str(error)).partition("\n")
+    diagnostics.add_error(summary, detail, [attribute] if attribute else None)
+
+
+class Block:
+    """A resource or a data source."""
+
+    NAME: ClassVar[str]
+    ATTRIBUTES: ClassVar[list[Any]]
+
+    def __init__(self, access: Access) -> None:
+        self._access = access
+
+    @classmethod
+    def get_name(cls) -> str:
+        return cls.NAME
+
+    @classmethod
+    def get_schema(cls) -> Any:
+        return Schema(cls.ATTRIBUTES, version=1, description=cls.__doc__)
+
+    def validate(self, diagnostics: Any, type_name: str, config: Values) -> None:
+        """Find faults before a replacement has destroyed anything."""
+        for name, value in config.items():
+            if value is not None and is_known(value):
+                try:
+                    self.check(name, value)
+                except qsbx.InvalidOption as error:
+                    report(diagnostics, error, name)
+
+    def check(self, name: str, value: Any) -> None:
+        """Raise InvalidOption if an argument cannot have this value."""
+
+
+class Resource(Block):
+    """A subclass has `make`, `refresh`, `change`, `remove` and `adopt`."""
+
+    async def make(self, host: qsbx.Host, planned: Values) -> Values:
+        raise NotImplementedError
+
+    async def refresh(self, host: qsbx.Host, state: Values) -> Values | None:
+        """Return the state with what has changed outside, or None if the thing has gone."""
+        raise NotImplementedError
+
+    async def change(self, host: qsbx.Host, state: Values, planned: Values) -> Values:
+        raise NotImplementedError
+
+    async def remove(self, host: qsbx.Host, state: Values) -> None:
+        raise NotImplementedError
+
+    async def adopt(self, host: qsbx.Host, key: str) -> Values:
+        raise NotImplementedError
+
+    def blank(self) -> Values:
+        return {attribute.name: None for attribute in self.ATTRIBUTES}
+
+    def create(self, context: Any, planned: Values) -> Values | None:
+        async def make(host: qsbx.Host) -> Values:
+            try:
+                return await self.make(host, planned)
+            except qsbx.AlreadyExists as error:
+                hint = f"to manage that one: tofu import qsbx_{self.NAME}.LABEL {planned['name']}"
+                raise qsbx.AlreadyExists(error.message, hint=hint) from None
+
+        return self._access.run(context, make, None)
+
+    def read(self, context: Any, state: Values) -> Values | None:
+        return self._access.run(context, lambda host: self.refresh(host, state), state)
+
+    def update(self, context: Any, state: Values, planned: Values) -> Values | None:
+        return self._access.run(context, lambda host: self.change(host, state, planned), state)
+
+    def delete(self, context: Any, state: Values) -> Values | None:
+        return self._access.run(context, lambda host: self.remove(host, state), state)
+
+    def import_(self, context: Any, key: str) -> Values | None:
+        return self._access.run(context, lambda host: self.adopt(host, key), None)

@@ -115,7 +115,9 @@ async def open_server(
         reception.clients = lambda: server.clients
         listeners = [(listener, tls if at.encrypted else None) for listener, at in bound]
         await stack.enter_async_context(server.serving(listeners, owner.context.spawn))
-        await _tasks.gather(functools.partial(_adopt, host, i.id) for i in await host.list())
+        stack.callback(owner.begin_stopping)
+        adopt = functools.partial(_adopt, Host(owner.router("the server")))
+        await _tasks.gather(functools.partial(adopt, info.id) for info in await host.list())
         owned = owner.dispatcher.registry.owned
         yield Server([str(at) for _, at in bound], host, lambda: bool(server.clients or owned))
 

@@ -28,8 +28,10 @@ use() {{
 _PLUG = f"""
 ip link set {_CARD} down
 ip address flush dev {_CARD}
-for family in -4 -6; do ip $family route del default dev qsbx0 2>/dev/null || :; done
+ip link set qsbx0 down
 if [ -z "$mac" ]; then
+    ip link set qsbx0 up
+    ip address add {routing.ADDRESS6}/128 dev qsbx0
     for family in -4 -6; do ip $family route add default dev qsbx0; done
     (echo "nameserver {routing.NAMESERVER}" >{_RESOLVER}) || :
 else

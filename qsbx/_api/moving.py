@@ -63,14 +63,14 @@ async def drain(
     failed: dict[str, str] = {}
     load = dict.fromkeys(range(len(targets)), 0)
     # Again and again, since a create may have been under way.
-    while left := [info for info in await _list(source) if info.name not in failed]:
+    tried: set[str] = set()
+    while left := [info for info in await _list(source) if info.id not in tried]:
+        tried.update(info.id for info in left)
         for info in sorted(left, key=lambda info: not info.state.has_process):
             reasons = []
             for index in sorted(load, key=load.__getitem__):
                 try:
                     moved.append(await migrate(source, info.id, targets[index], timeout))
-                except SandboxGone:
-                    break
                 except Error as error:
                     reasons.append(error.message)
                     if isinstance(error, OutcomeUnknown) or len(reasons) == len(targets):
@@ -79,6 +79,8 @@ async def drain(
                 else:
                     load[index] += info.memory
                     break
+    still_here = {info.name for info in await _list(source)}
+    failed = {name: failed.get(name, f"{name} has come back") for name in sorted(still_here)}
     deadline = trio.current_time() + patience
     while (duties := await source.call(m.CountDuties())).telling or (
         duties.relayed and trio.current_time() < deadline

@@ -99,6 +99,7 @@ class Writer:
 
     def divert(self, sandbox: str, chain: str | None) -> None:
         """Put a sandbox's entries in another chain of the same name, or with None in its own."""
+        self.settle()
         self._diverted.pop(sandbox, None)
         if chain is not None:
             own = self._account(sandbox)

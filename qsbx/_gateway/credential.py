@@ -32,6 +32,8 @@ def admit(method: bytes, target: bytes, headers: Headers, origin: str, expected:
     """Check a request against the digest of its exposure's secret, or raise Refusal."""
     if not target.startswith(b"/"):
         raise Refusal(400, "the gateway is not a forward proxy")
+    if values(headers, b"service-worker"):
+        raise Refusal(403, "a service worker would see the URL's credential, so none is served")
     path, _, query = target.partition(b"?")
     in_query, query = _split_off(query, b"&")
     in_cookies, cookies = _split_off(b";".join(values(headers, b"cookie")), b";")

@@ -49,7 +49,7 @@ class Dispatcher:
         self.moves = Moves(context, self.registry)
         self._calls: set[trio.CancelScope] = set()
         self._drained = trio.Event()
-        self._closed = False
+        self.stopping = self._closed = False
 
     async def call(self, principal: Principal, request: Request[R]) -> R:
         result: object
@@ -88,10 +88,11 @@ class Dispatcher:
         else:
             raise InvalidOption(f"{request.op} is not a stream")
 
-    async def release(self, client: str) -> None:
+    async def release(self, principal: Principal) -> None:
         """Let go of all that a client holds open in the guests."""
-        for machine in self.registry.owned.values():
-            clients.release(machine, client)
+        if not self.stopping:  # Its client goes on with the next owner.
+            for machine in self.registry.owned.values():
+                clients.end_session(machine, principal)
 
     async def close(self) -> None:
         """Refuse further calls, end those in flight, and give up every sandbox."""
@@ -136,8 +137,10 @@ class Dispatcher:
             raise
         with trail.recorded(self.bus.emit, principal, request):
             if isinstance(request, GuestRequest | migration.Tie):
-                machine.clients.add(principal.client)
+                machine.clients.add(principal)
                 machine.expected.discard(principal.client)
+            if isinstance(request, migration.Tie) and request.destroy:
+                machine.tied_to = principal.client
             if isinstance(request, GuestRequest):
                 return await self._call_guest(machine, request)
             with storage_errors():
@@ -182,6 +185,8 @@ class Dispatcher:
             case r.Update():
                 await lifecycle.update(machine, request.options)
             case r.Destroy():
+                if machine.manifest.leaving is not None:  # The copy that counts may not be this.
+                    await machine.transition(trio.lowlevel.checkpoint)
                 return await self.registry.destroy(machine, request.why)
             case r.TakeCheckpoint():
                 return checkpoint_info(await checkpoints.take(self._home, machine, request.name))
@@ -251,8 +256,7 @@ class Dispatcher:
             case ListTokens():
                 return tuple(await blocking(tokens.list_all, home))
             case RevokeToken():
-                for id in await tokens.revoke(home, request.key):
-                    await self.moves.forwarding.withdraw(id)
+                await self.moves.forwarding.withdraw(await tokens.revoke(home, request.key))
             case VerifyAudit():
                 return await verify(home.audit, request)
             case _:

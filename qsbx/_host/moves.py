@@ -1,5 +1,6 @@
 """Answering the requests about migration."""
 
+import contextlib
 from typing import Any
 
 from .._machine import room
@@ -11,9 +12,10 @@ from .._migration.departure import Departures
 from .._migration.forwarding import Forwarding
 from .._model import migration as m
 from .._model.address import Endpoint
-from .._model.errors import InvalidOption, PermissionDenied
+from .._model.errors import Error, InvalidOption, PermissionDenied, SandboxGone
 from .._model.names import check_name
 from .._model.seam import Request
+from .._model.tokens import TokenInfo
 from .._store import files
 from .._store.home import blocking
 from . import tokens
@@ -22,7 +24,7 @@ from .registry import SOCKET, Registry
 
 class Moves:
     def __init__(self, context: Context, registry: Registry) -> None:
-        self._home = context.home
+        self._home, self._spawn, self._registry = context.home, context.spawn, registry
         self.forwarding = Forwarding(context)
         self.arrivals = Arrivals(context, registry)
         self.departures = Departures(registry, self.forwarding)
@@ -37,6 +39,8 @@ class Moves:
                 url = str(Endpoint("unix", str(home.scratch / SOCKET)))
                 return m.Invitation(move=token.id, token=token.secret, url=url)
             case m.Locate():
+                with contextlib.suppress(SandboxGone):  # While it has an owner, ask that.
+                    await self._registry.machine(request.id)
                 return await self.forwarding.locate(request)
             case m.CountDuties():
                 return self.forwarding.duties()
@@ -64,18 +68,32 @@ class Moves:
             case m.SumMemory():
                 return await self.arrivals.sum_memory(request.move)
             case m.TakeOver():
+                sandbox = self._invited(request.move)
                 await self.arrivals.take_over(request)
+                self._spawn(lambda: self._drop_unused(sandbox))
             case m.Settle():
                 return await self._settle(request.move)
             case m.Delegate():
                 invitation = tokens.invitation(self._home, request.move)
                 return (await tokens.delegate(self._home, invitation, request.holder)).secret
+            case m.Withdraw(holder=str(holder)):
+                if await tokens.withdraw_stand_ins(self._home, holder):
+                    await self.forwarding.withdraw(holder)
             case m.Withdraw():
-                if request.holder is None and await self._settle(request.move):
+                if await self._settle(request.move):
                     raise InvalidOption("the move has been made, and cannot be called off")
-                for id in await tokens.withdraw(self._home, request.move, request.holder):
-                    await self.forwarding.withdraw(id)
+                await tokens.withdraw(self._home, lambda info: info.migration == request.move)
         return None
+
+    async def _drop_unused(self, sandbox: str) -> None:
+        """Revoke the tokens of earlier moves of a sandbox that failed, now that it is here."""
+
+        def is_unused(info: TokenInfo) -> bool:
+            move = info.migration if info.sandbox == sandbox else None
+            return move is not None and not arrival.receipt(self._home, move).exists()
+
+        with contextlib.suppress(Error, OSError):
+            await tokens.withdraw(self._home, is_unused)
 
     def _invited(self, move: str) -> str:
         return tokens.invitation(self._home, move).sandbox or ""

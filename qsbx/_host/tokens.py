@@ -6,6 +6,8 @@ import os
 import re
 import secrets
 import time
+from collections.abc import Callable
+from pathlib import Path
 
 import attrs
 
@@ -61,6 +63,9 @@ def invitation(home: Home, move: str) -> TokenInfo:
 
 async def delegate(home: Home, invited: TokenInfo, holder: TokenInfo | None) -> NewToken:
     """Make a token for a sandbox that migrates here, for a client of its last host."""
+    origin = (holder.stands_for or holder.id) if holder else None
+    if origin and _tombstone(home, origin).exists():
+        raise PermissionDenied("the token has been revoked")
     info = attrs.evolve(
         holder or invited,
         id=new_id(),
@@ -68,19 +73,28 @@ async def delegate(home: Home, invited: TokenInfo, holder: TokenInfo | None) -> 
         sandbox=invited.sandbox,
         created_at=time.time(),
         migration=invited.id,
-        stands_for=holder.id if holder else None,
+        stands_for=origin,
     )
     return await _add(home, info)
 
 
-async def withdraw(home: Home, move: str, holder: str | None) -> list[str]:
-    """Revoke the tokens of a move, or those that stand for `holder`, and return their ids."""
-    found = await blocking(list_all, home)
-    ids = [i.id for i in found if i.migration == move and holder in (None, i.stands_for)]
+async def withdraw(home: Home, chosen: Callable[[TokenInfo], bool]) -> int:
+    """Revoke the tokens that are `chosen`, and return how many."""
+    ids = [info.id for info in await blocking(list_all, home) if chosen(info)]
     for id in ids:
         await home.discard(home.tokens / id)
-    await blocking(files.sync, home.tokens)
-    return ids
+    await blocking(files.sync, home.tokens, home.arrivals)
+    return len(ids)
+
+
+async def withdraw_stand_ins(home: Home, origin: str) -> int:
+    """Revoke the tokens that stand for one, and make no more, whichever host asks."""
+    _tombstone(home, origin).touch(0o600)
+    return await withdraw(home, lambda info: info.stands_for == origin)
+
+
+def _tombstone(home: Home, id: str) -> Path:
+    return home.arrivals / f"revoked-{check_name(id, 'token')}"
 
 
 async def _add(home: Home, info: TokenInfo) -> NewToken:
@@ -103,17 +117,16 @@ def list_all(home: Home) -> list[TokenInfo]:
     return sorted((info for info in found if not _expired(info)), key=lambda i: i.created_at)
 
 
-async def revoke(home: Home, key: str) -> list[str]:
-    """Revoke a token, with any that were made through it, and return their ids."""
-    if not (folder := home.tokens / check_name(key, "token")).exists():
-        named = [info.id for info in await blocking(list_all, home) if info.name == key]
-        if not named:
-            raise NotFound(f"there is no token with the name or id {key!r}")
-        folder = home.tokens / named[0]
-    derived = await withdraw(home, folder.name, None)
-    await home.discard(folder)
-    await blocking(files.sync, home.tokens)
-    return list({folder.name, *derived})
+async def revoke(home: Home, key: str) -> str:
+    """Revoke a token with all that derive from it, and return the id that those stand for."""
+    check_name(key, "token")
+    found = [info for info in await blocking(list_all, home) if key in (info.id, info.name)]
+    if not found:
+        raise NotFound(f"there is no token with the name or id {key!r}")
+    id, origin = found[0].id, found[0].stands_for or found[0].id
+    await withdraw(home, lambda info: id in (info.id, info.migration))
+    await withdraw_stand_ins(home, origin)
+    return origin
 
 
 async def discard_spent(home: Home) -> None:

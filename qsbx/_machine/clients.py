@@ -3,7 +3,7 @@
 from .._model.errors import Error
 from .._model.events import CommandEnded
 from .._model.results import Exit
-from .._model.seam import Migrated
+from .._model.seam import Migrated, Principal
 from .machine import Machine
 
 
@@ -26,14 +26,19 @@ def follow_command(machine: Machine, id: str, command: str, exit: Exit | None = 
         machine.channel.post_for_reply("wait", {"id": id}, Exit, ended)
 
 
+def end_session(machine: Machine, principal: Principal) -> None:
+    """Release a client's holds, unless it has another session that uses this sandbox."""
+    if principal in machine.clients:
+        machine.clients.remove(principal)
+        if all(other.client != principal.client for other in machine.clients):
+            release(machine, principal.client)
+
+
 def release(machine: Machine, client: str) -> None:
     """Let go of all that a client holds open, when the guest next runs."""
-    if client in machine.clients or client in machine.expected:
-        machine.clients.discard(client)
-        machine.expected.discard(client)
-        if machine.state.has_memory:
-            machine.channel.post("release", {"prefix": client})
-        cut_relayed(machine, client)
+    if machine.state.has_memory:
+        machine.channel.post("release", {"prefix": client})
+    cut_relayed(machine, client)
 
 
 def cut_relayed(machine: Machine, client: str | None = None) -> None:
@@ -41,4 +46,4 @@ def cut_relayed(machine: Machine, client: str | None = None) -> None:
     for id in [id for id, carrier in machine.relayed.items() if client in (None, carrier)]:
         del machine.relayed[id]
         if machine.state.has_memory:
-            machine.channel.post("disconnect_peer", {"id": id, "reset": True})
+            machine.channel.post("disconnect", {"id": id, "reset": True, "sent": 0, "received": 0})

@@ -219,7 +219,7 @@ async def update(machine: Machine, options: Options) -> None:
     async def work() -> None:
         before = machine.manifest.disks
         network = network_settings.changed(machine.manifest.network, options, machine.gate.world)
-        if network != machine.manifest.network:
+        if network != machine.manifest.network or options.secrets:
             clients.cut_relayed(machine)  # The host that carries them knows only the old policy.
         await machine.commit(
             disks=grown(before, options.disk), network=network, **settings(options)

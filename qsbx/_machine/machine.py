@@ -19,7 +19,7 @@ from .._model.events import StateChanged
 from .._model.info import SandboxInfo, sandbox_info
 from .._model.names import new_id
 from .._model.records import Manifest
-from .._model.seam import Migrated, Transport
+from .._model.seam import Migrated, Principal, Transport
 from .._model.states import State
 from .._net.gate import Gate
 from .._store import folders
@@ -39,6 +39,7 @@ class Machine:
     Attributes:
         users: How many calls are keeping it awake.
         clients: Those that may hold something open in the guest.
+        tied_to: The id of a server's client with which it is to end.
         last_use: When it was last in use, by trio's clock.
         last_wish: The number of the guest's newest lookup or connection that the gate has had.
         ending: Why it is being destroyed or given up, from the moment that is decided.
@@ -61,7 +62,8 @@ class Machine:
         self.vm: Vm | None = None
         self.ticket: Ticket | None = None
         self.users = 0
-        self.clients: set[str] = set()
+        self.clients: set[Principal] = set()
+        self.tied_to: str | None = None
         self.last_use = trio.current_time()
         self.woke_at: float | None = None
         self.wake_seconds: float | None = None

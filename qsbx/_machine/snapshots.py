@@ -1,5 +1,6 @@
 """Taking a snapshot of a machine, and giving a folder its own copy of one."""
 
+import contextlib
 import functools
 import time
 from pathlib import Path
@@ -10,6 +11,7 @@ import attrs
 from .._model.errors import InvalidOption, StaleHandle
 from .._model.names import new_id
 from .._model.records import Disk, Snapshot
+from .._model.seam import Migrated
 from .._model.states import State
 from .._qemu import control
 from .._store import files, folders
@@ -174,4 +176,5 @@ async def restore(machine: Machine, snapshot: Snapshot, source: Path) -> None:
         machine.channel.fail_all(StaleHandle("the sandbox was restored to a checkpoint"))
 
     await lifecycle.run_transition(machine, work, wait_out=True)
-    await lifecycle.wake(machine)
+    with contextlib.suppress(Migrated):  # Which would have the caller restore it again.
+        await lifecycle.wake(machine)

@@ -81,7 +81,9 @@ async def create(home: Home, name: str, size: int, tenant: str | None) -> Volume
 
 async def publish(home: Home, draft: Path, volume: Volume) -> Volume:
     try:
-        await blocking(folders.publish, draft, volume, folder_of(home, volume.name))
+        await blocking(files.sync, *(draft / layer for layer in volume.layers))
+        async with home.lock():  # An arriving sandbox may be about to bring this name.
+            await blocking(folders.publish, draft, volume, folder_of(home, volume.name))
     except FileExistsError:
         raise AlreadyExists(f"there is a volume named {volume.name!r} already") from None
     return volume

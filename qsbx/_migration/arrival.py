@@ -29,7 +29,7 @@ from .._store.home import Home, blocking
 from . import cargo
 from .registry import Registry
 
-_FOLLOW_SECONDS = 120  # For the clients of the old host to show up here.
+FOLLOW_SECONDS = 120  # For the clients of the old host to show up here.
 _LOG = "audit"
 
 
@@ -230,19 +230,26 @@ class Arrival:
         machine.channel.owner, machine.last_wish = carried.owner, carried.last_wish
         machine.relayed = dict(carried.relayed)
         machine.expected = {*carried.clients, *carried.relayed.values()}
+        machine.tied_to = carried.tied_to
+        machine.expected.update(filter(None, [carried.tied_to]))
         self._context.audit.divert(machine.manifest.id, None)
         for id, command in carried.commands.items():
             clients.follow_command(machine, id, command)
         if machine.expected:
-            machine.in_background(functools.partial(_give_up_on_stragglers, machine))
+            machine.in_background(
+                functools.partial(_give_up_on_stragglers, machine, self._registry)
+            )
 
 
-async def _give_up_on_stragglers(machine: Machine) -> None:
-    deadline = time.monotonic() + _FOLLOW_SECONDS
+async def _give_up_on_stragglers(machine: Machine, registry: Registry) -> None:
+    deadline = time.monotonic() + FOLLOW_SECONDS
     while machine.expected and machine.ending is None and time.monotonic() < deadline:
         await trio.sleep(1)
-    for client in list(machine.expected):
+    stragglers, machine.expected = machine.expected, set()
+    for client in stragglers:
         clients.release(machine, client)
+    if machine.tied_to in stragglers and machine.ending is None and not machine.manifest.leaving:
+        await registry.destroy(machine, "its client did not follow it to this host")
 
 
 def receipt(home: Home, move: str) -> Path:

@@ -8,10 +8,12 @@ import contextlib
 import functools
 import logging
 import time
+from pathlib import Path
 
+import attrs
 import trio
 
-from .. import _tasks
+from .. import _sockets, _tasks
 from .._machine import lifecycle, power, teardown
 from .._machine.machine import Machine
 from .._model import migration as m
@@ -161,7 +163,7 @@ class Departures:
         try:
             await self._forwarding.record(machine.manifest, leaving)
             await teardown.leave(machine, f"left-{leaving.move}")
-        except OSError as error:
+        except (Error, OSError) as error:
             _log.warning("cannot remove what is left of %s: %s", machine.manifest.name, error)
         else:
             self._registry.forget(machine)
@@ -220,7 +222,8 @@ class _Attempt:
             secrets=machine.gate.values,
             owner=machine.channel.owner,
             last_wish=machine.last_wish,
-            clients=tuple(machine.clients | machine.expected),
+            clients=tuple({each.client for each in machine.clients} | machine.expected),
+            tied_to=machine.tied_to,
             relayed=machine.relayed
             | dict.fromkeys(machine.gate.connection_ids(), machine.relay_client),
             commands=machine.commands,
@@ -235,7 +238,18 @@ class _Attempt:
 
 async def _ask(machine: Machine, leaving: Leaving) -> bool | None:
     """Return whether the destination has the sandbox, or None if it does not say."""
-    with trio.move_on_after(_ASK_SECONDS), contextlib.suppress(Error):
-        async with visit(leaving.to, machine.context.spawn) as remote:
-            return await remote.call(m.Settle(move=leaving.move))
+    for route in _ways_to(leaving.to):
+        with trio.move_on_after(_ASK_SECONDS), contextlib.suppress(Error):
+            async with visit(route, machine.context.spawn) as remote:
+                return await remote.call(m.Settle(move=leaving.move))
     return None
+
+
+def _ways_to(route: Route) -> list[Route]:
+    """An embedded host's socket goes with its program. Any later owner of its home can answer."""
+    path = Path(route.url.removeprefix("unix://"))
+    with contextlib.suppress(OSError):
+        if path.is_absolute() and path.match("owners/*/socket") and not _sockets.is_listening(path):
+            others = path.parents[1].glob("*/socket")
+            return [attrs.evolve(route, url=f"unix://{other}") for other in others]
+    return [route]

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import math
 import time
+import weakref
 from collections import OrderedDict
 from collections.abc import AsyncIterator, Iterator
 from typing import Any
@@ -32,7 +33,7 @@ _PATIENCE_SECONDS = 60.0
 _LOOK_SECONDS = 0.25
 _MAX_QUEUED = 4096  # For each client. One that misses a move follows at its next call.
 _MAX_ROUTES = 4096
-_MAX_POSTS = 256
+_MAX_POSTS, _POSTS_AT_ONCE = 65536, 16
 
 
 class Forwarding:
@@ -41,6 +42,8 @@ class Forwarding:
         self._home = context.home
         self._recent: dict[str, Departure] = {}  # Under way, or not yet on disk.
         self._routes: OrderedDict[tuple[str, str | None], Route] = OrderedDict()
+        self._turns = weakref.WeakValueDictionary[object, trio.Lock]()
+        self._posting = trio.Semaphore(_POSTS_AT_ONCE)
         self._watchers: set[trio.MemorySendChannel[m.Move]] = set()
         self._relaying: set[Machine] = set()
         self._left_at = -math.inf
@@ -100,19 +103,22 @@ class Forwarding:
         if (departure := self.find(request.id)) is None:
             raise NotFound(f"the sandbox {request.id} has not moved from this host")
         leaving, holder = departure.leaving, request.holder
-        if (key := (leaving.move, holder.id if holder else None)) not in self._routes:
-            async with visit(leaving.to, self._context.spawn) as remote:
-                token = await remote.call(m.Delegate(move=leaving.move, holder=holder))
-            self._routes.setdefault(key, attrs.evolve(leaving.to, token=token))
-            if len(self._routes) > _MAX_ROUTES:
-                self._routes.popitem(last=False)
-        return self._routes[key]
+        key = (leaving.move, holder.id if holder else None)
+        async with self._turns.setdefault(key, trio.Lock()):
+            if key not in self._routes:
+                async with visit(leaving.to, self._context.spawn) as remote:
+                    token = await remote.call(m.Delegate(move=leaving.move, holder=holder))
+                self._routes[key] = attrs.evolve(leaving.to, token=token)
+                if len(self._routes) > _MAX_ROUTES:
+                    self._routes.popitem(last=False)
+            return self._routes[key]
 
     def pass_on(self, request: GuestRequest[Any]) -> None:
         """Send a request that expects no reply, whose sender so cannot learn that it came late."""
 
         async def send(to: Route) -> None:
-            await self._tell(to, request)
+            async with self._posting:
+                await self._tell(to, request)
             self._posts -= 1
 
         if self._posts < _MAX_POSTS and (departure := self.find(request.sandbox)) is not None:

@@ -12,5 +12,7 @@ class Registry(Protocol):
 
     async def machine(self, id: str) -> Machine: ...
 
+    async def destroy(self, machine: Machine, why: str) -> object: ...
+
     def forget(self, machine: Machine) -> None:
         """Stop owning a sandbox whose folder has gone."""

@@ -2,6 +2,7 @@
 
 import attrs
 
+from .errors import InvalidOption
 from .network import MAX_CONNECTIONS
 from .options import MAX_DISK
 from .records import Manifest, Route, Snapshot
@@ -76,6 +77,8 @@ class Migrate(SandboxRequest[Migration]):
 
     def __attrs_post_init__(self) -> None:
         parse_duration(self.timeout, "timeout")
+        if not self.token:
+            raise InvalidOption("a move needs the token of the destination's invitation")
 
 
 @request("reclaim", ADMIN, audit="")
@@ -193,6 +196,7 @@ class Carried:
     Attributes:
         owner: Whom the agent takes for its owner. A new one would make it reset its connections.
         clients: Those that may hold something open in the guest.
+        tied_to: The one with which the sandbox is to end.
         relayed: For each connection that an earlier host carries, that host's client id.
         commands: The text of each command whose end the audit log has yet to tell, by id.
     """
@@ -201,6 +205,7 @@ class Carried:
     owner: str
     last_wish: int
     clients: tuple[str, ...]
+    tied_to: str | None
     relayed: dict[str, str] = attrs.field(validator=attrs.validators.max_len(4 * MAX_CONNECTIONS))
     commands: dict[str, str]
 

@@ -183,6 +183,11 @@ class Options:
         if self.ssh_keys and parse_keys(self.ssh_keys, "ssh_keys") != self.ssh_keys:
             raise InvalidOption("ssh_keys must have one key in each entry")
 
+    def require_only(self, allowed: Iterable[str]) -> None:
+        for name in attrs.fields_dict(Options).keys() - allowed:
+            if getattr(self, name) is not None:
+                raise InvalidOption(f"{name} is not an option here")
+
 
 def parse_options(given: Mapping[str, Any], allowed: Iterable[str]) -> Options:
     """Check keyword arguments, of which only those in `allowed` are known."""

@@ -153,6 +153,12 @@ class Disk:
         return self.volume is not None and not self.read_only
 
 
+def _check_slots(disks: tuple[Disk, ...]) -> None:
+    slots = [disk.slot for disk in disks]
+    if slots[:1] != [0] or len(set(slots)) < len(slots):
+        raise ValueError("the disks must start with slot 0 and each have their own slot")
+
+
 def _layers(disks: tuple[Disk, ...]) -> list[str]:
     return [layer for disk in disks for layer in disk.layers]
 
@@ -174,9 +180,7 @@ class Snapshot:
     tenant: str | None = attrs.field(default=None, validator=_name)
 
     def __attrs_post_init__(self) -> None:
-        slots = [disk.slot for disk in self.disks]
-        if slots[:1] != [0] or len(set(slots)) < len(slots):
-            raise ValueError("the disks must start with slot 0 and each have their own slot")
+        _check_slots(self.disks)
 
     def files(self) -> list[str]:
         return [*self.hardware.files(), *_layers(self.disks), self.saved, self.memory]
@@ -257,6 +261,9 @@ class Manifest:
     leaving: Leaving | None = None
     arrived_by: str | None = attrs.field(default=None, validator=_WORD)
     tenant: str | None = attrs.field(default=None, validator=_name)
+
+    def __attrs_post_init__(self) -> None:
+        _check_slots(self.disks)
 
     @property
     def has_leases(self) -> bool:

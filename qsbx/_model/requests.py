@@ -4,7 +4,7 @@ import attrs
 
 from .events import Event
 from .info import Checkpoint, Removal, SandboxInfo, VolumeInfo
-from .options import Options
+from .options import ForkOptions, Options, UpdateOptions
 from .seam import Done, R, Request, Scope, request, request_base
 from .states import State
 
@@ -71,6 +71,9 @@ class Destroy(SandboxRequest[Removal]):
 class Update(SandboxRequest[Done]):
     options: Options
 
+    def __attrs_post_init__(self) -> None:
+        self.options.require_only(UpdateOptions.__annotations__)
+
 
 @request("checkpoint", MANAGE, audit="name", repeatable=False)
 class TakeCheckpoint(SandboxRequest[Checkpoint]):
@@ -86,6 +89,9 @@ class Restore(SandboxRequest[Done]):
 class Fork(SandboxRequest[tuple[SandboxInfo, ...]]):
     count: int
     options: Options
+
+    def __attrs_post_init__(self) -> None:
+        self.options.require_only(ForkOptions.__annotations__)
 
 
 @request("list_checkpoints", READ)

@@ -35,9 +35,12 @@ class Use(enum.Enum):
     POSTED = enum.auto()  # Never wakes it, and returns at once: delivered when it next runs.
 
 
-@attrs.frozen
+@attrs.frozen(eq=False)
 class Principal:
-    """Who is asking. `client` is the `Transport.client` that it asks through."""
+    """Who is asking, in one session. `client` is the `Transport.client` that it asks through.
+
+    A client chooses that id, and uses it in several sessions, so only the object tells them apart.
+    """
 
     name: str
     client: str

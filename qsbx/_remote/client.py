@@ -12,6 +12,7 @@ import trio_websocket
 
 from .._model import codec
 from .._model.errors import CapacityError, Error, InvalidOption, ProtocolError
+from .._model.guest import FileRequest
 from .._model.seam import R, Request, Use
 from . import messages, wire
 from .ledger import Call, Disconnected, Ledger
@@ -57,7 +58,8 @@ class Client:
                 raise
         finally:
             self._drop(call)
-        return _value(call, lambda data: codec.load(request.reply, data))  # type: ignore[no-any-return]
+        of_a_file = isinstance(request, FileRequest)
+        return _value(call, lambda data: codec.load(request.reply, data), of_a_file)  # type: ignore[no-any-return]
 
     @contextlib.asynccontextmanager
     async def open_stream(self, request: Request[R]) -> AsyncIterator[AsyncIterator[R]]:
@@ -122,7 +124,7 @@ class Client:
                 nursery.start_soon(self._send, connection)
                 while True:
                     self._receive(messages.unpack(await connection.get_message()))
-        except* (Error, *wire.BROKEN) as group:
+        except* Exception as group:  # Whatever the far end says must not end this process.
             first: BaseException = group
             while isinstance(first, BaseExceptionGroup):
                 first = first.exceptions[0]
@@ -248,12 +250,15 @@ class Translated:
             raise self._translate(lost) from None
 
 
-def _value(call: Call, load: Callable[[Any], Any]) -> Any:
+def _value(call: Call, load: Callable[[Any], Any], of_a_file: bool = False) -> Any:
     match call.outcome:
         case [messages.RESULT, _, value]:
             return _checked(load, value)
         case [messages.ERROR, _, error]:
-            raise _checked(messages.load_error, error)
+            failure = _checked(messages.load_error, error)
+            if isinstance(failure, OSError) and not of_a_file:
+                raise ProtocolError(f"the server failed: {failure}")
+            raise failure
         case Error() as error:
             raise copy.copy(error)
         case Disconnected() as lost:

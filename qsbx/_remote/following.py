@@ -75,8 +75,10 @@ class Following:
                     raise
                 if isinstance(gone, MigratedMeanwhile) and isinstance(asked, GuestRequest):
                     asked = asked.but(resumed=True)
-                with contextlib.suppress(NotFound):  # It has come back already.
+                try:
                     await self._in_background(id, via)
+                except NotFound:  # It has come back already.
+                    await trio.sleep(_IDLE_LOOK_SECONDS)
             except Error:
                 # It has been cut off from a host that the sandbox has left.
                 if via is self._way_to(id) or not request.repeatable:

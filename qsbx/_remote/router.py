@@ -24,7 +24,7 @@ class Local(Protocol):
         self, principal: Principal, request: Request[R]
     ) -> AbstractAsyncContextManager[AsyncIterator[R]]: ...
 
-    async def release(self, client: str) -> None: ...
+    async def release(self, principal: Principal) -> None: ...
 
 
 class Router:
@@ -79,7 +79,7 @@ class Router:
     async def aclose(self) -> None:
         """Let go of all that this client holds open in any guest. This is never cancelled."""
         with trio.CancelScope(shield=True):
-            await self._local.release(self.client)
+            await self._local.release(self._principal)
             async with trio.open_nursery() as nursery:
                 for peer in self._peers.values():
                     nursery.start_soon(peer.leave, 1.0)

@@ -120,7 +120,8 @@ class Confinement:
             case r.RemoveCheckpoint():
                 return await call(r.RemoveCheckpoint(key=self._checkpoint(request.key).id))
             case r.ListVolumes():
-                return tuple(each for each in await call(request) if each.tenant == self._tenant)
+                tenant = "" if self._token.sandbox else self._tenant
+                return tuple(each for each in await call(request) if each.tenant == tenant)
             case r.CreateVolume():
                 async with self._reserve(Usage(disk=request.size)):
                     return await call(request.but(tenant=self._tenant))
@@ -211,6 +212,11 @@ class Confinement:
         unlimited = self._token.tenant is None and isinstance(request, _UNDER_QUOTA)
         if unlimited or isinstance(request, _TAKE_NO_ROOM):
             return await self._call(request)
+        # One at a time, so that the sandbox cannot grow between being measured and being copied.
+        async with self._quotas.turn(f"sandbox {request.sandbox}"):
+            return await self._within_quota(request)
+
+    async def _within_quota(self, request: r.SandboxRequest[Any]) -> object:
         info = await self._transport.call(r.Info(sandbox=request.sandbox))
         match request:
             case r.Update():

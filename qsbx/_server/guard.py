@@ -13,6 +13,7 @@ from .. import _tasks
 from .._host import tokens, trail
 from .._model import migration, traffic
 from .._model import requests as r
+from .._model.address import parse_endpoint
 from .._model.errors import Error, PermissionDenied
 from .._model.events import RequestDenied
 from .._model.info import SandboxInfo
@@ -37,6 +38,7 @@ class Pass:
     key: str
     name: str
     token: TokenInfo | None
+    is_near: bool  # Whether the caller is on this machine.
     owner: Owner
     quotas: Quotas
     metrics: Metrics
@@ -108,6 +110,9 @@ class Guard:
         match request:
             case migration.Locate():
                 return request.but(holder=self._pass.token)
+            case migration.Migrate() if not self._pass.is_near:
+                if parse_endpoint(request.url, "url").scheme == "unix":
+                    raise PermissionDenied("a caller on another machine cannot name a socket here")
             case migration.Tie(destroy=False):
                 self._made.discard(request.sandbox)
             case migration.Tie() if Scope.MANAGE not in self._scopes:
@@ -129,7 +134,10 @@ class Guard:
             _log.warning("cannot destroy the sandbox %s of a client that has gone: %s", id, error)
 
     def _note_made(self, made: tuple[SandboxInfo, ...]) -> None:
-        self._made.update(info.id for info in made if not info.persistent)
+        for id in (info.id for info in made if not info.persistent):
+            self._made.add(id)
+            if (machine := self._pass.owner.dispatcher.registry.owned.get(id)) is not None:
+                machine.tied_to = self.client
         if len(self._made) > self._most_made:
             sandboxes = self._pass.owner.context.home.sandboxes
             self._made = {id for id in self._made if (sandboxes / id).exists()}

@@ -32,6 +32,10 @@ class Owner:
         self.dispatcher = dispatcher
         self.context = dispatcher.context
 
+    def begin_stopping(self) -> None:
+        """Keep what clients hold open when their sessions end, since they will be back."""
+        self.dispatcher.stopping = True
+
     def router(self, name: str, client: str | None = None) -> Router:
         """Return a way to every sandbox of the home, under `name` in the audit log."""
         return Router(self.dispatcher, Principal(name, client or new_id()), self.context.spawn)
@@ -73,7 +77,10 @@ async def open_owner(
             # Its peers repeat their own calls, so nothing is kept for one that has gone.
             server = Server(_Private(dispatcher), grace=0)
             async with server.serving([(trio.SocketListener(sock), None)], owner.context.spawn):
-                yield owner
+                try:
+                    yield owner
+                finally:
+                    owner.begin_stopping()
 
 
 class _Private:
@@ -102,11 +109,12 @@ class _Peer:
 
     @contextlib.asynccontextmanager
     async def open(self, client: str, name: str | None) -> AsyncIterator[Transport]:
+        principal = Principal(name or self.key, client)
         try:
-            yield _Direct(self._dispatcher, Principal(name or self.key, client))
+            yield _Direct(self._dispatcher, principal)
         finally:
             with trio.CancelScope(shield=True):
-                await self._dispatcher.release(client)
+                await self._dispatcher.release(principal)
 
 
 class _Direct:

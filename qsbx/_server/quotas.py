@@ -1,6 +1,7 @@
 """What each tenant has, and whether there is room for more."""
 
 import contextlib
+import weakref
 from collections.abc import AsyncIterator, Iterable, Sequence
 
 import attrs
@@ -24,10 +25,10 @@ class Quotas:
     def __init__(self, transport: Transport) -> None:
         self._transport = transport
         self._pending: dict[trio.Event, tuple[str, Usage]] = {}
-        self._turns: dict[str, trio.Lock] = {}
+        self._turns = weakref.WeakValueDictionary[str, trio.Lock]()
 
-    def turn(self, tenant: str) -> trio.Lock:
-        return self._turns.setdefault(tenant, trio.Lock())
+    def turn(self, key: str) -> trio.Lock:
+        return self._turns.setdefault(key, trio.Lock())
 
     @contextlib.asynccontextmanager
     async def reserve(self, tenant: str, quota: Quota, more: Usage) -> AsyncIterator[None]:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from .._host import tokens
 from .._http import Refusal
 from .._machine import room
+from .._model.address import Endpoint
 from .._model.errors import PermissionDenied
 from .._model.events import RequestDenied
 from .._model.requests import ListSandboxes
@@ -29,7 +30,8 @@ class Reception:
         owner.dispatcher.bus.listeners.append(self._metrics.note)
 
     def admit(self, caller: Caller) -> Pass:
-        shared = (self._owner, self._quotas, self._metrics)
+        is_near = caller.uid is not None or Endpoint("ws", caller.origin).local
+        shared = (is_near, self._owner, self._quotas, self._metrics)
         try:
             if caller.token is not None:
                 token = tokens.verify(self._home, caller.token)

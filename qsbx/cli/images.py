@@ -9,7 +9,7 @@ from typing import Any
 
 import qsbx
 
-from . import network
+from . import network, options
 from .output import Commands, add_json_flag, open_host, print_json, print_table
 
 _PASSWORD = "QSBX_REGISTRY_PASSWORD"
@@ -25,7 +25,7 @@ def register(commands: Commands) -> None:
     verb.add_argument("context", nargs="?", help="a folder to run `docker build` on, in a sandbox")
     verb.add_argument("-f", "--file", help="default: Dockerfile in the context")
     verb.add_argument("--build-arg", action="append", default=[], metavar="NAME[=VALUE]")
-    _add_shape_flags(verb)
+    options.add_shape_flags(verb, image=False)
     network.add_flags(verb)
     verb.set_defaults(command=_build)
 
@@ -36,7 +36,7 @@ def register(commands: Commands) -> None:
 
     verb = verbs.add_parser("prepare", help="boot templates, so that the first create is quick")
     verb.add_argument("names", nargs="+", metavar="name")
-    _add_shape_flags(verb)
+    options.add_shape_flags(verb, image=False)
     verb.set_defaults(command=_prepare)
 
     verb = verbs.add_parser("list", aliases=["ls"], help="list the images")
@@ -64,24 +64,12 @@ def register(commands: Commands) -> None:
     verb.set_defaults(command=_import)
 
 
-def _add_shape_flags(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("the VM")
-    group.add_argument("--cpus", type=int, metavar="N", help="default: 1")
-    group.add_argument("-m", "--memory", metavar="SIZE", help="such as 512M; default: 1G")
-    group.add_argument("--disk", metavar="SIZE", help="default: 10G")
-    group.add_argument("--accel", choices=("auto", "kvm", "tcg"), help="default: auto")
-
-
-def _shape(args: argparse.Namespace) -> dict[str, Any]:
-    return {name: getattr(args, name) for name in ("cpus", "memory", "disk", "accel")}
-
-
 def _announce(image: qsbx.ImageInfo) -> None:
     print(f"{image.name} {image.digest}")
 
 
 async def _build(args: argparse.Namespace) -> None:
-    builder = {**_shape(args), **network.options(args)}
+    builder = {**options.shape(args), **network.options(args)}
     if args.context is not None:
         await _build_dockerfile(args, builder)
         return
@@ -122,7 +110,7 @@ def _build_arg(text: str) -> tuple[str, str]:
 
 
 async def _commit(args: argparse.Namespace) -> None:
-    async with open_host(args) as host:
+    async with open_host(args, server=True) as host:
         image = await (await host.get(args.sandbox)).commit(args.name)
     _announce(image)
 
@@ -130,7 +118,7 @@ async def _commit(args: argparse.Namespace) -> None:
 async def _prepare(args: argparse.Namespace) -> None:
     async with open_host(args) as host:
         for name in args.names:
-            await host.images.prepare(name, **_shape(args))
+            await host.images.prepare(name, **options.shape(args))
             print(name)
 
 

@@ -17,8 +17,9 @@ _PLAIN = (
 )
 
 
-def add_shape_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--image", help="default: base")
+def add_shape_flags(parser: argparse.ArgumentParser, *, image: bool = True) -> None:
+    if image:
+        parser.add_argument("--image", help="default: base")
     parser.add_argument("--cpus", type=int, metavar="N", help="default: 1")
     parser.add_argument("-m", "--memory", metavar="SIZE", help="such as 512M; default: 1G")
     parser.add_argument("--disk", metavar="SIZE", help="default: 10G")
@@ -28,7 +29,7 @@ def add_shape_flags(parser: argparse.ArgumentParser) -> None:
 
 def shape(args: argparse.Namespace) -> dict[str, Any]:
     names = ("image", "cpus", "memory", "disk", "accel", "cpu_model")
-    return {name: getattr(args, name) for name in names}
+    return {name: getattr(args, name) for name in names if name in args}
 
 
 def add_command_flags(parser: argparse.ArgumentParser, whose: str) -> None:

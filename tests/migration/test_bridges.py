@@ -11,7 +11,7 @@ import trio
 import qsbx
 from qsbx._qemu import tap
 from qsbx.cli import network
-from tests.support import guests, namespaces, sites
+from tests.support import guests, namespaces, serving, sites
 from tests.support.commands import output
 from tests.support.namespaces import SWITCH, address
 
@@ -29,7 +29,7 @@ client = server.accept()[0]
 while data := client.recv(99):
     client.send(data)
 """
-ADDRESSES = "cat /sys/class/net/lan0/address; hostname -I | grep -o '10[.][0-9.]*'"
+ADDRESSES = "cat /sys/class/net/lan0/address; hostname -I"
 
 
 async def start_echo(sb):
@@ -96,7 +96,8 @@ def dhcp_server(hub, folder):
 @pytest.mark.slow
 async def test_each_clone_has_its_own_lease_or_no_network(home, tmp_path):
     with namespaces.network(0) as (hub,), hub.entered(), dhcp_server(hub, tmp_path):
-        async with qsbx.open_host(home, bridges=[SWITCH]) as host:
+        starting = serving.process(home, prefix=hub.prefix, bridges=[SWITCH])
+        async with starting as server, qsbx.connect(server.urls[0]) as host:
             sb = await host.create(bridge=SWITCH, **guests.SMALL)
             assert await output(sb, "cat /etc/resolv.conf") == f"nameserver {address(1)}"
             await start_echo(sb)

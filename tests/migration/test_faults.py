@@ -210,8 +210,9 @@ async def test_a_held_sandbox_outlasts_a_restart_and_can_be_reclaimed(home, othe
                 await sb.migrate(second)
             await a.server.stop()
             await a.start()
-            with pytest.raises(qsbx.OutcomeUnknown, match="held still"):
-                await sb.reboot()
+            for refused in (sb.reboot, sb.destroy):
+                with pytest.raises(qsbx.OutcomeUnknown, match="held still"):
+                    await refused()
             assert await running_copies(a, b) == 0
             await sb.reclaim()
             assert await guests.count(sb) > 0

@@ -6,7 +6,8 @@ import pytest
 import trio
 
 import qsbx
-from tests.support import guests, homes, processes, servers, serving, workload
+from qsbx._migration import arrival
+from tests.support import guests, homes, owners, processes, servers, serving, workload
 from tests.support.commands import output, read_all, read_until
 from tests.support.processes import eventually
 
@@ -239,3 +240,58 @@ async def test_a_guest_that_outruns_the_copy_is_given_up_on_or_slowed(a, b):
     await nothing_is_left()
     await sb.migrate(b.host)
     assert await guests.count(sb) > 0
+
+
+async def test_the_end_of_one_moved_sandbox_takes_nothing_from_another(a, b):
+    first, second = [await a.host.create(**guests.SMALL) for _ in range(2)]
+    async with second.shell() as shell:
+        await shell.run("kept=yes")
+        for sb in (first, second):
+            await sb.sleep()
+            await sb.migrate(b.host)
+            await sb.run("true")
+        hop = first._link.transport._way_to(first.id)
+        await first.destroy()
+        await eventually(lambda: hop._client.closed)
+        assert (await shell.run("echo $kept")).stdout == "yes\n"
+
+
+@pytest.mark.slow
+async def test_a_revocation_holds_after_a_move_there_and_back(a, b):
+    sb = await a.host.create(name="job", **guests.SMALL)
+    token = await a.host.tokens.create("narrow", sandbox="job")
+    async with qsbx.connect(a.url, token.secret) as agent:
+        theirs, routes = await agent.get("job"), []
+        for target in (b, a):
+            await sb.sleep()
+            await sb.migrate(target.host)
+            await theirs.info()
+            routes.append(agent._transport._hops[sb.id].route)
+        await a.host.tokens.revoke("narrow")
+        with pytest.raises(qsbx.PermissionDenied):
+            await theirs.run("true")
+        async with qsbx.connect(routes[0].url, routes[0].token) as stale:
+            with pytest.raises(qsbx.PermissionDenied):
+                await qsbx.Sandbox(stale._transport, await sb.info()).run("true")
+
+
+@pytest.mark.slow
+async def test_a_sandbox_whose_client_never_follows_it_ends(home, b, monkeypatch):
+    monkeypatch.setattr(arrival, "FOLLOW_SECONDS", 1)
+    async with qsbx.open_server(home) as server, qsbx.connect(server.urls[0]) as absent:
+        absent._transport._watching.cancel()
+        await (await absent.create(name="job", **guests.SMALL)).sleep()
+        await (sb := await server.host.get("job")).migrate(b.host)
+        await eventually(guests.is_gone(sb))
+        with pytest.raises(qsbx.SandboxGone, match="did not follow"):
+            await sb.info()
+
+
+@pytest.mark.slow
+async def test_a_server_moves_a_sandbox_that_another_program_embeds(a, b):
+    async with owners.running("await host.create(name='theirs', memory='256M')"):
+        sb = await a.host.get("theirs")
+        async with workload.running(sb):
+            await sb.migrate(b.host)
+        assert await names(b) == ["theirs"]
+    assert await names(b) == []

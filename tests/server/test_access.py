@@ -257,3 +257,10 @@ async def test_revoking_a_token_ends_its_calls_and_its_passing_sandboxes(server)
         await eventually(lambda: guests.is_gone(qsbx.Sandbox(server.host._transport, sb))())
         with pytest.raises(qsbx.PermissionDenied):
             await host.list()
+
+
+@pytest.mark.parametrize("op", ["fork", "update"])
+@pytest.mark.parametrize("option", [{"volumes": {"/v": {"volume": "theirs"}}}, {"tenant": "bob"}])
+def test_a_request_cannot_carry_an_option_that_its_handle_would_refuse(op, option):
+    with pytest.raises(qsbx.InvalidOption, match="not an option here"):
+        qsbx._model.codec.load(REQUESTS[op], {"sandbox": "a", "count": 1, "options": option})

@@ -141,6 +141,7 @@ async def test_a_url_outlives_its_server(home):
     [
         ("POST", {"Origin": "https://a.boxes.test", "Sec-Fetch-Site": "same-origin"}, 200),
         ("GET", {"Sec-Fetch-Site": "cross-site", "Sec-Fetch-Dest": "document"}, 200),
+        ("GET", {"Service-Worker": "script", "Sec-Fetch-Site": "same-origin"}, 403),
         ("POST", {"Origin": "https://b.boxes.test"}, 403),
         ("GET", {"Origin": "https://b.boxes.test", "Upgrade": "websocket"}, 403),
         ("GET", {"Sec-Fetch-Site": "same-site", "Sec-Fetch-Dest": "script"}, 403),

@@ -164,8 +164,11 @@ async def test_a_command_runs_on_with_its_output_whole_when_the_server_ends(home
 
             nursery.start_soon(run)
             await more_output()
-            await getattr(first, ending)()
-            await stack.enter_async_context(serving.process(home))
+            async with sb.shell() as shell:
+                await shell.run("kept=yes")
+                await getattr(first, ending)()
+                await stack.enter_async_context(serving.process(home))
+                assert (await shell.run("echo $kept")).stdout == "yes\n"
             await more_output()
             assert ((await sb.info()).pid == pid) == (ending == "kill")
             await sb.files.write("done", "")

@@ -220,3 +220,10 @@ def test_what_a_tenant_is_permitted_reaches_nothing_that_its_token_does_not(perm
                     if admits(inner, host, address, port):
                         by_name = host not in pins and admits(outer, host, address, port)
                         assert by_name or admits(outer, str(address), address, port)
+
+
+@pytest.mark.parametrize("answer", [b"SSH-2.0-mock\r\n\r\n", b"HTTP/1.1 101 Hm\r\n\r\n", b""])
+async def test_a_port_that_speaks_something_else_is_an_error_and_no_crash(answer):
+    serving_it = servers.tcp(lambda sock: sock.recv(999) and sock.sendall(answer))
+    with serving_it as other, pytest.raises(qsbx.HostUnreachable):
+        await listing(f"ws://127.0.0.1:{other.port}")

@@ -5,10 +5,12 @@ from pathlib import Path
 
 import pytest
 
-from qsbx._model.records import Image, Manifest, Snapshot, Volume
+from qsbx._model.records import Departure, Image, Manifest, Snapshot, Volume
+from qsbx._model.tokens import Token
 from qsbx._store import folders
 
 KINDS = {"sandbox": Manifest, "checkpoint": Snapshot, "volume": Volume, "image": Image}
+KINDS |= {"sandbox-moving": Manifest, "token": Token, "departure": Departure}
 KINDS["layered-image"] = Image
 
 

@@ -249,7 +249,7 @@ def _ways_to(route: Route) -> list[Route]:
     """An embedded host's socket goes with its program. Any later owner of its home can answer."""
     path = Path(route.url.removeprefix("unix://"))
     with contextlib.suppress(OSError):
-        if path.is_absolute() and path.match("owners/*/socket") and not _sockets.is_listening(path):
+        if route.is_embedded and not _sockets.is_listening(path):
             others = path.parents[1].glob("*/socket")
             return [attrs.evolve(route, url=f"unix://{other}") for other in others]
     return [route]

@@ -213,6 +213,11 @@ class Route:
     token: str = attrs.field(repr=False)
     ca_certs: str
 
+    @property
+    def is_embedded(self) -> bool:
+        """Whether it leads to one owner's private socket, which goes with that process for good."""
+        return re.fullmatch(r"unix://.*/owners/[^/]+/socket", self.url) is not None
+
 
 @attrs.frozen(kw_only=True)
 class Leaving:

@@ -3,9 +3,10 @@
 import contextlib
 import copy
 import functools
+from collections import deque
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager
-from typing import Any
+from typing import Any, cast
 
 import attrs
 import trio
@@ -14,7 +15,7 @@ from .. import _tasks
 from .._model import requests
 from .._model.errors import Error, HostUnreachable, NotFound, PermissionDenied, SandboxGone
 from .._model.guest import GuestRequest
-from .._model.info import SandboxInfo
+from .._model.info import Removal, SandboxInfo
 from .._model.migration import Locate, Moves, Tie
 from .._model.records import Route
 from .._model.seam import Migrated, MigratedMeanwhile, R, Request, Transport
@@ -23,6 +24,7 @@ from .wire import Dialler
 
 _MAX_HOPS = 64
 _MAX_KNOWN = 1 << 17  # A sandbox that is forgotten is still followed, at its next call.
+_MAX_DESTROYED = 256
 _WATCH_AGAIN_SECONDS = 1.0
 _IDLE_LOOK_SECONDS = 0.05
 
@@ -55,6 +57,7 @@ class Following:
         self._hops: dict[str, _Hop] = {}
         self._ready: dict[str, _Hop] = {}
         self._turns: dict[str, trio.Lock] = {}
+        self._destroyed: deque[str] = deque(maxlen=_MAX_DESTROYED)
         self._closed = False
         self._watching = trio.CancelScope()
 
@@ -65,6 +68,11 @@ class Following:
 
     async def call(self, request: Request[R]) -> R:
         id = request.sandbox if isinstance(request, requests.SandboxRequest) else None
+        if id in self._destroyed:  # Its first host, which would be asked, may be off by now.
+            await trio.lowlevel.checkpoint()
+            if isinstance(request, requests.Destroy):
+                return cast(R, Removal())
+            raise SandboxGone(f"the sandbox {id} has been destroyed")
         asked: Request[Any] = request
         for _ in range(_MAX_HOPS):
             via = self._way_to(id)
@@ -127,6 +135,8 @@ class Following:
         elif isinstance(request, requests.Destroy) and id is not None:
             self._known.pop(id, None)
             self._turns.pop(id, None)
+            if id in self._hops:
+                self._destroyed.append(id)
             self._retire(self._ready.pop(id, None))
             self._retire(self._hops.pop(id, None))
 
@@ -171,7 +181,8 @@ class Following:
         hop = self._ready.get(id)
         if hop is None or hop.route != route:
             self._retire(self._ready.pop(id, None))
-            hop = _Hop(Remote(Dialler.of(route), self.client, self._patience), route)
+            patience = 0 if route.is_embedded else self._patience
+            hop = _Hop(Remote(Dialler.of(route), self.client, patience), route)
             await hop.remote.connect(self._spawn)
             self._ready[id] = hop
             self._spawn(functools.partial(self._watch, hop.remote, hop.scope))

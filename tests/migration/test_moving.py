@@ -136,6 +136,8 @@ async def test_other_clients_follow_with_no_more_rights_and_even_if_idle(home, b
         assert await output(child, "echo hello") == "hello"
         with pytest.raises(qsbx.CapacityError, match="max_sandboxes"):
             await sb.fork()
+        await child.destroy()
+        assert await child.destroy() == qsbx.Removal()
         await making.aclose()
         assert await names(b) == [stranger.name]
 

@@ -29,7 +29,8 @@ TABLE = {
     ("manage", "sandbox"): """pause sleep stop start reboot destroy update checkpoint restore fork
         expose unexpose remove_checkpoint remove_volume export""",
     ("manage", "any"): "create create_volume",
-    ("admin", "any"): """build_image remove_image import_image commit upload import_checkpoint
+    ("admin", "any"): """plan_image assemble_image prepare_image build_image
+        remove_image import_image commit upload import_checkpoint
         import_volume gc create_token list_tokens revoke_token invite migrate reclaim
         set_draining duties offer put prepare_arrival sum_memory take_over settle delegate
         withdraw""",
@@ -61,7 +62,7 @@ def blank(kind):
         return {name: blank(hints[name]) for name in needed}
     if isinstance(kind, enum.EnumType):
         return next(iter(kind)).value
-    return {str: "x", int: 1, tuple: []}.get(origin := typing.get_origin(kind) or kind, origin())
+    return {str: "x", int: 1, float: 1.0, tuple: []}.get(origin := typing.get_origin(kind) or kind, origin())
 
 
 def sample(op, sandbox, name):
@@ -70,6 +71,8 @@ def sample(op, sandbox, name):
     if op == "offer":
         args["manifest"] = json.loads((STORED / "sandbox.json").read_text())
         del args["manifest"]["format"]
+    elif op == "migrate":
+        args["url"] = "ws://127.0.0.1"
     elif op == "locate":
         args["id"] = sandbox
     args |= {key: name for key in ("checkpoint", "key", "name") if key in args}
@@ -126,8 +129,12 @@ async def test_each_token_reaches_the_host_with_just_what_it_may(server, owners,
         stop_here(request)
         return await real_call(self, principal, request)
 
+    def open_stream(self, principal, request, real=Dispatcher.open_stream):
+        stop_here(request)
+        return real(self, principal, request)
+
     monkeypatch.setattr(Dispatcher, "call", call)
-    monkeypatch.setattr(Dispatcher, "open_stream", lambda _, __, request: stop_here(request))
+    monkeypatch.setattr(Dispatcher, "open_stream", open_stream)
 
     async def outcome(host, request):
         reached.clear()

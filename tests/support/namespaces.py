@@ -4,6 +4,9 @@ import contextlib
 import ctypes
 import os
 import subprocess
+from unittest import mock
+
+from trio._core import _thread_cache
 
 _CLONE_NEWNET = 0x40000000
 SWITCH = "switch"
@@ -30,7 +33,9 @@ class Namespace:
         with open("/proc/thread-self/ns/net") as before, open(f"/proc/{self.pid}/ns/net") as inside:
             _join(inside)
             try:
-                yield
+                # A thread stays in the namespace that it was born in, and trio reuses its threads.
+                with mock.patch.object(_thread_cache, "THREAD_CACHE", _thread_cache.ThreadCache()):
+                    yield
             finally:
                 _join(before)
 

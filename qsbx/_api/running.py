@@ -22,7 +22,8 @@ CommandLine = str | Sequence[GuestPath]
 OutputCallback = Callable[[bytes], object]
 
 DEFAULT_MAX_OUTPUT = "16 MiB"
-MAX_COMMAND = 1 * MiB
+MAX_COMMAND = 3 * MiB // 2  # With its variables and first input, it must fit in one frame.
+_WORD_OVERHEAD = 3  # What a frame adds to each.
 _KILL_SECONDS = 15
 
 
@@ -58,7 +59,7 @@ def describe(
         argv = tuple(guest_bytes(word, "an argument") for word in command)
     else:
         raise InvalidOption(f"a command is a string or a non-empty list, not {command!r}")
-    if len(script or b"") + sum(len(word) + 1 for word in argv) > MAX_COMMAND:
+    if len(script or b"") + sum(len(word) + _WORD_OVERHEAD for word in argv) > MAX_COMMAND:
         raise InvalidOption(
             f"the command is longer than {format_size(MAX_COMMAND)}",
             hint="pass large data through stdin or `files.write`",

@@ -21,10 +21,13 @@ T = TypeVar("T")
 
 
 class Facade(Generic[T]):
-    """Stands for a handle that lives on the trio thread."""
+    """Stands for a handle that lives on the trio thread.
 
-    def __init__(self, handle: T) -> None:
-        self.__handle = handle
+    Made from another facade, as in `qsbx.aio.Sandbox(blocking)`, it stands for the same handle.
+    """
+
+    def __init__(self, handle: "T | Facade[T]") -> None:
+        self.__handle: T = unwrap(handle)
         self.__pid = os.getpid()
 
     def __repr__(self) -> str:

@@ -1,0 +1,60 @@
+"""`qsbx mcp`: a sandbox as the tools of an MCP server."""
+
+import argparse
+import importlib.util
+from collections.abc import AsyncIterator
+
+import qsbx
+
+from . import options, stdio
+from .hosts import open_host
+from .parsing import Commands, add_command
+
+_MAX_MESSAGE = 32 << 20  # Room for the largest file that a tool takes, however it is escaped.
+
+
+def register(commands: Commands) -> None:
+    parser = add_command(
+        commands,
+        "mcp",
+        _serve,
+        "Give an MCP client a sandbox, over stdin and stdout. The flags fix its image, size and "
+        "network, which no tool can change. All is destroyed when the client leaves.",
+        ["mcp", "mcp -m 2G --allow example.com:443", "mcp -f sandbox.toml --max-sandboxes 1"],
+    )
+    parser.set_defaults(runs_until_stopped=True)
+    add = parser.add_argument
+    add("--max-sandboxes", type=int, default=4, metavar="N", help="forks included; default: 4")
+    add("--max-checkpoints", type=int, default=8, metavar="N", help="default: 8")
+    options.add_sandbox_flags(parser)
+
+
+async def _serve(args: argparse.Namespace) -> None:
+    if args.max_sandboxes < 1:
+        raise qsbx.InvalidOption("--max-sandboxes must be at least 1")
+    if args.max_checkpoints < 0:
+        raise qsbx.InvalidOption("--max-checkpoints cannot be negative")
+    settings = options.sandbox_options(args)
+    if importlib.util.find_spec("mcp") is None:
+        raise qsbx.InvalidOption(
+            "the MCP SDK is not installed", hint="pip install '/path/to/qsbx[mcp]'"
+        )
+    from qsbx.integrations._mcp import server, session
+
+    async with open_host(args) as host:
+        state = session.Session(host, args.max_sandboxes, args.max_checkpoints)
+        await server.serve(state, settings, _lines(), lambda data: stdio.write(1, data))
+
+
+async def _lines() -> AsyncIterator[str]:
+    """Read stdin. The SDK's own reader blocks a thread, which a signal could not interrupt."""
+    line = bytearray()
+    while data := await stdio.read():
+        *ends, rest = data.split(b"\n")
+        for end in ends:
+            if text := (line + end).decode("utf-8-sig", errors="replace").strip():
+                yield text
+            line.clear()
+        line += rest
+        if len(line) > _MAX_MESSAGE:
+            raise qsbx.InvalidOption(f"a message is larger than {qsbx.format_size(_MAX_MESSAGE)}")

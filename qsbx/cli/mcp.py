@@ -1,7 +1,6 @@
 """`qsbx mcp`: a sandbox as the tools of an MCP server."""
 
 import argparse
-import importlib.util
 from collections.abc import AsyncIterator
 
 import qsbx
@@ -35,11 +34,12 @@ async def _serve(args: argparse.Namespace) -> None:
     if args.max_checkpoints < 0:
         raise qsbx.InvalidOption("--max-checkpoints cannot be negative")
     settings = options.sandbox_options(args)
-    if importlib.util.find_spec("mcp") is None:
+    try:
+        from qsbx.integrations._mcp import server, session
+    except ImportError as error:
         raise qsbx.InvalidOption(
-            "the MCP SDK is not installed", hint="pip install '/path/to/qsbx[mcp]'"
-        )
-    from qsbx.integrations._mcp import server, session
+            f"this needs version 2 of the MCP SDK: {error}", hint="pip install '/path/to/qsbx[mcp]'"
+        ) from None
 
     async with open_host(args) as host:
         state = session.Session(host, args.max_sandboxes, args.max_checkpoints)

@@ -71,7 +71,6 @@ class Run:
 async def _keep(sandbox: qsbx.aio.Sandbox) -> str:
     """Only a persistent sandbox outlives its host, so put a persistent fork in its place."""
     try:
-        await sandbox.sleep()
         (kept,) = await sandbox.fork(persistent=True)
         await kept.sleep()
         await sandbox.destroy()

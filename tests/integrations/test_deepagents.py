@@ -39,3 +39,19 @@ async def test_commands_end_when_they_should_and_say_why(embedded):
         with pytest.raises(asyncio.CancelledError):
             await running
         assert sandbox.run("pgrep -x sleep").exit_code == 1
+
+
+def test_glob_and_write_follow_the_protocol_where_the_suite_does_not(embedded):
+    with embedded.create() as sandbox:
+        backend = QsbxSandbox(sandbox)
+        sandbox.run("mkdir folder; touch a1 a2 a33 .hidden", check=True)
+        for pattern, names in (
+            ("*", "a1 a2 a33"),
+            ("a?", "a1 a2"),
+            ("a[2]", "a2"),
+            (".*", ".hidden"),
+        ):
+            found = sorted(match["path"] for match in backend.glob(pattern, "/workspace").matches)
+            assert found == [f"/workspace/{name}" for name in names.split()]
+        assert backend.write("/workspace/a1", "replaced").error is None
+        assert sandbox.files.read_text("a1") == "replaced"

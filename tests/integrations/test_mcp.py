@@ -70,8 +70,10 @@ async def test_checkpoints_and_forks_stay_within_the_operators_limits(variables,
         assert await call("read_file", path="f") == "1\tfixed\n"
         assert "not a fork" in await call.refused("destroy_fork", sandbox="main")
         assert "are: first" in await call.refused("rollback", checkpoint="fix")
-        assert (await call("status")).endswith("first\nthe network reaches: files.test:443")
-    await asyncio.to_thread(cli.until, lambda: not embedded.list() and not embedded.checkpoints.list())
+        assert (await call("status")).endswith("first\nallowed destinations: files.test:443")
+    await asyncio.to_thread(
+        cli.until, lambda: not embedded.list() and not embedded.checkpoints.list()
+    )
 
 
 async def test_commands_and_processes_give_output_sized_for_a_model(env):

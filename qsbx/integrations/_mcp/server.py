@@ -37,8 +37,8 @@ async def serve(
     server = _build(session)
     async with trio.open_nursery() as nursery:
         nursery.start_soon(session.start, options)
-        async with stdio_server(cast(Any, lines), cast(Any, _Output(write))) as streams:
-            await server.run(*streams, server.create_initialization_options())
+        async with stdio_server(cast(Any, lines), cast(Any, _Output(write))) as (read, send):
+            await server.run(read, send, server.create_initialization_options())
         nursery.cancel_scope.cancel()
 
 

@@ -53,7 +53,7 @@ class Session:
             [
                 *lines,
                 f"checkpoints (at most {self.max_checkpoints}): {self._checkpoint_names()}",
-                f"the network reaches: {', '.join(rules) or 'nothing'}",
+                f"allowed destinations: {', '.join(rules) or 'none'}",
             ]
         )
 

@@ -13,10 +13,12 @@ from typing import Literal, Self, Unpack
 
 from . import (
     AlreadyExists,
+    Arrived,
     AuditEntry,
     AuditFinding,
     AuditReport,
     BootError,
+    Bridge,
     BuildError,
     CapacityError,
     Check,
@@ -29,6 +31,8 @@ from . import (
     ConnectionFailed,
     ConnectionOpened,
     ConnectionRefused,
+    Departed,
+    Drained,
     EmulationWarning,
     Error,
     Event,
@@ -44,6 +48,8 @@ from . import (
     InvalidOption,
     LimitExceeded,
     Lookup,
+    Migration,
+    MigrationFailed,
     Mount,
     MountInfo,
     NewToken,
@@ -72,6 +78,7 @@ from . import (
     Scope,
     Secret,
     SecretUsed,
+    ShapeOptions,
     StaleHandle,
     State,
     StateChanged,
@@ -105,6 +112,7 @@ from . import diagnose as _diagnose
 from . import open_host as _open_host
 from . import open_sandbox as _open_sandbox
 from . import open_server as _open_server
+from ._api import moving
 from ._api.audit import Since
 from ._api.local import LocalPath
 from ._api.running import DEFAULT_MAX_OUTPUT, CommandLine, OutputCallback
@@ -116,15 +124,17 @@ from ._model.results import GuestPath
 from ._model.units import Duration
 from ._portal import blocking as _portal
 from ._portal.blocking import fail_after
-from ._portal.facades import Facade, Reads
+from ._portal.facades import Facade, Reads, unwrap
 
 __all__ = [
     "AlreadyExists",
+    "Arrived",
     "Audit",
     "AuditEntry",
     "AuditFinding",
     "AuditReport",
     "BootError",
+    "Bridge",
     "BuildError",
     "CapacityError",
     "Check",
@@ -139,6 +149,8 @@ __all__ = [
     "ConnectionFailed",
     "ConnectionOpened",
     "ConnectionRefused",
+    "Departed",
+    "Drained",
     "EmulationWarning",
     "Error",
     "Event",
@@ -159,6 +171,8 @@ __all__ = [
     "InvalidOption",
     "LimitExceeded",
     "Lookup",
+    "Migration",
+    "MigrationFailed",
     "Mount",
     "MountInfo",
     "NewToken",
@@ -191,6 +205,7 @@ __all__ = [
     "Secret",
     "SecretUsed",
     "Server",
+    "ShapeOptions",
     "Shell",
     "StaleHandle",
     "State",
@@ -248,6 +263,7 @@ def open_host(
     max_memory: str | None = None,
     syslog: str | os.PathLike[str] | None = None,
     proxy: str | None = None,
+    bridges: Sequence[str] | None = None,
 ) -> AbstractContextManager[Host]:
     """Run a host in this process. On exit its sandboxes are destroyed, or sleep if persistent.
 
@@ -259,6 +275,7 @@ def open_host(
         syslog: Where to copy the audit log: a socket such as "/dev/log", or "udp://host:port".
             By default $QSBX_SYSLOG; "" for nowhere.
         proxy: The URL of an HTTP proxy through which its sandboxes reach public addresses.
+        bridges: The Linux bridges that its sandboxes may join. By default $QSBX_BRIDGES.
     """
     return _portal.Context(
         Host,
@@ -268,6 +285,7 @@ def open_host(
         max_memory=max_memory,
         syslog=syslog,
         proxy=proxy,
+        bridges=bridges,
     )
 
 
@@ -294,6 +312,7 @@ def open_server(
     max_memory: str | None = None,
     syslog: str | os.PathLike[str] | None = None,
     proxy: str | None = None,
+    bridges: Sequence[str] | None = None,
 ) -> AbstractContextManager[Server]:
     """Run a host, as `open_host` does, and serve it. A home has one server at most.
 
@@ -323,6 +342,7 @@ def open_server(
         max_memory=max_memory,
         syslog=syslog,
         proxy=proxy,
+        bridges=bridges,
     )
 
 
@@ -689,6 +709,24 @@ class Host(Facade[_Host]):
         """Remove what nothing refers to, and the least used templates beyond a size (2 GiB)."""
         return _portal.call(self._handle.gc, template_limit=template_limit)
 
+    def drain(
+        self,
+        *targets: Host,
+        timeout: Duration = moving.DEFAULT_TIMEOUT,
+        wait: Duration | None = "10m",
+    ) -> Drained:
+        """Refuse new sandboxes until `undrain`, and spread all that are here over `targets`.
+
+        Args:
+            timeout: For each move, as in `Sandbox.migrate`.
+            wait: How long to wait afterwards for the connections that this host relays to end.
+        """
+        return _portal.call(self._handle.drain, *map(unwrap, targets), timeout=timeout, wait=wait)
+
+    def undrain(self) -> None:
+        """Take new sandboxes again."""
+        _portal.call(self._handle.undrain)
+
     def events(self, *, sandbox: str | None = None) -> AbstractContextManager[Iterator[Event]]:
         """Follow what happens in this host from now on, or in the sandbox with the id `sandbox`."""
         return _portal.Context(
@@ -702,24 +740,72 @@ class Images(Facade[_Images]):
     """A host's images."""
 
     def list(self) -> builtins.list[ImageInfo]:
-        """List the images that have been built or imported."""
+        """List the images that have been built, imported or committed."""
         return _portal.call(self._handle.list)
 
     def build(self, name: str = DEFAULT_IMAGE, *, force: bool = False) -> ImageInfo:
         """Build a built-in image unless it is up to date. `force` fetches today's packages."""
         return _portal.call(self._handle.build, name, force=force)
 
+    def build_dockerfile(
+        self,
+        image_name: str,
+        context: LocalPath,
+        *,
+        dockerfile: LocalPath | None = None,
+        build_args: Mapping[str, str] | None = None,
+        on_output: OutputCallback | None = None,
+        **options: Unpack[SandboxOptions],
+    ) -> ImageInfo:
+        """Make an image by running `docker build` on a local folder, inside a `full` sandbox.
+
+        Args:
+            dockerfile: By default, `Dockerfile` in `context`.
+            on_output: Given each piece of Docker's output as bytes. It may be async.
+            options: Those of the sandbox that builds it, such as `allow` and `disk`.
+        """
+        return _portal.call(
+            self._handle.build_dockerfile,
+            image_name,
+            context,
+            dockerfile=dockerfile,
+            build_args=build_args,
+            on_output=on_output,
+            **options,
+        )
+
+    def prepare(self, name: str = DEFAULT_IMAGE, **shape: Unpack[ShapeOptions]) -> None:
+        """Boot the template for sandboxes of this image and shape, unless there is one."""
+        _portal.call(self._handle.prepare, name, **shape)
+
     def remove(self, name: str) -> None:
-        """Remove an image. Sandboxes and checkpoints that were made from it go on working."""
+        """Remove an image. Sandboxes, checkpoints and images made from it go on working."""
         _portal.call(self._handle.remove, name)
 
     def export(self, name: str, destination: Archive) -> None:
         """Write an image, with its kernel and runtime, to a path or a binary file."""
         _portal.call(self._handle.export, name, destination)
 
-    def import_(self, source: Archive, *, name: str | None = None) -> ImageInfo:
-        """Add an image from an export, after checking its digests."""
-        return _portal.call(self._handle.import_, source, name=name)
+    def import_(
+        self,
+        source: Archive,
+        *,
+        name: str | None = None,
+        credentials: tuple[str, str] | None = None,
+        insecure: bool = False,
+    ) -> ImageInfo:
+        """Add an image, after checking its digests.
+
+        Args:
+            source: An export, a `docker save` or OCI archive, the folder of an OCI layout, or a
+                string such as "docker://registry.example.com/team/app:1.2".
+            name: By default the one that the source gives, such as "app-1.2".
+            credentials: The registry's user and password. By default, those of `docker login`.
+            insecure: Reach the registry without TLS, or without checking its certificate.
+        """
+        return _portal.call(
+            self._handle.import_, source, name=name, credentials=credentials, insecure=insecure
+        )
 
 
 class InputStream(Facade[_InputStream]):
@@ -1055,12 +1141,38 @@ class Sandbox(Facade[_Sandbox]):
         """Roll it back, with its writable volumes. Open processes and shells raise StaleHandle."""
         _portal.call(self._handle.restore, checkpoint)
 
+    def commit(self, image_name: str) -> ImageInfo:
+        """Make an image of its root disk, with its user, workdir and env, and let it run on.
+
+        The image has no memory, volumes or network settings. A stopped sandbox stays stopped.
+        """
+        return _portal.call(self._handle.commit, image_name)
+
     def fork(self, count: int = 1, **overrides: Unpack[ForkOptions]) -> list[Sandbox]:
         """Make `count` independent copies with its processes running: all of them, or none.
 
         They inherit its settings and its deadline. Several with a `name` get "-1", "-2" and so on.
         """
         return [Sandbox(each) for each in _portal.call(self._handle.fork, count, **overrides)]
+
+    def migrate(self, other_host: Host, *, timeout: Duration = moving.DEFAULT_TIMEOUT) -> Migration:
+        """Move it to another host as it runs, or as it sleeps. Its handles go on working.
+
+        If this raises OutcomeUnknown, it is held still until the two hosts can talk again. After
+        any other error, or if cancelled before the handover, it is where it was.
+
+        Args:
+            other_host: From `connect`, at a URL that this sandbox's host and clients can reach.
+            timeout: When to give up on a guest that changes faster than it can be copied.
+        """
+        return _portal.call(self._handle.migrate, unwrap(other_host), timeout=timeout)
+
+    def reclaim(self) -> None:
+        """Let it run here again, after a move whose destination will never say how it ended.
+
+        If that host did take it and still runs, there are now two copies.
+        """
+        _portal.call(self._handle.reclaim)
 
     def __enter__(self) -> Self:
         _portal.finish(self._handle.__aenter__)

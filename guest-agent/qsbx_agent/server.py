@@ -5,8 +5,9 @@ import gc
 import resource
 from collections.abc import Callable
 
-from . import files, wire
+from . import files, imaging, init, wire
 from .calls import Call, Refusal
+from .card import Card
 from .census import Census
 from .cgroups import Cgroups
 from .commands import Commands
@@ -20,22 +21,24 @@ _MAX_DESCRIPTORS = 65536
 
 
 class Server:
-    def __init__(self, loop: Loop) -> None:
+    def __init__(self, loop: Loop, gate: init.Gate | None) -> None:
         cgroups, workers = Cgroups(), Workers(loop)
         self.responder = wire.Responder()
         self._parked: dict[str, Call] = {}
         self._owner = ""
-        self._system = system = System(loop, workers, cgroups)
+        self._system = system = System(loop, workers, cgroups, gate)
         self._commands = commands = Commands(loop, system, cgroups)
         self._files = files.Files(workers, system)
         self._network = Network(loop)
-        as_user = self._files.handler
+        as_user, card = self._files.handler, Card(loop)
 
         # These give the same result when run again, so their replies need not be kept.
         self._repeatable: dict[str, Callable[..., None]] = {
             "status": self._status,
             "set_clock": system.set_clock,
             "configure": system.configure,
+            "plug": card.plug,
+            "wait_for_lease": card.wait_for_lease,
             "sync": system.sync,
             "shut_down": system.shut_down,
             "release": self._release,
@@ -69,6 +72,7 @@ class Server:
             "copy": as_user(files.copy),
             "chmod": as_user(files.chmod),
             "symlink": as_user(files.symlink),
+            "unpack": functools.partial(imaging.unpack, loop),
         }
 
     def receive(self, data: bytes | memoryview) -> None:
@@ -115,12 +119,12 @@ class Server:
         self._commands.release(call, prefix)
 
 
-def serve() -> None:
+def serve(gate: init.Gate | None) -> None:
     """Serve the host for ever. Commands inherit the limits that are set here."""
     resource.setrlimit(resource.RLIMIT_NOFILE, (_MAX_DESCRIPTORS, 1 << 20))
     resource.setrlimit(resource.RLIMIT_NPROC, (resource.RLIM_INFINITY, resource.RLIM_INFINITY))
     loop = Loop()
-    server = Server(loop)
+    server = Server(loop, gate)
     port = Port(loop, server.responder.outbox, server.receive)
     # The collector would otherwise touch every page of the agent, soon after each wake.
     gc.collect()

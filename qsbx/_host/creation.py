@@ -13,7 +13,7 @@ import trio
 
 from .. import _tasks
 from .._images.catalogue import Catalogue
-from .._machine import lifecycle, room, snapshots, volumes
+from .._machine import bridging, lifecycle, provisioning, room, snapshots, volumes
 from .._machine.context import Context
 from .._machine.machine import Machine
 from .._machine.room import Ticket
@@ -32,6 +32,8 @@ from .._store import files, folders
 from .._store.home import blocking
 from . import checkpoints, recovery
 from .registry import Registry
+
+_ALSO_INHERITED = ("ssh_keys", "tenant", "arrived_by")
 
 
 class Creator:
@@ -53,7 +55,8 @@ class Creator:
         inherited: dict[str, Any] = {
             "persistent": bool(options.persistent),
             "expires_at": None if options.persistent else time.time() + defaults.DEFAULT_TTL,
-            "idle": defaults.DEFAULT_IDLE,
+            # Packets from a bridge cannot wake a guest.
+            "idle": None if options.bridge else defaults.DEFAULT_IDLE,
             "pause_after": None,
             "labels": {},
             "tenant": options.tenant,
@@ -65,31 +68,51 @@ class Creator:
                 snapshot = await self._from_checkpoint(options, options.checkpoint, source)
                 tickets = await stack.enter_async_context(self._room(1, snapshot.hardware.memory))
             else:
-                await probe.find()  # Before a build, which takes a minute.
-                probe.choose_accel(options.accel or "auto")
-                image = await self._images.get(options.image or defaults.DEFAULT_IMAGE)
-                memory = options.memory or defaults.DEFAULT_MEMORY
-                tickets = await stack.enter_async_context(self._room(1, memory))
-                snapshot = await self._templates.borrow(
-                    image,
-                    source,
-                    accel=options.accel or "auto",
-                    cpus=options.cpus or defaults.DEFAULT_CPUS,
-                    memory=memory,
-                    disk=options.disk or defaults.DEFAULT_DISK,
-                )
+                snapshot, tickets = await stack.enter_async_context(self._template(options, source))
             (machine,) = await self._clone(snapshot, source, inherited, options, names, tickets)
             return machine
+
+    async def prepare(self, options: Options) -> None:
+        async with self._home.draft() as source, self._template(options, source):
+            pass
+
+    @contextlib.asynccontextmanager
+    async def _template(
+        self, options: Options, into: Path
+    ) -> AsyncIterator[tuple[Snapshot, list[Ticket]]]:
+        await probe.find()  # Before a build, which takes a minute.
+        probe.choose_accel(options.accel or "auto")
+        image = await self._images.get(options.image or defaults.DEFAULT_IMAGE)
+        memory = options.memory or defaults.DEFAULT_MEMORY
+        least = image.size if options.tenant is None else 0  # A quota has counted the default.
+        async with self._room(1, memory) as tickets:
+            snapshot = await self._templates.borrow(
+                image,
+                into,
+                accel=options.accel or "auto",
+                cpus=options.cpus or defaults.DEFAULT_CPUS,
+                memory=memory,
+                disk=options.disk or max(defaults.DEFAULT_DISK, least),
+                cpu_model=options.cpu_model,
+                card=options.bridge is not None,
+            )
+            yield snapshot, tickets
 
     async def fork(self, parent: Machine, count: int, options: Options) -> list[Machine]:
         check_range("count", count, 1, MAX_FORKS)
         names, manifest = await self._free_names(options, count), parent.manifest
         lifecycle.grown(manifest.disks, options.disk)
         fields = ("persistent", "expires_at", "idle", "pause_after", "labels", "accel")
-        inherited = {name: getattr(manifest, name) for name in (*fields, "ssh_keys", "tenant")}
+        inherited = {name: getattr(manifest, name) for name in (*fields, *_ALSO_INHERITED)}
         inherited["network"] = network_settings.changed(
             manifest.network, options, parent.gate.world
         )
+        bridge = inherited["network"].bridge
+        if bridge and bridge.address and (count > 1 or bridge == manifest.network.bridge):
+            raise InvalidOption(
+                f"two sandboxes cannot have the address {bridge.address}",
+                hint="fork one at a time, each with a bridge= of its own",
+            )
         values = dict(parent.gate.values)
         if options.persistent not in (None, manifest.persistent):
             expires_at = None if options.persistent else time.time() + defaults.DEFAULT_TTL
@@ -108,6 +131,7 @@ class Creator:
     @contextlib.asynccontextmanager
     async def _room(self, count: int, memory: int) -> AsyncIterator[list[Ticket]]:
         """Yield tickets to take from. Those that are left are given back."""
+        room.require_not_draining(self._home)
         tickets = await self._context.room.take(count, memory)
         try:
             room.require_disk(self._home, count * memory)
@@ -143,7 +167,11 @@ class Creator:
         snapshot = checkpoints.borrow(self._home, key, into)
         hardware = snapshot.hardware
         fixed = {"image": snapshot.image, "cpus": hardware.cpus, "memory": hardware.memory}
-        for name, value in {**fixed, "accel": hardware.accel}.items():
+        for name, value in {
+            **fixed,
+            "accel": hardware.accel,
+            "cpu_model": hardware.named_cpu,
+        }.items():
             if getattr(options, name) not in (None, value, "auto"):
                 raise InvalidOption(f"{name} is fixed by the checkpoint", hint="leave it out")
         await snapshots.require_resumable(snapshot, into)
@@ -159,6 +187,7 @@ class Creator:
         tickets: list[Ticket],
         secret_values: dict[str, str] | None = None,
     ) -> list[Machine]:
+        bridging.require_card(inherited["network"], snapshot.hardware)
         snapshot = snapshots.without_leases(snapshot)
         snapshot = attrs.evolve(snapshot, disks=lifecycle.grown(snapshot.disks, options.disk))
         fields = {**inherited, **lifecycle.settings(options)}
@@ -175,7 +204,9 @@ class Creator:
                         await machine.transition(
                             functools.partial(snapshots.shorten_chains, machine)
                         )
-                return machine
+            if options.user_data is not None:
+                await provisioning.provision(machine, options.user_data)
+            return machine
 
         async with recovery.all_or_nothing(self._home, ids, durable=fields["persistent"]):
             try:

@@ -58,7 +58,7 @@ async def extract(packages: list[str], tree: Path, report: Report) -> None:
 
 async def install(recipe: Recipe, tarball: Path, report: Report, *, unshare: bool) -> None:
     """Install and configure a whole system, and write it to `tarball`."""
-    script = shlex.quote(qsbx_images.read(recipe.script))
+    script = shlex.quote(recipe.source())
     with open(files.create(tarball), "wb") as output:
         await tools.run(
             [
@@ -94,9 +94,9 @@ async def pack_tree(tree: Path, disk: Path) -> None:
     await tools.run(["fakeroot", *_MKE2FS, "-O", "^has_journal", "-d", tree, disk])
 
 
-async def format_empty(disk: Path, size: int) -> None:
+async def format_empty(disk: Path, size: int, *, journal: int | None = None) -> None:
     files.write_new(disk, size=size)
-    await tools.run([*_MKE2FS, disk])
+    await tools.run([*_MKE2FS, *(["-J", f"size={journal // MiB}"] if journal else []), disk])
 
 
 def _room_for(size: int) -> int:

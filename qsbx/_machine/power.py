@@ -18,10 +18,10 @@ from .._model.names import new_id
 from .._model.records import Manifest
 from .._model.states import State
 from .._net.settings import guest_authorities, guest_defaults
-from .._qemu import command, control, launcher
+from .._qemu import command, control, launcher, moving
 from .._store import files, folders
 from .._store.home import blocking
-from . import hardware, room
+from . import bridging, hardware, room
 from .machine import Machine
 from .vm import BOOT_SECONDS, Vm, new_memory, verify_files
 
@@ -78,6 +78,7 @@ async def _wake(machine: Machine) -> None:
         try:
             async with vm.step("load it"):
                 await control.load_state(vm.monitor, (machine.folder / manifest.saved).read_bytes())
+                await bridging.unplug(vm, manifest)
         except BootError as error:
             raise _unusable(manifest, error.message, stderr=error.stderr) from None
         await machine.commit(state=State.RUNNING, saved=None)
@@ -133,16 +134,23 @@ async def _launch(machine: Machine, manifest: Manifest, *, incoming: bool) -> Vm
     await verify_files(machine.folder, [*manifest.hardware.files(), *layers])
     in_use = files.allocated([machine.folder / manifest.memory])
     room.require_disk(machine.context.home, manifest.hardware.memory - in_use)
-    if machine.ending is not None:
-        raise machine.gone()
-    machine.vm = Vm.launch(
-        *(machine.context, machine.channel, machine.folder),
-        *(manifest.hardware, manifest.disks, manifest.memory),
-        incoming=incoming,
-        persistent=manifest.persistent,
-        deadline=keeper_deadline(manifest),
-    )
+    machine.vm = await launch_in(machine.folder, machine, manifest, incoming=incoming)
     return machine.vm
+
+
+async def launch_in(folder: Path, machine: Machine, manifest: Manifest, *, incoming: bool) -> Vm:
+    assert manifest.memory is not None
+    async with bridging.open_tap(manifest.network, machine.context.world) as tap:
+        if machine.ending is not None:
+            raise machine.gone()
+        return Vm.launch(
+            *(machine.context, machine.channel, folder),
+            *(manifest.hardware, manifest.disks, manifest.memory),
+            incoming=incoming,
+            persistent=manifest.persistent,
+            deadline=keeper_deadline(manifest),
+            tap=tap,
+        )
 
 
 async def thaw(machine: Machine, what: str = "resume the guest", seconds: float = 0) -> None:
@@ -152,6 +160,7 @@ async def thaw(machine: Machine, what: str = "resume the guest", seconds: float 
     try:
         async with vm.step(what, seconds):
             await configure(machine, await vm.thaw(manifest.epoch))
+            await bridging.plug(vm, manifest)
     except Error as error:
         await fail(machine, error.message)
         raise
@@ -268,6 +277,16 @@ async def fail(machine: Machine, why: str, state: State = State.FAILED) -> None:
     machine.channel.fail_all(machine.gone() if machine.ending else lost)
 
 
+async def hold(machine: Machine) -> None:
+    """Record that a sandbox whose move is unsettled waits. Its QEMU, if any, has stopped it."""
+    manifest = machine.manifest
+    assert manifest.leaving is not None
+    machine.context.audit.divert(manifest.id, manifest.leaving.side_chain(manifest.id))
+    state = State.PAUSED if manifest.state.has_process else manifest.state
+    reason = f"it may have been handed over to {manifest.leaving.to.url}, which has not said"
+    await machine.note(state=state, reason=reason)
+
+
 async def adopt(machine: Machine) -> None:
     """Take over whatever a dead owner left: a running QEMU, a stray one, or none."""
     process = await launcher.find(machine.folder)
@@ -281,6 +300,8 @@ async def adopt(machine: Machine) -> None:
         machine.ticket = machine.context.room.count_in(machine.manifest.hardware.memory)
         machine.vm.process.set_deadline(keeper_deadline(machine.manifest))
         await _reconcile(machine, machine.vm)
+    if machine.manifest.leaving is not None:
+        await hold(machine)
     await blocking(folders.prune, machine.folder, machine.manifest)
 
 
@@ -292,7 +313,10 @@ async def _reconcile(machine: Machine, vm: Vm) -> None:
     try:
         async with vm.step("take over the VM"):
             await vm.connect()
-            await control.end_migration(vm.monitor)
+            # Only a guest that QEMU has sent whole can have been handed over.
+            if machine.manifest.leaving is not None and await moving.has_sent(vm.monitor):
+                return
+            await moving.undo(vm.monitor)
             chains = await control.open_chains(vm.monitor)
             merging = await vm.monitor.execute("query-block-jobs")
     except BootError as error:
@@ -305,7 +329,7 @@ async def _reconcile(machine: Machine, vm: Vm) -> None:
         else attrs.evolve(disk, layers=disk.layers[:-1])
         for disk in machine.manifest.disks
     )
-    await machine.commit(state=State.RUNNING, disks=disks)
+    await machine.commit(state=State.RUNNING, disks=disks, leaving=None)
     await thaw(machine)
     lengths = [chains.get(command.node_name(disk.slot, disk.layers[-1])) for disk in disks]
     if merging or lengths != [len(disk.layers) for disk in disks]:

@@ -14,7 +14,7 @@ from .._model.states import State
 from .._qemu import control
 from .._store import files, folders
 from .._store.home import blocking
-from . import hardware, layers, lifecycle, power, room
+from . import bridging, hardware, layers, lifecycle, power, room
 from .machine import Machine
 from .vm import verify_files
 
@@ -121,7 +121,7 @@ async def _capture(machine: Machine, draft: Path, name: str | None) -> Snapshot:
 
 
 def _long_chains(machine: Machine) -> list[Disk]:
-    return [disk for disk in machine.manifest.disks if len(disk.layers) >= layers.LONG_CHAIN]
+    return [disk for disk in machine.manifest.disks if layers.is_long(disk)]
 
 
 async def shorten_chains(machine: Machine) -> None:
@@ -129,7 +129,8 @@ async def shorten_chains(machine: Machine) -> None:
     for disk in _long_chains(machine):
         assert machine.vm is not None
         sizes = [files.allocated([machine.folder / layer]) for layer in disk.layers]
-        keep = layers.layers_to_keep(sizes)
+        beneath = layers.count_shared(disk) - 1
+        keep = beneath + layers.layers_to_keep(sizes[beneath:])
         room.require_disk(machine.context.home, min(disk.size, sum(sizes[keep:-1])))
         async with machine.vm.step("merge disk layers", _MERGE_SECONDS):
             await control.merge_into_top(machine.vm.monitor, disk, keep)
@@ -147,6 +148,7 @@ async def restore(machine: Machine, snapshot: Snapshot, source: Path) -> None:
     """Roll a machine back to a snapshot whose files are in `source`, and wake it."""
     if snapshot.sandbox != machine.manifest.id:
         snapshot = without_leases(snapshot)
+    bridging.require_card(machine.manifest.network, snapshot.hardware)
     await require_resumable(snapshot, source)
 
     def leases(disks: tuple[Disk, ...]) -> set[str | None]:

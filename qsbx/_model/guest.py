@@ -17,13 +17,17 @@ EXEC = Scope.EXEC
 
 @request_base
 class GuestRequest(SandboxRequest[R]):
-    """With `epoch`, it is refused if the guest has since been restored or booted."""
+    """With `epoch`, it is refused if the guest has since been restored or booted.
+
+    `resumed` says that it was waiting at another host, and so is no reason to wake the guest.
+    """
 
     call_id: str = attrs.field(factory=new_id)
     epoch: str | None = None
+    resumed: bool = False
 
 
-ENVELOPE = ("sandbox", "call_id", "epoch")
+ENVELOPE = ("sandbox", "call_id", "epoch", "resumed")
 
 
 @attrs.frozen(kw_only=True)
@@ -306,10 +310,11 @@ class Sync(GuestRequest[Done]): ...
 
 @attrs.frozen(kw_only=True)
 class Greeting:
-    """The agent's answer to a hello: how it was last configured."""
+    """The agent's answer to a hello: how it was last configured, and whether systemd runs."""
 
     configured: str
     disk_sizes: dict[str, int]
+    init: bool = False
 
 
 @attrs.frozen(kw_only=True)
@@ -343,7 +348,17 @@ class Configuration:
 
 @attrs.frozen(kw_only=True)
 class Configured:
+    """`starting` is whether the image's init was waiting for this, and now starts."""
+
     needs_ssh_key: bool
+    starting: bool = False
+
+
+@attrs.frozen(kw_only=True)
+class Unpacked:
+    """The size of a filesystem that image layers were unpacked into."""
+
+    size: int
 
 
 @attrs.frozen(kw_only=True)

@@ -13,8 +13,9 @@ from . import network
 from .errors import InvalidOption
 from .keys import parse_keys
 from .names import check_name
-from .network import Secret
+from .network import Bridge, Secret
 from .units import Duration, GiB, KiB, MiB, TiB, format_size, parse_duration, parse_size
+from .userdata import parse_user_data
 
 DEFAULT_IMAGE = "base"
 DEFAULT_CPUS = 1
@@ -85,6 +86,17 @@ class ForkOptions(UpdateOptions, total=False):
     workdir: str
     persistent: bool
     private_network: str
+    bridge: str | Bridge
+
+
+class ShapeOptions(TypedDict, total=False):
+    """What, besides the image, decides which template a sandbox starts from."""
+
+    cpus: int
+    memory: str
+    disk: str
+    accel: Literal["auto", "kvm", "tcg"]
+    cpu_model: str
 
 
 class SandboxOptions(ForkOptions, total=False):
@@ -94,8 +106,10 @@ class SandboxOptions(ForkOptions, total=False):
     cpus: int
     memory: str
     accel: Literal["auto", "kvm", "tcg"]
+    cpu_model: str
     checkpoint: Any
     volumes: Mapping[str, str | Mount]
+    user_data: str | bytes | os.PathLike[str]
 
 
 @attrs.frozen(kw_only=True)
@@ -127,10 +141,18 @@ class Options:
     max_lookups: int | None = None
     bandwidth: int | None = None
     ssh_keys: tuple[str, ...] | None = None
+    bridge: Bridge | None = None
+    cpu_model: str | None = None
     tenant: str | None = None
+    user_data: str | None = attrs.field(default=None, repr=False)
 
     def __attrs_post_init__(self) -> None:
-        for what in ("image", "checkpoint", "name", "private_network", "tenant"):
+        if isinstance(self.image, str) and not set(self.image).isdisjoint(":/"):
+            raise InvalidOption(
+                f"{self.image!r} is not a valid image name",
+                hint="images are local: `qsbx image import` adds one from a file or a registry",
+            )
+        for what in ("image", "checkpoint", "name", "private_network", "cpu_model", "tenant"):
             if (value := getattr(self, what)) is not None:
                 check_name(value, "sandbox" if what == "name" else what)
         check_range("cpus", self.cpus, 1, MAX_CPUS)
@@ -156,6 +178,8 @@ class Options:
         for option in ("allow", "extra_hosts", "secrets"):  # A peer's were never parsed here.
             if value := getattr(self, option):
                 network.PARSERS[option](value, option)
+        if self.user_data is not None:
+            parse_user_data(self.user_data, "user_data")
         if self.ssh_keys and parse_keys(self.ssh_keys, "ssh_keys") != self.ssh_keys:
             raise InvalidOption("ssh_keys must have one key in each entry")
 
@@ -260,5 +284,6 @@ _PARSERS: dict[str, Callable[[Any, str], Any]] = {
     "volumes": _parse_volumes,
     "checkpoint": lambda value, _: getattr(value, "id", value),
     "ssh_keys": parse_keys,
+    "user_data": parse_user_data,
     **network.PARSERS,
 }

@@ -4,6 +4,7 @@ A record may come from an imported archive, so each field that becomes a file na
 option is matched against a pattern here.
 """
 
+import hashlib
 import re
 from collections.abc import Callable
 from typing import Any
@@ -40,7 +41,7 @@ def _name(_: object, field: Any, value: Any) -> None:
         check_name(value, field.name)
 
 
-_FILE = _matching(r"(kernel|initrd|raw|state)-[0-9a-f]{64}|(layer|memory)-[0-9a-f]{16}")
+_FILE = _matching(r"(kernel|initrd|raw|state|layer)-[0-9a-f]{64}|(layer|memory)-[0-9a-f]{16}")
 _WORD = _matching(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
 
 
@@ -67,8 +68,23 @@ class Runtime:
 
 
 @attrs.frozen(kw_only=True)
+class ImageLayer:
+    """A qcow2 layer of an image.
+
+    With a `chain_id`, the filesystem up to here is that stack of OCI layers, and has `size`.
+    """
+
+    file: str = attrs.field(validator=_matching("layer-[0-9a-f]{64}"))
+    chain_id: str | None = None
+    size: int = 0
+
+
+@attrs.frozen(kw_only=True)
 class Image:
-    """A root filesystem. It keeps the runtime of its time, so an export needs no builder."""
+    """A root filesystem: `layers` on `disk`. `size` is the smallest disk that a sandbox can have.
+
+    It keeps the runtime of its time, so an export needs no builder.
+    """
 
     name: str = attrs.field(validator=_name)
     arch: str = attrs.field(validator=_WORD)
@@ -78,9 +94,18 @@ class Image:
     created_at: float
     defaults: Defaults
     runtime: Runtime
+    layers: tuple[ImageLayer, ...] = ()
+
+    @property
+    def digest(self) -> str:
+        digests = [name.partition("-")[2] for name in self.chain()]
+        return hashlib.sha256(" ".join(digests).encode()).hexdigest() if self.layers else digests[0]
+
+    def chain(self) -> tuple[str, ...]:
+        return (self.disk, *(layer.file for layer in self.layers))
 
     def files(self) -> list[str]:
-        return [self.disk, *self.runtime.files()]
+        return [*self.chain(), *self.runtime.files()]
 
 
 @attrs.frozen(kw_only=True)
@@ -99,6 +124,10 @@ class Hardware:
     kernel: str = attrs.field(validator=_FILE)
     initrd: str = attrs.field(validator=_FILE)
     runtime: str = attrs.field(validator=_FILE)
+
+    @property
+    def named_cpu(self) -> str | None:
+        return None if self.cpu_model in ("host", "emulated") else self.cpu_model
 
     def files(self) -> list[str]:
         return [self.kernel, self.initrd, self.runtime]
@@ -173,8 +202,34 @@ class Exposed:
 
 
 @attrs.frozen(kw_only=True)
+class Route:
+    """How to reach another host."""
+
+    url: str
+    token: str = attrs.field(repr=False)
+    ca_certs: str
+
+
+@attrs.frozen(kw_only=True)
+class Leaving:
+    """One move of a sandbox to another host."""
+
+    move: str = attrs.field(validator=_WORD)
+    to: Route
+
+    def side_chain(self, sandbox: str) -> str:
+        """Return the audit chain for what the old host records once the log has moved on."""
+        return f"{sandbox}.{self.move[:8]}"
+
+
+@attrs.frozen(kw_only=True)
 class Manifest:
-    """One sandbox. The last layer of each disk, and the memory, are its own and writable."""
+    """One sandbox. The last layer of each disk, and the memory, are its own and writable.
+
+    Attributes:
+        leaving: A move that may have handed it over. Until that is known, it must not run here.
+        arrived_by: The move that brought it, or its ancestor, to this host.
+    """
 
     id: str = attrs.field(validator=_name)
     name: str = attrs.field(validator=_name)
@@ -199,6 +254,8 @@ class Manifest:
     network: Network = attrs.Factory(Network)
     ssh_keys: tuple[str, ...] = ()
     exposures: tuple[Exposed, ...] = ()
+    leaving: Leaving | None = None
+    arrived_by: str | None = attrs.field(default=None, validator=_WORD)
     tenant: str | None = attrs.field(default=None, validator=_name)
 
     @property
@@ -233,3 +290,16 @@ class Volume:
 
     def files(self) -> list[str]:
         return list(self.layers)
+
+
+@attrs.frozen(kw_only=True)
+class Departure:
+    """Where a sandbox has gone, for the clients that still look for it here."""
+
+    name: str
+    tenant: str | None
+    leaving: Leaving
+    at: float
+
+    def files(self) -> list[str]:
+        return []

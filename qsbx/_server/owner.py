@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import AbstractAsyncContextManager
 
 import trio
@@ -13,14 +13,18 @@ from .._host.dispatch import Dispatcher
 from .._host.registry import SOCKET
 from .._host.service import open_embedded
 from .._model.names import new_id
+from .._model.network import Bridge
 from .._model.options import check_range
 from .._model.seam import Principal, R, Request, Transport
 from .._model.units import parse_size
 from .._net.uplink import Proxy
 from .._net.world import World
+from .._remote.following import Following
 from .._remote.router import Router
 from .._remote.server import Caller, Server
 from .._store.home import locate
+
+_PATIENCE_SECONDS = 60.0  # For a host that a sandbox has migrated to.
 
 
 class Owner:
@@ -32,8 +36,14 @@ class Owner:
         """Return a way to every sandbox of the home, under `name` in the audit log."""
         return Router(self.dispatcher, Principal(name, client or new_id()), self.context.spawn)
 
-    def own_router(self) -> AbstractAsyncContextManager[Router]:
-        return contextlib.aclosing(self.router(f"uid {os.geteuid()}, pid {os.getpid()}"))
+    @contextlib.asynccontextmanager
+    async def own_transport(self) -> AsyncIterator[Transport]:
+        """Yield this process's own way to the host."""
+        router = self.router(f"uid {os.geteuid()}, pid {os.getpid()}")
+        following = Following(router, self.context.spawn, _PATIENCE_SECONDS)
+        async with contextlib.aclosing(router), contextlib.aclosing(following):
+            following.watch()
+            yield following
 
 
 @contextlib.asynccontextmanager
@@ -44,12 +54,16 @@ async def open_owner(
     max_memory: str | None,
     syslog: str | os.PathLike[str] | None,
     proxy: str | None,
+    bridges: Sequence[str] | None,
     gateway: Gateway | None = None,
 ) -> AsyncIterator[Owner]:
     check_range("max_running", max_running, 1, 1 << 20)
     memory = None if max_memory is None else parse_size(max_memory, "max_memory")
     path, gateway = locate(home), gateway or Gateway()
-    world = World(path, None if proxy is None else Proxy.parse(proxy))
+    given = os.environ.get("QSBX_BRIDGES", "") if bridges is None else bridges
+    names = given.replace(",", " ").split() if isinstance(given, str) else given
+    permitted = [Bridge(name).name for name in names]
+    world = World(path, None if proxy is None else Proxy.parse(proxy), permitted)
     async with open_embedded(path, max_running, memory, syslog, world, gateway) as dispatcher:
         owner = Owner(dispatcher)
         world.transport = owner.router("its private network")
@@ -82,6 +96,9 @@ class _Peer:
 
     def check(self) -> None:
         pass
+
+    def tunnel(self, move: str, name: str) -> trio.abc.Stream:
+        return self._dispatcher.moves.arrivals.connect(move, name)
 
     @contextlib.asynccontextmanager
     async def open(self, client: str, name: str | None) -> AsyncIterator[Transport]:

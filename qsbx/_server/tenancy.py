@@ -4,7 +4,8 @@ import attrs
 
 from .._model import options as defaults
 from .._model.errors import PermissionDenied
-from .._model.info import Checkpoint, SandboxInfo
+from .._model.info import Checkpoint, SandboxInfo, checkpoint_info, sandbox_info
+from .._model.migration import Offer
 from .._model.options import Options
 from .._model.tokens import Quota
 from .._net import uplink
@@ -50,6 +51,11 @@ def of_new(options: Options, checkpoint: Checkpoint | None) -> Usage:
     )
 
 
+def of_arrival(offer: Offer) -> Usage:
+    checkpoints = (of_checkpoint(checkpoint_info(each)) for each in offer.checkpoints)
+    return sum(checkpoints, of_copy(sandbox_info(offer.manifest, None)))
+
+
 def of_growth(info: SandboxInfo, options: Options) -> Usage:
     return Usage(disk=max(0, (options.disk or 0) - info.disk))
 
@@ -61,6 +67,8 @@ def checked(quota: Quota, options: Options, *, new_deadline: bool) -> Options:
     """
     if options.accel == "tcg":
         raise PermissionDenied("a tenant may not choose emulation, which is no security boundary")
+    if options.bridge is not None:
+        raise PermissionDenied("a tenant may not use a bridge, which no egress rule covers")
     egress.require_within(
         quota.allow, options.allow or (), options.extra_hosts or {}, uplink.is_own
     )

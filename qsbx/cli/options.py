@@ -13,7 +13,7 @@ from .texts import read_text
 
 _PLAIN = (
     *("image", "cpus", "memory", "disk", "accel", "name", "checkpoint", "user", "workdir"),
-    *("user_data", *description.TIMES),
+    *("cpu_model", "user_data", *description.TIMES),
 )
 
 
@@ -23,10 +23,12 @@ def add_shape_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-m", "--memory", metavar="SIZE", help="such as 512M; default: 1G")
     parser.add_argument("--disk", metavar="SIZE", help="default: 10G")
     parser.add_argument("--accel", choices=("auto", "kvm", "tcg"), help="default: auto")
+    parser.add_argument("--cpu-model", metavar="MODEL", help="one that all your hosts can offer")
 
 
 def shape(args: argparse.Namespace) -> dict[str, Any]:
-    return {name: getattr(args, name) for name in ("image", "cpus", "memory", "disk", "accel")}
+    names = ("image", "cpus", "memory", "disk", "accel", "cpu_model")
+    return {name: getattr(args, name) for name in names}
 
 
 def add_command_flags(parser: argparse.ArgumentParser, whose: str) -> None:

@@ -46,6 +46,8 @@ class _Uninstalled(pytest.File):
 
 
 class _Failure(pytest.Item):
+    obj = None  # pytest-trio looks at it.
+
     def runtest(self):
         pytest.fail("install the frameworks with `make setup-integrations`", pytrace=False)
 

@@ -16,7 +16,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
         ("with_inspect_ai", "accuracy: 1.0\n"),
         ("with_deepagents", "execute: 42\n"),
     ],
-    ids=lambda value: value if value.isidentifier() else "",
+    ids=["loop", "mcp", "pydantic-ai", "inspect-ai", "deepagents"],
 )
 def test_the_example_runs(shared_home, name, expected):
     assert expected in subprocess.check_output([sys.executable, EXAMPLES / f"{name}.py"], text=True)

@@ -62,8 +62,8 @@ def inspect(folder, *args):
     return done.stderr
 
 
-def evaluate(folder, task, *flags):
-    (folder / "tasks.py").write_text(TASKS)
+def evaluate(folder, task, *flags, tasks=TASKS):
+    (folder / "tasks.py").write_text(tasks)
     (folder / "qsbx.toml").write_text('\ufeff[env]\r\nA = "set"\r\n')
     said = inspect(
         folder, "eval", f"tasks.py@{task}", "--display=none", "--log-format=json", *flags
@@ -80,6 +80,20 @@ def test_an_eval_passes_and_leaves_nothing(variables, shared_home, tmp_path):
     log, _ = evaluate(tmp_path, "shell")
     assert len(log.samples) == 2
     assert list(shared_home.glob("sandboxes/*")) == processes.vms_in(shared_home) == []
+
+
+def test_a_config_object_reaches_the_sandbox_and_comes_back_from_the_log(shared_home, tmp_path):
+    tasks = """
+from inspect_ai.util import SandboxEnvironmentSpec
+from qsbx.integrations.inspect_ai import QsbxConfig
+
+@task
+def configured():
+    spec = SandboxEnvironmentSpec("qsbx", QsbxConfig(user="root", allow=["files.test:443"]))
+    return make(Sample("shell", target="root", setup="whoami > f", sandbox=spec))
+"""
+    log, _ = evaluate(tmp_path, "configured", tasks=TASKS + tasks)
+    assert log.samples[0].sandbox.config == QsbxConfig(user="root", allow=("files.test:443",))
 
 
 def test_a_sandbox_can_be_kept_and_removed_later(shared_home, tmp_path):

@@ -1,8 +1,8 @@
 """What Pydantic AI's suite does not cover."""
 
 import pytest
-from pydantic_ai import Agent, RunContext
-from pydantic_ai.models.test import TestModel as Model
+from pydantic_ai import Agent, ModelResponse, RunContext, TextPart, ToolCallPart
+from pydantic_ai.models.function import FunctionModel
 from pydantic_ai.workspaces import (
     WorkspaceOutputLimitError,
     WorkspaceRef,
@@ -21,11 +21,17 @@ async def test_a_later_run_goes_on_in_the_same_sandbox(any_host):
         seen.append((await ctx.workspace.run("echo $A >> f; cat f", shell=True)).stdout)
         return "done"
 
-    agent = Agent(Model(), tools=[count], capabilities=[QsbxWorkspace(any_host, env={"A": "a"})])
-    await agent.run("count")
+    def scripted(messages, _):
+        counted = messages[-1].parts[0].part_kind == "tool-return"
+        return ModelResponse([TextPart("counted") if counted else ToolCallPart("count", {})])
+
+    workspace = QsbxWorkspace(any_host, env={"A": "a"})
+    agent = Agent(FunctionModel(scripted), tools=[count], capabilities=[workspace])
+    first = await agent.run("count")
+    await agent.run("count", message_history=first.all_messages())
     (info,) = any_host.list()
     await agent.run("count", workspace=WorkspaceRef(provider="qsbx", id=info.id))
-    assert seen == ["a\n", "a\na\n"]
+    assert seen == ["a\n", "a\na\n", "a\na\na\n"]
     assert len(any_host.list()) == 1
 
 

@@ -1,7 +1,7 @@
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal $(if $(K),-k "$(K)")
 
-.PHONY: demo test test-slow lint setup
+.PHONY: demo test test-slow lint setup setup-integrations
 
 demo: setup
 	@scripts/build-image.sh
@@ -11,13 +11,13 @@ test: setup
 	@QSBX_HOME=.cache/home scripts/build-image.sh
 	$(PYTEST) -m "not slow"
 
-test-slow:
+test-slow: setup-integrations
 	@scripts/setup.sh slow
 	@QSBX_HOME=.cache/full scripts/build-image.sh full
 	@QSBX_HOME=.cache/home scripts/build-image.sh
 	$(PYTEST) -m slow
 
-lint: setup
+lint: setup-integrations
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -25,3 +25,10 @@ lint: setup
 
 setup:
 	@scripts/setup.sh
+
+# The agent frameworks, which `make test` does without.
+setup-integrations: setup
+	@cmp -s pyproject.toml .venv/installed-integrations.toml || { \
+		echo "Installing the agent frameworks into .venv" && \
+		$(BIN)/pip install --quiet --editable '.[dev,dev-integrations]' && \
+		cp pyproject.toml .venv/installed-integrations.toml; }

@@ -62,7 +62,9 @@ def blank(kind):
         return {name: blank(hints[name]) for name in needed}
     if isinstance(kind, enum.EnumType):
         return next(iter(kind)).value
-    return {str: "x", int: 1, float: 1.0, tuple: []}.get(origin := typing.get_origin(kind) or kind, origin())
+    return {str: "x", int: 1, float: 1.0, tuple: []}.get(
+        origin := typing.get_origin(kind) or kind, origin()
+    )
 
 
 def sample(op, sandbox, name):
@@ -71,6 +73,8 @@ def sample(op, sandbox, name):
     if op == "offer":
         args["manifest"] = json.loads((STORED / "sandbox.json").read_text())
         del args["manifest"]["format"]
+    elif op == "assemble_image":
+        args |= {"diff_ids": ["sha256:" + "0" * 64], "uploads": [None]}
     elif op == "migrate":
         args["url"] = "ws://127.0.0.1"
     elif op == "locate":

@@ -29,7 +29,8 @@ TABLE = {
     ("manage", "sandbox"): """pause sleep stop start reboot destroy update checkpoint restore fork
         expose unexpose remove_checkpoint remove_volume export""",
     ("manage", "any"): "create create_volume",
-    ("admin", "any"): """build_image remove_image import_image commit upload import_checkpoint
+    ("admin", "any"): """plan_image assemble_image prepare_image build_image
+        remove_image import_image commit upload import_checkpoint
         import_volume gc create_token list_tokens revoke_token invite migrate reclaim
         set_draining duties offer put prepare_arrival sum_memory take_over settle delegate
         withdraw""",
@@ -61,7 +62,9 @@ def blank(kind):
         return {name: blank(hints[name]) for name in needed}
     if isinstance(kind, enum.EnumType):
         return next(iter(kind)).value
-    return {str: "x", int: 1, tuple: []}.get(origin := typing.get_origin(kind) or kind, origin())
+    return {str: "x", int: 1, float: 1.0, tuple: []}.get(
+        origin := typing.get_origin(kind) or kind, origin()
+    )
 
 
 def sample(op, sandbox, name):
@@ -70,6 +73,10 @@ def sample(op, sandbox, name):
     if op == "offer":
         args["manifest"] = json.loads((STORED / "sandbox.json").read_text())
         del args["manifest"]["format"]
+    elif op == "assemble_image":
+        args |= {"diff_ids": ["sha256:" + "0" * 64], "uploads": [None]}
+    elif op == "migrate":
+        args["url"] = "ws://127.0.0.1"
     elif op == "locate":
         args["id"] = sandbox
     args |= {key: name for key in ("checkpoint", "key", "name") if key in args}
@@ -126,8 +133,12 @@ async def test_each_token_reaches_the_host_with_just_what_it_may(server, owners,
         stop_here(request)
         return await real_call(self, principal, request)
 
+    def open_stream(self, principal, request, real=Dispatcher.open_stream):
+        stop_here(request)
+        return real(self, principal, request)
+
     monkeypatch.setattr(Dispatcher, "call", call)
-    monkeypatch.setattr(Dispatcher, "open_stream", lambda _, __, request: stop_here(request))
+    monkeypatch.setattr(Dispatcher, "open_stream", open_stream)
 
     async def outcome(host, request):
         reached.clear()
@@ -257,3 +268,10 @@ async def test_revoking_a_token_ends_its_calls_and_its_passing_sandboxes(server)
         await eventually(lambda: guests.is_gone(qsbx.Sandbox(server.host._transport, sb))())
         with pytest.raises(qsbx.PermissionDenied):
             await host.list()
+
+
+@pytest.mark.parametrize("op", ["fork", "update"])
+@pytest.mark.parametrize("option", [{"volumes": {"/v": {"volume": "theirs"}}}, {"tenant": "bob"}])
+def test_a_request_cannot_carry_an_option_that_its_handle_would_refuse(op, option):
+    with pytest.raises(qsbx.InvalidOption, match="not an option here"):
+        qsbx._model.codec.load(REQUESTS[op], {"sandbox": "a", "count": 1, "options": option})

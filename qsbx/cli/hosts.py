@@ -1,10 +1,11 @@
-"""Giving a command its host: a remote server, the home's own server, or this process."""
+"""Giving a command its host: a fleet, a remote server, the home's own server, or this process."""
 
 import argparse
 import contextlib
 import os
 from collections.abc import AsyncIterator
 from pathlib import Path
+from typing import TYPE_CHECKING, cast
 
 import trio
 
@@ -14,18 +15,27 @@ from . import on_demand
 from .progress import follow
 from .texts import read_text
 
+if TYPE_CHECKING:
+    from qsbx.fleet import Fleet
+
 
 @contextlib.asynccontextmanager
 async def open_host(
     args: argparse.Namespace, *, server: bool = False, progress: bool = True
 ) -> AsyncIterator[qsbx.Host]:
-    """Open the server that `--host` names, or else the home.
+    """Open the server or fleet that `--host` names, or else the home.
 
     Args:
         server: Reach the home through its server, which is started if need be. A command that
             makes or uses a persistent sandbox needs this, or the sandbox sleeps when it ends.
         progress: Show the host's builds and boots on stderr.
     """
+    if fleet_address(args.host) is not None:
+        from .as_host import AsHost
+
+        async with open_fleet(args) as fleet:
+            yield cast(qsbx.Host, AsHost(fleet))
+        return
     async with contextlib.AsyncExitStack() as stack:
         if args.host:
             ca_certs = Path(args.ca_certs) if args.ca_certs else None
@@ -49,6 +59,26 @@ async def open_named(args: argparse.Namespace, name: str) -> AsyncIterator[qsbx.
     """Yield a sandbox that exists, and leave it as it is."""
     async with open_host(args, server=True, progress=False) as host:
         yield await host.get(name)
+
+
+def fleet_address(url: str | None) -> str | None:
+    """Return the HOST:PORT of a fleet:// URL, or None for any other."""
+    scheme, _, rest = (url or "").strip().partition("://")
+    return rest.removesuffix("/") if scheme.lower() == "fleet" else None
+
+
+def open_fleet(args: argparse.Namespace) -> contextlib.AbstractAsyncContextManager["Fleet"]:
+    from qsbx import fleet
+
+    if (address := fleet_address(args.host)) is None:
+        raise qsbx.InvalidOption("no fleet is named", hint="give --host fleet://HOST:PORT")
+    keep_signals_from_ray()
+    return fleet.open_fleet(address)
+
+
+def keep_signals_from_ray() -> None:
+    """It would take SIGTERM for a crash, and print a stack."""
+    os.environ.setdefault("RAY_DISABLE_FAILURE_SIGNAL_HANDLER", "1")
 
 
 def read_token(file: str | None, variable: str) -> str | None:

@@ -7,7 +7,7 @@ import attrs
 import qsbx
 
 from . import options
-from .hosts import open_host
+from .hosts import fleet_address, open_fleet, open_host
 from .output import add_list_flags, complain, print_json, print_list, when
 from .parsing import Commands, add_command, add_sandbox
 
@@ -42,18 +42,31 @@ def register(commands: Commands) -> None:
 async def _list(args: argparse.Namespace) -> None:
     valued = options.labels([text for text in args.label if "=" in text])
     present = {text for text in args.label if "=" not in text}
-    async with open_host(args, progress=False) as host:
-        listed = await host.list(labels=valued, state=args.state)
+    nodes: dict[str, str] = {}
+    if in_fleet := fleet_address(args.host) is not None:
+        async with open_fleet(args) as fleet:
+            lists = await fleet.list_by_node(labels=valued, state=args.state)
+        nodes = {info.id: url for url, each in lists.items() for info in each}
+        by_id = {info.id: info for each in lists.values() for info in each}
+        listed = sorted(by_id.values(), key=lambda info: info.created_at)
+    else:
+        async with open_host(args, progress=False) as host:
+            listed = await host.list(labels=valued, state=args.state)
     infos = [info for info in listed if present <= info.labels.keys()]
     rows = (
         (
             *(info.name, str(info.state), info.image, str(info.cpus)),
             *(qsbx.format_size(info.memory), when(info.created_at), when(info.expires_at)),
+            *([nodes[info.id]] if in_fleet else []),
         )
         for info in infos
     )
     headers = ("NAME", "STATE", "IMAGE", "CPUS", "MEMORY", "CREATED", "EXPIRES")
-    print_list(args, infos, headers, rows)
+    if in_fleet:
+        placed = [{**attrs.asdict(info), "node": nodes[info.id]} for info in infos]
+        print_list(args, placed, (*headers, "NODE"), rows)
+    else:
+        print_list(args, infos, headers, rows)
 
 
 async def _inspect(args: argparse.Namespace) -> int:

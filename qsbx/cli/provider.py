@@ -9,11 +9,13 @@ import qsbx
 from qsbx.tofu._provider import serve
 
 from .app import apply_environment
-from .hosts import open_host
+from .hosts import fleet_address, open_host
 
 
 def _open(settings: dict[str, Any]) -> AbstractAsyncContextManager[qsbx.Host]:
     apply_environment(args := argparse.Namespace(proxy=None, **settings))
+    if fleet_address(args.host) is not None:
+        raise qsbx.InvalidOption("the provider cannot use a fleet", hint="give one server's URL")
     return open_host(args, server=True, progress=False)
 
 

@@ -1,0 +1,97 @@
+"""`qsbx fleet`: the nodes of a fleet on Ray."""
+
+import argparse
+import functools
+import logging
+from pathlib import Path
+
+import attrs
+import trio
+
+import qsbx
+import qsbx.fleet
+
+from .hosts import fleet_address, keep_signals_from_ray, open_fleet, read_token
+from .output import add_json_flag, add_list_flags, note, one_line, print_json, print_list
+from .parsing import Commands, add_command, add_group
+from .progress import working
+
+_FLEET = "-H fleet://10.0.0.1:6379"
+_JOIN = "-H wss://a.example.com:7463 --token-file a.token fleet join 10.0.0.1:6379"
+_NODES = f"{_FLEET} fleet nodes"
+_DRAIN = f"{_FLEET} fleet drain wss://a.example.com:7463"
+
+
+def register(commands: Commands) -> None:
+    verbs = add_group(commands, "fleet", "Manage a fleet on Ray.", [_JOIN, _NODES, _DRAIN])
+    parser = add_command(
+        verbs,
+        "join",
+        _join,
+        "Offer this machine's server to a fleet, until stopped. All who can use the Ray cluster "
+        "can read its token.",
+        [_JOIN],
+    )
+    parser.add_argument("address", metavar="HOST:PORT", help="the head of the Ray cluster")
+    parser.set_defaults(runs_until_stopped=True)
+
+    add_list_flags(add_command(verbs, "nodes", _nodes, "List the nodes.", [_NODES]))
+
+    parser = add_command(
+        verbs,
+        "drain",
+        _drain,
+        "Move a node's sandboxes to nodes with room, and give it no new one.",
+        [_DRAIN, f"{_DRAIN} --undo"],
+    )
+    add = parser.add_argument
+    add("url", metavar="URL", help="as `qsbx fleet nodes` shows it")
+    add("--undo", action="store_true", help="take new sandboxes again")
+    add("--timeout", default="10m", metavar="TIME", help="when to give up a move; default: 10m")
+    add("--wait", default="10m", metavar="TIME", help="for relayed connections, or 0; default: 10m")
+    add_json_flag(parser)
+
+
+async def _join(args: argparse.Namespace) -> None:
+    token = read_token(args.token_file, "QSBX_TOKEN")
+    if not (token and args.host and args.host.lower().startswith(("ws://", "wss://"))):
+        raise qsbx.InvalidOption(
+            "a node joins with its server's wss:// URL and a token", hint=f"qsbx {_JOIN}"
+        )
+    keep_signals_from_ray()
+    logging.basicConfig(format="qsbx: %(levelname)s: %(message)s")
+    address = fleet_address(args.address) or args.address
+    ca_certs = Path(args.ca_certs) if args.ca_certs else None
+    join = functools.partial(qsbx.fleet.join, address, args.host, token, ca_certs=ca_certs)
+    async with trio.open_nursery() as nursery:
+        await nursery.start(join)
+        print(one_line(f"{args.host} is in the fleet at {address}"), flush=True)
+
+
+async def _nodes(args: argparse.Namespace) -> None:
+    async with open_fleet(args) as fleet:
+        nodes = await fleet.nodes()
+    rows = ((n.url, n.state, str(n.cpus), qsbx.format_size(n.memory), n.reason) for n in nodes)
+    print_list(args, nodes, ("URL", "STATE", "CPUS", "MEMORY", "REASON"), rows)
+
+
+async def _drain(args: argparse.Namespace) -> int:
+    async with open_fleet(args) as fleet:
+        if args.undo:
+            await fleet.undrain(args.url)
+            return 0
+        async with working("Draining"):
+            wait = 0 if args.wait.strip() in ("0", "0s") else args.wait
+            drained = await fleet.drain(args.url, timeout=args.timeout, wait=wait)
+    if args.json:
+        print_json({**attrs.asdict(drained), "safe_to_stop": drained.safe_to_stop})
+    else:
+        for moved in drained.moved:
+            print(one_line(f"{moved.name} is on {moved.url}"))
+        for reason in drained.failed.values():
+            note(reason)
+        if drained.kept:
+            note(f"still stored there: {', '.join(drained.kept)}")
+        safe = "The node can be switched off. `--undo` puts it back in use."
+        print(safe if drained.safe_to_stop else "Do not switch the node off yet. Run this again.")
+    return 0 if drained.safe_to_stop else 1

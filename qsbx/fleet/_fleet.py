@@ -1,0 +1,184 @@
+"""The handle on a fleet."""
+
+import builtins
+import contextlib
+import functools
+import math
+from collections.abc import AsyncIterator, Mapping
+from datetime import timedelta
+from typing import Unpack
+
+import qsbx
+from qsbx import _tasks
+
+from . import _needs, _ray
+from ._members import Member, Members, NodeInfo
+from ._placing import place
+
+Duration = float | timedelta | str
+
+
+def _seconds(wait: Duration | None) -> float:
+    return math.inf if wait is None else 0 if wait == 0 else qsbx.parse_duration(wait, "wait")
+
+
+class Fleet:
+    """Makes, finds and lists sandboxes as a Host does. Traffic goes straight to their node."""
+
+    def __init__(self, members: Members, wait: float) -> None:
+        self._members = members
+        self._wait = wait
+        self._naming: set[str] = set()
+
+    async def create(self, **options: Unpack[qsbx.SandboxOptions]) -> qsbx.Sandbox:
+        """Like `Host.create`, on a node with room. Raise CapacityError if none has any in time."""
+        checked = qsbx.check_options(**options)
+
+        async def put(host: qsbx.Host) -> tuple[str, qsbx.Sandbox]:
+            sb = await host.create(**options)
+            return sb.id, sb
+
+        needs = functools.partial(_needs.need_of, self._members, checked)
+        async with self._free_name(options.get("name")):
+            return await place(self._members, needs, put, self._wait)
+
+    async def get(self, name_or_id: str) -> qsbx.Sandbox:
+        """Return a sandbox of any node, without waking it."""
+        return (await self._find(name_or_id))[1]
+
+    async def list(
+        self, *, labels: Mapping[str, str] | None = None, state: str | None = None
+    ) -> builtins.list[qsbx.SandboxInfo]:
+        """Like `Host.list`, over the nodes that answer. A warning is logged for any other."""
+        lists = await self.list_by_node(labels=labels, state=state)
+        infos = {info.id: info for each in lists.values() for info in each}
+        return sorted(infos.values(), key=lambda info: info.created_at)
+
+    async def list_by_node(
+        self, *, labels: Mapping[str, str] | None = None, state: str | None = None
+    ) -> dict[str, builtins.list[qsbx.SandboxInfo]]:
+        """Like `list`, under the URL of each node that answered."""
+        members = self._members
+        lists = await members.ask(members.living(), lambda h: h.list(labels=labels, state=state))
+        return {member.url: infos for member, infos in lists.items()}
+
+    async def nodes(self) -> builtins.list[NodeInfo]:
+        """Describe every node that has joined, by URL."""
+        await self._members.refresh()
+        return [member.info for member in self._members.all.values()]
+
+    async def locate(self, name_or_id: str) -> str:
+        """Return the URL of a sandbox's node."""
+        return (await self._find(name_or_id))[0].url
+
+    async def host(self, url: str) -> qsbx.Host:
+        """Return one node's Host, for its images, checkpoints, volumes and audit log."""
+        return await self._members.host(await self._members.find(url))
+
+    async def drain(
+        self, url: str, *, timeout: Duration = "10m", wait: Duration | None = "10m"
+    ) -> qsbx.Drained:
+        """Give a node no more sandboxes until `undrain`, and move its own to nodes with room.
+
+        One that finds no room at once stays, and is in the result's `failed`. See `Host.drain`.
+        """
+        qsbx.parse_duration(timeout, "timeout")
+        _seconds(wait)
+        source = await self.host(url)
+        await _ray.call(_ray.put, f"draining/{url}")
+        await self._members.refresh()
+        moved, failed = [], {}
+        while left := [info for info in await source.list() if info.name not in failed]:
+            for info in left:
+                try:
+                    moved.append(await self._move(await source.get(info.id), info, timeout))
+                except qsbx.Error as error:
+                    if any(each.id == info.id for each in await source.list()):
+                        failed[info.name] = f"cannot move {info.name}: {error.message}"
+        if failed:
+            return qsbx.Drained(moved=tuple(moved), failed=failed, relayed=0, kept=())
+        # The server now refuses other clients too, and waits for the connections that it relays.
+        other = await self._members.host(next(iter(self._open()), self._members.all[url]))
+        rest = await source.drain(other, timeout=timeout, wait=wait)
+        return qsbx.Drained(
+            moved=(*moved, *rest.moved), failed=rest.failed, relayed=rest.relayed, kept=rest.kept
+        )
+
+    async def undrain(self, url: str) -> None:
+        """Let a node take sandboxes again."""
+        await (await self.host(url)).undrain()
+        await _ray.call(_ray.delete, f"draining/{url}")
+        (await self._members.find(url)).shunned_until = -math.inf
+        await self._members.refresh()
+
+    def _open(self) -> builtins.list[Member]:
+        return [member for member in self._members.living() if member.info.state == "open"]
+
+    async def _move(
+        self, sb: qsbx.Sandbox, info: qsbx.SandboxInfo, timeout: Duration
+    ) -> qsbx.Migration:
+        async def needs() -> _needs.Need:
+            allowed = self._open()
+            if info.private_network:
+                allowed = _needs.home_of_network(info.private_network, allowed)
+            return _needs.Need(cpus=info.cpus, memory=info.memory, allowed=allowed)
+
+        async def put(host: qsbx.Host) -> tuple[str, qsbx.Migration]:
+            return sb.id, await sb.migrate(host, timeout=timeout)
+
+        return await place(self._members, needs, put, 0)
+
+    async def _search(self, key: str) -> dict[Member, qsbx.Sandbox]:
+        async def look(host: qsbx.Host) -> qsbx.Sandbox | None:
+            with contextlib.suppress(qsbx.NotFound, qsbx.SandboxGone):
+                return await host.get(key)
+            return None
+
+        answers = await self._members.ask(self._members.living(), look)
+        return {member: sb for member, sb in answers.items() if sb is not None}
+
+    async def _find(self, key: str) -> tuple[Member, qsbx.Sandbox]:
+        # Twice, since it may have moved from a node that answered late to one that answered early.
+        if not (found := await self._search(key) or await self._search(key)):
+            raise _needs.absence(self._members, f"sandbox {key!r}")
+        if len(ids := sorted({sb.id for sb in found.values()})) > 1:
+            hint = f"give an id: {', '.join(ids)}"
+            raise qsbx.InvalidOption(f"several nodes have a sandbox named {key!r}", hint=hint)
+        return next(iter(found.items()))
+
+    @contextlib.asynccontextmanager
+    async def _free_name(self, name: str | None) -> AsyncIterator[None]:
+        if name is None:
+            yield
+            return
+        if await self._search(name) or name in self._naming:
+            raise qsbx.AlreadyExists(
+                f"there is a sandbox named {name!r} already", hint="`get` it, or destroy it first"
+            )
+        self._naming.add(name)
+        try:
+            yield
+        finally:
+            self._naming.remove(name)
+
+
+@contextlib.asynccontextmanager
+async def open_fleet(
+    address: str, *, wait: Duration | None = "5m", node_ip: str | None = None
+) -> AsyncIterator[Fleet]:
+    """Use a fleet from one of its Ray cluster's machines. One process opens one at a time.
+
+    On exit the sandboxes made here are destroyed, unless persistent.
+
+    Args:
+        address: The HOST:PORT of the cluster's head. After `ray.init`, that connection is used.
+        wait: How long `create` waits for room: 0 to refuse at once, or None for ever.
+        node_ip: The address that Ray knows this machine by. By default $QSBX_NODE_IP, or else
+            Ray's guess.
+    """
+    seconds = _seconds(wait)
+    async with _ray.connected(address, node_ip), _tasks.open_services() as spawn:
+        members = Members(spawn)
+        await members.refresh()
+        spawn(members.watch)
+        yield Fleet(members, seconds)

@@ -1,0 +1,112 @@
+"""A node's part: offering its server, and keeping Ray's accounts true to what is on it."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+import trio
+
+import qsbx
+
+from . import _ray
+
+_LOOK_SECONDS = 1.0
+_LOOK_SOON_SECONDS = 0.05
+
+_log = logging.getLogger("qsbx")
+
+
+async def join(
+    address: str,
+    url: str,
+    token: str,
+    *,
+    ca_certs: str | Path | None = None,
+    node_ip: str | None = None,
+    task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED,
+) -> None:
+    """Offer this machine's server to the fleet, until cancelled. Its sandboxes outlast that.
+
+    Args:
+        address: The HOST:PORT of the Ray cluster's head. This machine is one of its nodes.
+        url: Where drivers and other nodes reach the server.
+        token: What drivers use there. All who can use the cluster can read it.
+        ca_certs: As in `connect`.
+        node_ip: As in `open_fleet`.
+    """
+    opening = qsbx.connect(url, token, ca_certs=ca_certs)
+    async with opening as host, _ray.connected(address, node_ip):
+        await host.list()
+        pem = None if ca_certs is None else qsbx.check_options(ca_certs=ca_certs)["ca_certs"]
+        node = await _ray.call(_ray.own_node)
+        await _ray.call(_make_way, node, url)
+        books = _Books(node)
+        presence = await _ray.call(_appear, node)
+        try:
+            await books.balance(host)
+            while (await _ray.call(_ray.standing, presence)).node is None:
+                await trio.sleep(_LOOK_SOON_SECONDS)
+            record = _ray.Record(url=url, token=token, ca_certs=pem, node=node, presence=presence)
+            await _ray.call(_ray.publish, record)
+            task_status.started()
+            while True:
+                await trio.sleep(_LOOK_SECONDS)
+                try:
+                    await books.balance(host)
+                except (qsbx.HostUnreachable, qsbx.OutcomeUnknown) as error:
+                    _log.warning("%s", error.message)
+        finally:
+            for group in (presence, *books.own.values()):
+                await _ray.call(_ray.release, group)
+
+
+def _make_way(node: str, url: str) -> None:
+    """Remove earlier records of this node, and those of dead nodes that Ray has forgotten."""
+    records, machines = _ray.records(), _ray.machines()
+    for record in records:
+        if record.node == node or record.url == url or record.node not in machines:
+            if _ray.standing(record.presence).node is not None:
+                raise qsbx.AlreadyExists(
+                    f"this server or Ray node is in the fleet already, as {record.url}",
+                    hint="each Ray node offers one server",
+                )
+            _ray.delete(f"node/{record.url}")
+
+
+def _appear(node: str) -> str:
+    """Hold a crumb of the node, which Ray takes back when this process ends, however it ends."""
+    return _ray.reserve({f"node:{_ray.machines()[node].ip}": 0.001}, [node])
+
+
+class _Books:
+    """Each sandbox has one reservation: its driver's claim while that lives, or else one in `own`.
+
+    So forks, arrivals and sandboxes that were made without the fleet are counted too.
+    """
+
+    def __init__(self, node: str) -> None:
+        self._node = node
+        self.own: dict[str, str] = {}
+
+    async def balance(self, host: qsbx.Host) -> None:
+        # In this order, a claim's sandbox is missing from the list only if it has gone.
+        claims = await _ray.call(_ray.claims, self._node)
+        await _ray.call(self._settle, claims, await host.list())
+
+    def _settle(self, claims: Sequence[_ray.Claim], infos: Sequence[qsbx.SandboxInfo]) -> None:
+        present, covered, coming = {info.id for info in infos}, set(), 0
+        for claim in claims:
+            if _ray.standing(claim.group).removed:
+                _ray.delete(claim.key)
+            elif not claim.sandbox:
+                coming += 1
+            elif claim.sandbox in present:
+                covered.add(claim.sandbox)
+            else:
+                _ray.drop(claim)
+        for id in [id for id in self.own if id in covered or id not in present]:
+            _ray.release(self.own.pop(id))
+        bare = [info for info in infos if info.id not in covered and info.id not in self.own]
+        for info in sorted(bare, key=lambda info: -info.created_at)[coming:]:
+            resources = {"CPU": float(info.cpus), "memory": info.memory}
+            self.own[info.id] = _ray.reserve(resources, [self._node])

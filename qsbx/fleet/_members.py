@@ -1,0 +1,186 @@
+"""A driver's view of the nodes, and its connections to them."""
+
+import contextlib
+import functools
+import logging
+import math
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Literal, TypeVar
+
+import attrs
+import trio
+
+import qsbx
+from qsbx import _tasks
+
+from . import _ray
+
+T = TypeVar("T")
+Spawn = Callable[[Callable[[], Awaitable[object]]], None]
+
+_LOOK_SECONDS = 1.0
+_ANSWER_SECONDS = 10.0  # So that one silent node does not hold up a question to all.
+
+_log = logging.getLogger("qsbx")
+
+
+@attrs.frozen(kw_only=True)
+class NodeInfo:
+    """A node of the fleet. `cpus` and `memory`, in bytes, are all that Ray has there.
+
+    Attributes:
+        state: Only an "open" one gets new sandboxes. One that has "left" has no `join` running.
+        reason: Why it is "dead", in Ray's words.
+    """
+
+    url: str
+    state: Literal["open", "draining", "left", "dead"]
+    reason: str
+    cpus: int
+    memory: int
+
+
+@attrs.define(eq=False)
+class Member:
+    """A node. `refusal` is what its server last refused with, which holds until `shunned_until`."""
+
+    record: _ray.Record
+    info: NodeInfo
+    host: qsbx.Host | None = None
+    dialling: trio.Lock = attrs.Factory(trio.Lock)
+    silent: bool = False
+    refusal: str = ""
+    shunned_until: float = -math.inf
+
+    @property
+    def url(self) -> str:
+        return self.record.url
+
+    @property
+    def obituary(self) -> str:
+        return f"the node {self.url} has died: {self.info.reason}"
+
+
+def _survey() -> list[tuple[_ray.Record, NodeInfo]]:
+    records, machines, draining = _ray.records(), _ray.machines(), _ray.keys("draining/")
+    forgotten = _ray.Machine(ip="", cpus=0, memory=0, death="Ray no longer lists it")
+    found = []
+    for record in records:
+        machine = machines.get(record.node, forgotten)
+        info = NodeInfo(
+            url=record.url, state="open", reason="", cpus=machine.cpus, memory=machine.memory
+        )
+        if machine.death is not None:
+            info = attrs.evolve(info, state="dead", reason=machine.death)
+        elif record.url in draining:
+            info = attrs.evolve(info, state="draining")
+        elif _ray.standing(record.presence).node is None:
+            info = attrs.evolve(info, state="left")
+        found.append((record, info))
+    return sorted(found, key=lambda pair: pair[0].url)
+
+
+def _drop_claims(node: str) -> None:
+    """Ray would give them room on another node."""
+    for claim in _ray.claims(node):
+        _ray.drop(claim)
+
+
+class Members:
+    """A connection stays open to the end, since the handles that it made follow their sandboxes."""
+
+    def __init__(self, spawn: Spawn) -> None:
+        self.all: dict[str, Member] = {}
+        self._spawn = spawn
+        self._hosts: list[qsbx.Host] = []
+        self._refreshing = trio.Lock()
+
+    def living(self) -> list[Member]:
+        return [member for member in self.all.values() if member.info.state != "dead"]
+
+    async def refresh(self) -> None:
+        async with self._refreshing:
+            now, died = {}, []
+            for record, info in await _ray.call(_survey):
+                old = self.all.get(record.url)
+                member = now[record.url] = old or Member(record, info)
+                was_alive = old is not None and old.info.state != "dead"
+                if was_alive and member.record.node != record.node:  # It is back already.
+                    gone = attrs.evolve(info, reason="Ray was started anew there")
+                    died.append(Member(member.record, gone))
+                elif was_alive and info.state == "dead":
+                    died.append(member)
+                if (member.record.node, member.record.token) != (record.node, record.token):
+                    member.host = None
+                member.record, member.info = record, info
+            self.all = now
+            for member in died:
+                for host in self._hosts:
+                    await host.abandon(member.url, member.obituary)
+            for member in died:
+                await _ray.call(_drop_claims, member.record.node)
+
+    async def watch(self) -> None:
+        while True:
+            await trio.sleep(_LOOK_SECONDS)
+            try:
+                await self.refresh()
+            except qsbx.HostUnreachable as error:
+                _log.warning("%s", error.message)
+
+    async def find(self, url: str) -> Member:
+        if url not in self.all:
+            await self.refresh()
+        if url not in self.all:
+            raise qsbx.NotFound(f"the fleet has no node {url!r}", hint="see `qsbx fleet nodes`")
+        return self.all[url]
+
+    async def host(self, member: Member) -> qsbx.Host:
+        async with member.dialling:
+            if member.info.state == "dead":
+                raise qsbx.HostUnreachable(member.obituary)
+            if member.host is None:
+                send, receive = trio.open_memory_channel[qsbx.Host | qsbx.Error](1)
+                self._spawn(functools.partial(self._hold, member.record, send))
+                with receive:
+                    if isinstance(outcome := await receive.receive(), qsbx.Error):
+                        raise outcome
+                member.host = outcome
+            return member.host
+
+    async def _hold(
+        self, record: _ray.Record, send: trio.MemorySendChannel[qsbx.Host | qsbx.Error]
+    ) -> None:
+        with contextlib.suppress(trio.BrokenResourceError):  # The caller was cancelled.
+            async with contextlib.AsyncExitStack() as stack:
+                try:
+                    opening = qsbx.connect(record.url, record.token, ca_certs=record.ca_certs)
+                    host = await stack.enter_async_context(opening)
+                except qsbx.Error as error:
+                    send.send_nowait(error)
+                    return
+                send.send_nowait(host)
+                self._hosts.append(host)
+                await trio.sleep_forever()
+
+    async def ask(
+        self, members: Iterable[Member], question: Callable[[qsbx.Host], Awaitable[T]]
+    ) -> dict[Member, T]:
+        """Ask at once. One that gives no answer is left out, marked `silent`, and logged once."""
+        answers: dict[Member, T] = {}
+
+        async def ask(member: Member) -> None:
+            why = "it does not answer"
+            with trio.move_on_after(_ANSWER_SECONDS):
+                try:
+                    answers[member] = await question(await self.host(member))
+                except qsbx.InvalidOption:
+                    raise
+                except qsbx.Error as error:
+                    why = error.message
+            if member not in answers and not member.silent:
+                _log.warning("the node %s is left out: %s", member.url, qsbx.printable(why))
+            member.silent = member not in answers
+
+        await _tasks.gather(functools.partial(ask, member) for member in members)
+        return answers

@@ -11,7 +11,7 @@ else:
     # The names load on first use, so that `qsbx --help` and completion answer at once.
 
     def __getattr__(name):
-        is_module = name in ("aio", "cli", "integrations", "sync")
+        is_module = name in ("aio", "cli", "fleet", "integrations", "sync", "tofu")
         if name == "__all__" or not (is_module or name.startswith("_")):
             public = _importlib.import_module("._public", __name__)
             globals().update({key: getattr(public, key) for key in ("__all__", *public.__all__)})

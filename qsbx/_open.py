@@ -3,7 +3,9 @@
 import contextlib
 import os
 from collections.abc import AsyncIterator, Sequence
-from typing import Unpack
+from typing import Any, Unpack
+
+import attrs
 
 from . import _tasks
 from ._api.host import Host
@@ -106,6 +108,16 @@ async def open_sandbox(
     read_options(options, SandboxOptions.__annotations__)
     async with open_host(home, proxy=proxy) as host, await host.create(**options) as sandbox:
         yield sandbox
+
+
+def check_options(**options: Unpack[SandboxOptions]) -> dict[str, Any]:
+    """Check the options of `Host.create` as far as can be done without a host.
+
+    Return them as a host would hold them: sizes in bytes, times in seconds or as infinity for
+    never, and rules and keys in their normal form.
+    """
+    checked = attrs.asdict(read_options(options, SandboxOptions.__annotations__), recurse=False)
+    return {name: checked[name] for name in options}
 
 
 async def diagnose(home: str | os.PathLike[str] | None = None) -> list[Check]:

@@ -65,10 +65,10 @@ from ._model.results import Exit, FileInfo, Output, ProcessInfo, Result, Transfe
 from ._model.seam import Scope
 from ._model.states import State
 from ._model.tokens import NewToken, Quota, TokenInfo
-from ._model.units import format_size
+from ._model.units import format_size, parse_duration, parse_size
 from ._model.watching import GuestProcess, OpenConnection, Peek, RunningCommand, Stats
 from ._net.stream import Connection
-from ._open import connect, diagnose, open_host, open_sandbox
+from ._open import check_options, connect, diagnose, open_host, open_sandbox
 from ._serve import Server, local_url, open_server
 
 __all__ = [
@@ -163,6 +163,7 @@ __all__ = [
     "UpdateOptions",
     "VolumeInfo",
     "Volumes",
+    "check_options",
     "connect",
     "diagnose",
     "format_size",
@@ -170,5 +171,7 @@ __all__ = [
     "open_host",
     "open_sandbox",
     "open_server",
+    "parse_duration",
+    "parse_size",
     "printable",
 ]

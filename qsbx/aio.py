@@ -88,8 +88,11 @@ from . import (
     Transfer,
     UpdateOptions,
     VolumeInfo,
+    check_options,
     format_size,
     local_url,
+    parse_duration,
+    parse_size,
     printable,
 )
 from . import Audit as _Audit
@@ -217,6 +220,7 @@ __all__ = [
     "UpdateOptions",
     "VolumeInfo",
     "Volumes",
+    "check_options",
     "connect",
     "diagnose",
     "format_size",
@@ -224,6 +228,8 @@ __all__ = [
     "open_host",
     "open_sandbox",
     "open_server",
+    "parse_duration",
+    "parse_size",
     "printable",
 ]
 
@@ -738,6 +744,13 @@ class Host(Facade[_Host]):
     async def undrain(self) -> None:
         """Take new sandboxes again."""
         await _portal.call(self._handle.undrain)
+
+    async def abandon(self, url: str, reason: str) -> None:
+        """Stop waiting for a server that is known to be dead: this, or one that sandboxes moved to.
+
+        Calls to it, now and later, raise SandboxGone with `reason`. Other servers' go on.
+        """
+        await _portal.call(self._handle.abandon, url, reason)
 
     def events(
         self, *, sandbox: str | None = None

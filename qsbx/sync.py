@@ -88,8 +88,11 @@ from . import (
     Transfer,
     UpdateOptions,
     VolumeInfo,
+    check_options,
     format_size,
     local_url,
+    parse_duration,
+    parse_size,
     printable,
 )
 from . import Audit as _Audit
@@ -218,6 +221,7 @@ __all__ = [
     "UpdateOptions",
     "VolumeInfo",
     "Volumes",
+    "check_options",
     "connect",
     "diagnose",
     "fail_after",
@@ -226,6 +230,8 @@ __all__ = [
     "open_host",
     "open_sandbox",
     "open_server",
+    "parse_duration",
+    "parse_size",
     "printable",
 ]
 
@@ -726,6 +732,13 @@ class Host(Facade[_Host]):
     def undrain(self) -> None:
         """Take new sandboxes again."""
         _portal.call(self._handle.undrain)
+
+    def abandon(self, url: str, reason: str) -> None:
+        """Stop waiting for a server that is known to be dead: this, or one that sandboxes moved to.
+
+        Calls to it, now and later, raise SandboxGone with `reason`. Other servers' go on.
+        """
+        _portal.call(self._handle.abandon, url, reason)
 
     def events(self, *, sandbox: str | None = None) -> AbstractContextManager[Iterator[Event]]:
         """Follow what happens in this host from now on, or in the sandbox with the id `sandbox`."""

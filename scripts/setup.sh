@@ -61,3 +61,18 @@ if [ "${1:-}" = slow ] && ! PATH=$PATH:.venv/bin command -v docker-registry >/de
     (cd .venv && apt-get download -qq docker-registry && dpkg-deb -x docker-registry_*.deb registry)
     ln -s ../registry/usr/bin/docker-registry .venv/bin/
 fi
+
+if [ "${1:-}" = slow ]; then
+    if ! cmp -s pyproject.toml .venv/installed-slow.toml; then
+        .venv/bin/pip install --quiet --editable '.[tofu,ray]'
+        cp pyproject.toml .venv/installed-slow.toml
+    fi
+    if ! PATH=$PATH:.venv/bin command -v tofu >/dev/null; then
+        if command -v micromamba >/dev/null; then
+            micromamba create --quiet --yes --prefix "$PWD/.venv/opentofu" -c conda-forge opentofu
+            ln -sf ../opentofu/bin/tofu .venv/bin/
+        else
+            echo "The OpenTofu tests will fail: install tofu, or micromamba to fetch it." >&2
+        fi
+    fi
+fi

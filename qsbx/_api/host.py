@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Mapping
 from typing import Unpack
 
 from .._model import requests
+from .._model.address import parse_endpoint
 from .._model.errors import InvalidOption
 from .._model.events import Event
 from .._model.info import Removal, SandboxInfo
@@ -81,6 +82,15 @@ class Host:
     async def undrain(self) -> None:
         """Take new sandboxes again."""
         await self._transport.call(SetDraining(draining=False))
+
+    async def abandon(self, url: str, reason: str) -> None:
+        """Stop waiting for a server that is known to be dead: this, or one that sandboxes moved to.
+
+        Calls to it, now and later, raise SandboxGone with `reason`. Other servers' go on.
+        """
+        endpoint = str(parse_endpoint(url, "url"))
+        if abandon := getattr(self._transport, "abandon", None):
+            abandon(endpoint, reason)
 
     @contextlib.asynccontextmanager
     async def events(self, *, sandbox: str | None = None) -> AsyncIterator[AsyncIterator[Event]]:

@@ -39,6 +39,7 @@ class Client:
         self.tried = trio.Event()
         self.patience = patience
         self._name = name
+        self._abandoned: Error | None = None
         self._ledger = Ledger()
         self._to_send = trio.Event()
         self.connected = self._leaving = False
@@ -86,13 +87,18 @@ class Client:
                 await self._ended.wait()
         self._running.cancel()
 
+    def abandon(self, why: Error) -> None:
+        """End `run` with no word to the server, and have every call raise `why`."""
+        self._abandoned, self.connected = why, False
+        self._running.cancel()
+
     async def run(self) -> None:
         why: Error | str = "the connection was closed"
         try:
             with self._running:
                 why = await self._keep_connected()
         finally:
-            self.closed = why
+            self.closed = why = self._abandoned or why
             if isinstance(why, Error):
                 for number in list(self._ledger.waiting):
                     self._ledger.settle(number, why)

@@ -100,6 +100,12 @@ class Following:
         only = request.sandbox if isinstance(request, requests.Events) else None
         return self._way_to(only).open_stream(request)
 
+    def abandon(self, url: str, reason: str) -> None:
+        hops = (*self._hops.values(), *self._ready.values())
+        for way in (self._home, *(hop.remote for hop in hops)):
+            if isinstance(way, Remote) and str(way.dialler.endpoint) == url:
+                way.abandon(reason)
+
     async def aclose(self) -> None:
         """End the sandboxes that this client made and that have moved. This is never cancelled."""
         self._closed = True

@@ -35,6 +35,9 @@ class Remote:
     def stop_reconnecting(self) -> None:
         self._client.patience = 0
 
+    def abandon(self, reason: str) -> None:
+        self._client.abandon(SandboxGone(reason))
+
     def start(self, spawn: Spawn) -> None:
         spawn(self._client.run)
 

@@ -57,6 +57,8 @@ _GROUPS: dict[str, list[tuple[str, str | None, str]]] = {
         ("migrate", "moving", "move a sandbox to another server, as it runs"),
         ("drain", "moving", "move every sandbox away, and take no new one"),
         ("mcp", "mcp", "give an MCP client a sandbox, over stdin and stdout"),
+        ("fleet", "fleet", "join, list and drain the nodes of a fleet on Ray"),
+        ("tofu", "tofu", "install the OpenTofu provider"),
         ("token", "tokens", "manage a server's tokens"),
         ("audit", "audit", "show, follow or verify the audit log"),
         ("doctor", "doctor", "check QEMU, KVM, the builder's tools and disk space"),

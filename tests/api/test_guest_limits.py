@@ -31,6 +31,7 @@ async def test_one_huge_allocation_dies_and_says_why(small):
     await assert_works(small)
 
 
+@pytest.mark.slow
 async def test_100_small_allocations_die_and_say_why(small):
     # Each dd fills its buffer, and then waits for ever to write it.
     hog = "dd if=/dev/zero of=fifo bs=4M count=1"

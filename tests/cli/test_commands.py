@@ -73,6 +73,7 @@ def test_doctor_passes_here_and_gives_the_fix_for_what_is_missing(home):
     assert b"fix: sudo apt-get install mmdebstrap" in done.stdout
 
 
+@pytest.mark.slow
 def test_an_image_goes_through_a_pipe_into_an_empty_home_and_runs_with_no_builder(home, scratch):
     other = scratch / "other"
     with subprocess.Popen(
@@ -122,7 +123,7 @@ def test_bench_reports_every_scenario_and_names_the_accelerator(home):
     wanted = {"cold boot", "create", "warm command", "sleep", "wake", "wake + first command"}
     assert wanted | {"pause", "checkpoint", "fork", "2 MiB file in", "2 MiB file out"} <= set(rows)
     assert all(0 < rows[name]["median"] <= rows[name]["p95"] for name in wanted)
-    assert len(report["ratios"]) == 2
+    assert len(report["ratios"]) == 3
 
 
 def test_the_readmes_program_runs(home):

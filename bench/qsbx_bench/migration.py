@@ -47,7 +47,13 @@ async def migrate(bench: Bench) -> None:
         await trio.sleep(0.2)
         done.set()
 
-    async with _second_server() as other, await bench.create() as sb:
+    async with (
+        _second_server() as other,
+        await bench.create() as sb,
+        await bench.create() as parked,
+    ):
+        await parked.sleep()
+        await parked.migrate(other)  # It takes the image across, and keeps it there.
         cat = await sb.spawn(["cat"])
         await sb.migrate(other)
         for target in itertools.islice(itertools.cycle([bench.host, other]), bench.samples):

@@ -64,7 +64,11 @@ class Registry:
                 except Moved:
                     if manifest := folders.read(Manifest, self._home.sandboxes / id):
                         return sandbox_info(manifest, None)
-        raise no_sandbox(key)
+        missing = no_sandbox(key)
+        left = folders.read_all(Departure, self._home.departures)
+        if moves := [(d.at, d.leaving.to.url) for at, d in left if key in (at.name, d.name)]:
+            missing.hint = f"it has moved to {max(moves)[1]}"
+        raise missing
 
     def list(self, labels: Mapping[str, str], state: State | None) -> list[SandboxInfo]:
         """Describe the home's sandboxes, oldest first, without claiming or waking any."""

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 
@@ -80,9 +81,20 @@ def _destinations(
     authority = args.to_ca_certs or args.ca_certs
     ca_certs = Path(authority) if authority else None
     return [
-        qsbx.connect(url, read_token(file, "QSBX_TO_TOKEN"), ca_certs=ca_certs)
+        _connect(url, read_token(file, "QSBX_TO_TOKEN"), ca_certs)
         for url, file in zip(urls, files, strict=True)
     ]
+
+
+@contextlib.asynccontextmanager
+async def _connect(url: str, token: str | None, ca_certs: Path | None) -> AsyncIterator[qsbx.Host]:
+    async with contextlib.AsyncExitStack() as stack:
+        try:
+            host = await stack.enter_async_context(qsbx.connect(url, token, ca_certs=ca_certs))
+        except qsbx.PermissionDenied as denied:
+            hint = "give an admin token of that server's with --to-token-file"
+            raise qsbx.PermissionDenied(f"{url}: {denied.message}", hint=hint) from None
+        yield host
 
 
 async def _migrate(args: argparse.Namespace) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import subprocess
 import sys
 from pathlib import Path
 
@@ -109,8 +110,15 @@ async def test_the_commands_move_and_drain_and_ssh_carries_on(home, other_home, 
 
         async def cli(*args, **more):
             argv = [*hub.prefix, sys.executable, "-m", "qsbx", *args]
-            return (await trio.run_process(argv, env=env | more, capture_stdout=True)).stdout
+            return (
+                await trio.run_process(
+                    argv, env=env | more, capture_stdout=True, capture_stderr=True
+                )
+            ).stdout
 
+        with pytest.raises(subprocess.CalledProcessError) as caught:
+            await cli("drain", "--to", b.url, QSBX_TO_TOKEN=a.token)
+        assert f"{b.url}: the token is not valid".encode() in caught.value.stderr
         await cli("create", "--name", "job", "--memory", "256M")
         await cli("create", "--name", "idle", "--memory", "256M")
         await cli("sleep", "idle")

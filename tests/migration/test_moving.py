@@ -147,6 +147,8 @@ async def test_revoking_a_token_reaches_the_host_that_its_sandbox_went_to(a, b):
     token = await a.host.tokens.create("narrow", sandbox="job")
     await sb.pause()
     assert not (await sb.migrate(b.host)).live
+    with pytest.raises(qsbx.NotFound, match=f"moved to {b.url}"):
+        await a.host.get("job")
     late = qsbx.connect(a.url, token.secret)
     async with late as agent:
         theirs = qsbx.Sandbox(agent._transport, await sb.info())

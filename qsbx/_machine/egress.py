@@ -8,9 +8,9 @@ from typing import Any
 
 import trio
 
-from .._model import codec, traffic
+from .._model import traffic
 from .._model.errors import Error, StaleHandle
-from .._model.guest import ENVELOPE, GuestRequest
+from .._model.guest import GuestRequest
 from .._model.seam import Migrated
 from .._net.pace import Bucket
 from .._net.stream import Connection
@@ -65,7 +65,7 @@ async def _call(machine: Machine, in_use: InUse, request: GuestRequest[Any]) -> 
 
 async def _call_here(machine: Machine, in_use: InUse, request: GuestRequest[Any]) -> Any:
     """Only bytes count as use of the guest."""
-    args = {key: value for key, value in codec.dump(request).items() if key not in ENVELOPE}
+    args = request.arguments()
 
     async def ask() -> Any:
         if not _is_current(machine, request.epoch):

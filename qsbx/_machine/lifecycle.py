@@ -9,9 +9,8 @@ from typing import Any
 import attrs
 import trio
 
-from .._model import codec
 from .._model.errors import Error, InvalidOption, OutcomeUnknown, StaleHandle
-from .._model.guest import ENVELOPE, FileRequest, Greeting, GuestRequest
+from .._model.guest import FileRequest, Greeting, GuestRequest
 from .._model.options import NEVER, Options
 from .._model.records import Disk
 from .._model.seam import Done, R, Use
@@ -85,9 +84,7 @@ async def in_use(machine: Machine) -> AsyncIterator[None]:
 
 async def call(machine: Machine, request: GuestRequest[R]) -> R:
     """Pass a request to the agent. It stays pending through any sleep, pause or checkpoint."""
-    args = codec.dump(request)
-    for key in ENVELOPE:
-        del args[key]
+    args = request.arguments()
     if request.use is Use.POSTED:
         if isinstance(request, Disconnect):
             machine.relayed.pop(request.id, None)

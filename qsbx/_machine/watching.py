@@ -20,7 +20,7 @@ _CONSOLE_BYTES = 64 << 10
 async def stats(machine: Machine) -> Stats:
     status = await _ask(machine, "status", Status)
     manifest, stored = machine.manifest, 0
-    for name in filter(None, [manifest.memory, *(disk.layers[-1] for disk in manifest.disks)]):
+    for name in manifest.own_files():
         with contextlib.suppress(FileNotFoundError):  # A transition is replacing it.
             stored += files.allocated([machine.folder / name])
     connections = machine.gate.connections()

@@ -71,7 +71,7 @@ class Arrival:
         async with self._home.lock():  # So that no sweep finds the folder before it is locked.
             self.folder.mkdir(0o700)
             self._held = locks.try_lock(self.folder)
-        own = cargo.own_files(manifest)
+        own = manifest.own_files()
         missing = await blocking(cargo.link_known, self._home, offer.files, own, self.folder)
         self._missing = {name: offer.files[name].size for name in missing}
         needed = sum(offer.files[name].used for name in {*missing, *own} if name != manifest.memory)

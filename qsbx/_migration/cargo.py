@@ -14,7 +14,7 @@ from .._model.errors import InvalidOption, StorageError
 from .._model.migration import Listed, Piece
 from .._model.records import Manifest, Snapshot
 from .._model.units import MiB
-from .._store import files, folders, qcow2
+from .._store import archive, files, folders
 from .._store.home import Home
 
 _BATCH = 1 * MiB
@@ -25,9 +25,7 @@ _MAX_AUDIT_FILE = 64 * MiB
 
 def changing(manifest: Manifest) -> list[str]:
     """Return the files that a running guest writes to."""
-    if not manifest.state.has_process:
-        return []
-    return [*filter(None, [manifest.memory]), *(disk.layers[-1] for disk in manifest.disks)]
+    return manifest.own_files() if manifest.state.has_process else []
 
 
 def without_lost_memory(manifest: Manifest) -> dict[str, None]:
@@ -99,11 +97,7 @@ def _link(home: Home, name: str, wanted: Listed, into: Path) -> bool:
 def _is_written_to(path: Path) -> bool:
     is_sandbox = path.parent.parent.name == "sandboxes"
     manifest = folders.read(Manifest, path.parent) if is_sandbox else None
-    return manifest is not None and path.name in own_files(manifest)
-
-
-def own_files(manifest: Manifest) -> list[str]:
-    return [*filter(None, [manifest.memory]), *(disk.layers[-1] for disk in manifest.disks)]
+    return manifest is not None and path.name in manifest.own_files()
 
 
 def write(folder: Path, pieces: Iterable[Piece], sizes: Mapping[str, int]) -> None:
@@ -119,12 +113,7 @@ def write(folder: Path, pieces: Iterable[Piece], sizes: Mapping[str, int]) -> No
 
 def check(path: Path, listed: Listed) -> None:
     """Raise StorageError unless a file that was sent is whole, and names no other file."""
-    expected = files.digest_in_name(path.name) or listed.digest
-    if (found := files.digest(path)) != expected:
-        raise StorageError(f"{path.name} arrived with the digest {found}, not {expected}")
-    if path.name.startswith("layer-"):
-        qcow2.check_self_contained(path)
-    files.mark_sealed(path)
+    archive.check_file(path, listed.digest, "arrived with")
     if files.digest_in_name(path.name):
         path.chmod(0o400)
 

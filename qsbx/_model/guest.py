@@ -6,6 +6,7 @@ A request's `op` and fields are the agent's handler and its arguments. The agent
 
 import attrs
 
+from . import codec
 from .names import new_id
 from .records import Defaults
 from .requests import SandboxRequest
@@ -26,8 +27,12 @@ class GuestRequest(SandboxRequest[R]):
     epoch: str | None = None
     resumed: bool = False
 
+    def arguments(self) -> dict[str, object]:
+        """Return the fields that are for the agent's handler."""
+        return {key: value for key, value in codec.dump(self).items() if key not in _ENVELOPE}
 
-ENVELOPE = ("sandbox", "call_id", "epoch", "resumed")
+
+_ENVELOPE = ("sandbox", "call_id", "epoch", "resumed")
 
 
 @attrs.frozen(kw_only=True)

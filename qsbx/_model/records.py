@@ -279,6 +279,10 @@ class Manifest:
         """Whether it holds data that must survive a power loss."""
         return self.persistent or self.has_leases
 
+    def own_files(self) -> list[str]:
+        """Return the files that its guest writes to, which no other folder may share."""
+        return [*filter(None, [self.memory]), *(disk.layers[-1] for disk in self.disks)]
+
     def expired(self, now: float) -> bool:
         return self.expires_at is not None and now >= self.expires_at
 

@@ -98,7 +98,7 @@ def unpack(kind: str, record_type: type[R], archive: Path, folder: Path, reserve
             f"the file is not an intact qsbx {kind} archive: {error}", hint="export it again"
         ) from None
     for name, listed in contents.files.items():
-        _check_file(folder / name, listed)
+        check_file(folder / name, listed.digest, "in the archive has")
     return record
 
 
@@ -145,10 +145,11 @@ def _write_run(folder: Path, contents: _Contents, path: str, data: bytes) -> Non
         os.close(fd)
 
 
-def _check_file(path: Path, listed: _File) -> None:
-    expected = files.digest_in_name(path.name) or listed.digest
+def check_file(path: Path, digest: str | None, has: str) -> None:
+    """Seal a file from elsewhere, if it is whole and names no other. `has` words the error."""
+    expected = files.digest_in_name(path.name) or digest
     if (found := files.digest(path)) != expected:
-        raise StorageError(f"{path.name} in the archive has the digest {found}, not {expected}")
+        raise StorageError(f"{path.name} {has} the digest {found}, not {expected}")
     if path.name.startswith("layer-"):
         qcow2.check_self_contained(path)
     files.mark_sealed(path)

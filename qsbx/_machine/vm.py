@@ -1,9 +1,7 @@
 """One QEMU process with its monitor, and the agent's channel while the guest runs."""
 
 import contextlib
-import errno
 import hashlib
-import os
 import signal
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from pathlib import Path
@@ -26,7 +24,7 @@ from .._qemu.qmp import Monitor, QemuError, QemuGone, QmpEvent
 from .._qemu.settings import Layer
 from .._store import files
 from .._store.home import blocking
-from . import room, scripts
+from . import scripts, stalls
 from .context import Context
 
 BOOT_SECONDS = 420  # A cold boot under emulation, on a busy host, with its services.
@@ -34,7 +32,6 @@ STEP_SECONDS = 120  # Any other exchange with QEMU or the agent. Stopping flushe
 SYNC_SECONDS = 60
 _EXIT_SECONDS = 10
 _SCRIPT_SECONDS = 60
-_ROOM_POLL_SECONDS = 0.5
 # A service that takes longer than this to start or stop is not waited for.
 _SERVICES_START_SECONDS, _SERVICES_STOP_SECONDS = 240, 45
 
@@ -139,18 +136,18 @@ class Vm:
 
     def ending(self) -> str:
         """Return why the process ended."""
-        status = self.process.status
         if self._cause:
             return self._cause
-        if "Kernel panic" in self.evidence().get("console", ""):
+        status, logs = self.process.status, self.evidence()
+        if "Kernel panic" in logs.get("console", ""):
             return "the guest's kernel panicked"
-        if "the agent has died" in self.evidence().get("console", ""):
+        if "the agent has died" in logs.get("console", ""):
             return "the guest's agent was killed"
         if self._shutdown.startswith("guest-"):
             self.powered_off = True
             return f"the guest {'rebooted' if self._shutdown == 'guest-reset' else 'powered off'}"
         # As the first process of its namespace, QEMU cannot end itself with a signal.
-        if status == -signal.SIGBUS or "re-raise SIGBUS" in self.evidence().get("stderr", ""):
+        if status == -signal.SIGBUS or "re-raise SIGBUS" in logs.get("stderr", ""):
             return "QEMU could not write the guest's memory, as when the host's disk is full"
         if status is not None and status < 0:
             return f"QEMU was killed by signal {-status}"
@@ -295,31 +292,15 @@ class Vm:
         if name == "SHUTDOWN":
             self._shutdown = data.get("reason", "")
         elif name == "BLOCK_IO_ERROR" and data.get("action") == "stop":
-            if data.get("nospace") or data.get("reason") == os.strerror(errno.EFAULT):
+            if stalls.is_for_lack_of_room(data):
                 self.on_disk_full()
             else:
                 self.abort(f"QEMU could not {data['operation']} its disk: {data['reason']}")
         elif name == "STOP" and self._running:
-            self._spawn(self._explain_stop)
+            self._spawn(lambda: stalls.attend(self.monitor, self._home, self._is_live, self.abort))
 
-    async def _explain_stop(self) -> None:
-        with contextlib.suppress(QemuError):
-            status = (await self.monitor.execute("query-status"))["status"]
-            if status == "internal-error":
-                self.abort("KVM could not go on running the guest")
-            elif status == "io-error":
-                await self._go_on_when_there_is_room()
-
-    async def _go_on_when_there_is_room(self) -> None:
-        """A transition that waits for the guest keeps it from being paused, and so from waking."""
-        while self._running and not self.ended.is_set():
-            await trio.sleep(_ROOM_POLL_SECONDS)
-            with contextlib.suppress(OSError):
-                if self._home.free_space() > room.DISK_FLOOR:
-                    status = (await self.monitor.execute("query-status"))["status"]
-                    if status == "io-error" and self._running:
-                        await self.monitor.execute("cont")
-                    return
+    def _is_live(self) -> bool:
+        return self._running and not self.ended.is_set()
 
     async def _watch(self) -> None:
         try:

@@ -1,3 +1,5 @@
+import contextlib
+import mmap
 import os
 import shutil
 import signal
@@ -13,6 +15,8 @@ from qsbx._qemu import probe
 from tests.support import disks, guests, homes, processes
 from tests.support.guests import is_in, output, state
 from tests.support.processes import eventually
+
+UNBIND_BALLOON = "cd /sys/bus/virtio/drivers/virtio_balloon && echo virtio[0-9]* >unbind"
 
 
 async def test_no_qemu_is_an_error_with_the_fix(host, monkeypatch):
@@ -186,8 +190,7 @@ async def test_a_transition_that_meets_a_full_disk_goes_on_once_there_is_room(
         sb = await host.create(persistent=True, **guests.SMALL)
         # Only its disk is to need room: its memory has all of it, and gives none back.
         keep_dirty = "echo 90 | tee /proc/sys/vm/dirty_{,background_}ratio"
-        unbind = "cd /sys/bus/virtio/drivers/virtio_balloon && echo virtio[0-9]* >unbind"
-        await sb.run(f"{keep_dirty} && {unbind}", user="root", check=True)
+        await sb.run(f"{keep_dirty} && {UNBIND_BALLOON}", user="root", check=True)
         with open(guests.folder(home, sb) / guests.manifest(home, sb)["memory"], "r+b") as memory:
             os.posix_fallocate(memory.fileno(), 0, os.fstat(memory.fileno()).st_size)
         await sb.run("head -c 40M /dev/zero | tr '\\0' x >large", check=True)
@@ -201,6 +204,47 @@ async def test_a_transition_that_meets_a_full_disk_goes_on_once_there_is_room(
         assert synced == [True]
         assert await output(sb, "tr -cd x <large | wc -c") == str(40 << 20)
         await sb.destroy()
+
+
+READ_INTO_MARKED_PAGES = """
+import mmap, os, sys
+file, pages = os.open("file", os.O_RDONLY | os.O_DIRECT), mmap.mmap(-1, 1 << 20)
+os.preadv(file, [pages], 0)
+pages.write(b"mark" * (1 << 18))
+os.sync()
+print(flush=True)
+sys.stdin.read()
+with open("result", "w") as result:
+    print(os.preadv(file, [pages], 0), pages[:].count(b"x"), file=result)
+"""
+
+
+@pytest.mark.slow
+async def test_a_read_into_memory_that_finds_the_disk_full_is_repeated_and_not_failed(
+    small_disk, monkeypatch
+):
+    monkeypatch.setattr(room, "DISK_FLOOR", 0)  # Or it would be paused before it read.
+    home = small_disk / "home"
+    async with qsbx.open_host(home) as host:
+        sb = await host.create(**guests.SMALL)
+        await sb.run(UNBIND_BALLOON, user="root", check=True)
+        await sb.files.write("file", "x" * (1 << 20))
+        reader = await sb.spawn(["python3", "-c", READ_INTO_MARKED_PAGES])
+        await reader.stdout.receive_some()
+        path, page = guests.folder(home, sb) / guests.manifest(home, sb)["memory"], mmap.PAGESIZE
+        with open(path, "r+b") as file, mmap.mmap(file.fileno(), 0) as memory:
+            os.posix_fallocate(file.fileno(), 0, len(memory))
+            for at in range(0, len(memory), page):
+                if memory[at : at + page] == b"mark" * (page // 4):
+                    memory.madvise(mmap.MADV_REMOVE, at, page)
+        disks.leave_free(small_disk, 64 << 10)
+        with contextlib.suppress(qsbx.OutcomeUnknown):
+            await reader.stdin.aclose()
+        await eventually(is_in(sb, "paused"))
+        disks.resize(small_disk, "1536m")
+        await eventually(is_in(sb, "running"))
+        await reader.wait()
+        assert (await sb.files.read_text("result")).split() == [str(1 << 20)] * 2
 
 
 async def test_a_guest_is_not_run_to_put_it_to_sleep_on_a_disk_with_no_room(sb, monkeypatch):

@@ -50,7 +50,7 @@ class Archives:
 
     async def upload(self, id: str, offset: int, data: bytes | None) -> None:
         if data is None:
-            await blocking(folders.remove_file, self._upload(id))
+            await blocking(folders.remove, self._upload(id))
             return
         room.require_disk(self._home, len(data))
         fd = os.open(self._upload(id), os.O_WRONLY | os.O_CREAT, 0o600)

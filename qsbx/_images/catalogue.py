@@ -111,8 +111,7 @@ class Catalogue:
     async def add(self, draft: Path, image: Image) -> None:
         """Publish a draft, without whatever else was left in it, or raise AlreadyExists."""
         for name in {path.name for path in draft.iterdir()}.difference(image.files()):
-            remove = folders.remove if (draft / name).is_dir() else folders.remove_file
-            await blocking(remove, draft / name)
+            await blocking(folders.remove, draft / name)
         try:
             await blocking(folders.publish, draft, image, self.folder(image.name))
         except FileExistsError:

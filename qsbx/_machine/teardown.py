@@ -110,7 +110,7 @@ async def _finish(home: Home, folder: Path, had_process: bool) -> Removal:
         if manifest.memory is not None:
             removed.append("memory")
             # First, so that a full disk has room for the volumes' records.
-            freed += await blocking(folders.remove_file, folder / manifest.memory)
+            freed += await blocking(folders.remove, folder / manifest.memory)
         removed.append("disk")
         own = folders.read_all(Snapshot, folder / CHECKPOINTS)
         removed += [f"checkpoint {snapshot.id}" for _, snapshot in own]

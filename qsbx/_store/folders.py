@@ -152,22 +152,23 @@ def replace(folder: Path, record: Record, source: Path) -> None:
     prune(folder, record)
 
 
-def remove(folder: Path) -> int:
-    """Remove a folder that nothing else is using, and return the bytes that this freed."""
+def remove(target: Path) -> int:
+    """Remove a file or folder that nothing else is using, and return the bytes that this freed."""
+    if target.is_symlink() or not target.is_dir():
+        return _remove_file(target)
     freed = 0
-    for parent, subfolders, names in os.walk(folder):
+    for parent, subfolders, names in os.walk(target):
         with contextlib.suppress(FileNotFoundError):
             for name in subfolders:
                 if not os.access(path := Path(parent, name), os.R_OK | os.W_OK | os.X_OK):
                     _unlock(path)
-            freed += sum(remove_file(Path(parent, name)) for name in names)
+            freed += sum(_remove_file(Path(parent, name)) for name in names)
     with contextlib.suppress(FileNotFoundError):
-        shutil.rmtree(folder)
+        shutil.rmtree(target)
     return freed
 
 
-def remove_file(path: Path) -> int:
-    """Remove a file if it exists, and return the bytes that this freed."""
+def _remove_file(path: Path) -> int:
     try:
         stat = path.lstat()
         path.unlink()

@@ -2,7 +2,7 @@
 
 import attrs
 
-from .network import Bridge
+from .network import DEFAULT_CONNECTIONS, DEFAULT_LOOKUPS, UNLIMITED, Bridge
 from .records import Image, Manifest, Snapshot
 from .states import State
 
@@ -28,6 +28,7 @@ class SandboxInfo:
         accel: "kvm" or "tcg".
         nested: Whether the guest can run KVM itself.
         secrets: Their names.
+        bandwidth: Bytes a second, or None for no limit.
         tenant: The tenant whose token made it, or made its parent.
     """
 
@@ -55,6 +56,9 @@ class SandboxInfo:
     secrets: tuple[str, ...] = ()
     private_network: str | None = None
     extra_hosts: dict[str, str] = attrs.Factory(dict)
+    max_connections: int = DEFAULT_CONNECTIONS
+    max_lookups: int = DEFAULT_LOOKUPS
+    bandwidth: int | None = None
     bridge: Bridge | None = None
     cpu_model: str | None = None
     nested: bool = False
@@ -129,6 +133,7 @@ class Check:
 def sandbox_info(
     manifest: Manifest, pid: int | None, confinement: tuple[str, ...] = ()
 ) -> SandboxInfo:
+    network = manifest.network
     return SandboxInfo(
         id=manifest.id,
         name=manifest.name,
@@ -153,11 +158,14 @@ def sandbox_info(
         ),
         pid=pid,
         confinement=confinement,
-        allow=manifest.network.allow,
-        secrets=tuple(manifest.network.secrets),
-        private_network=manifest.network.private_network,
-        extra_hosts=dict(manifest.network.extra_hosts),
-        bridge=manifest.network.bridge,
+        allow=network.allow,
+        secrets=tuple(network.secrets),
+        private_network=network.private_network,
+        extra_hosts=dict(network.extra_hosts),
+        max_connections=network.max_connections,
+        max_lookups=network.max_lookups,
+        bandwidth=None if network.bandwidth == UNLIMITED else network.bandwidth,
+        bridge=network.bridge,
         cpu_model=manifest.hardware.named_cpu,
         nested=manifest.hardware.nested,
         ssh_keys=manifest.ssh_keys,

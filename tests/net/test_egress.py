@@ -293,6 +293,8 @@ async def test_connections_and_lookups_have_limits(host, seen, greeter, web):
     await eventually(lambda: seen.of(qsbx.ConnectionClosed))
     assert await curl(sb, url) == "hello"
     await sb.update(max_lookups=1)
+    info = await sb.info()
+    assert (info.max_connections, info.max_lookups, info.bandwidth) == (1, 1, None)
     assert "Could not resolve" in await curl(sb, "http://n[1-30].test/")
     assert "over the limit of 1 lookups a second" in {e.reason for e in seen.of(qsbx.Lookup)}
 
@@ -300,6 +302,7 @@ async def test_connections_and_lookups_have_limits(host, seen, greeter, web):
 async def test_bandwidth_has_a_limit(host, seen):
     with servers.tcp(lambda sock: sock.sendall(bytes(300 << 10))) as server:
         sb = await host.create(**pinned("a.test"), bandwidth="100K")
+        assert (await sb.info()).bandwidth == 100 << 10
         assert await output(sb, f"wc -c </dev/tcp/a.test/{server.port}") == str(300 << 10)
     (closed,) = await eventually(lambda: seen.of(qsbx.ConnectionClosed))
     assert closed.duration > 1.9  # A floor, so no busy machine can break it.

@@ -61,6 +61,7 @@ def longest_name():
 
 (PENDING,), (RESERVE,) = of("agent/wire", "MAX_PENDING"), of("_channel/channel", "_OWNER_RESERVE")
 (CALLS,), (LAYERS,) = of("_remote/messages", "MAX_CALLS"), of("_model/records", "MAX_LAYERS")
+PING, SILENT_PINGS = of("_remote/wire", "PING_SECONDS _SILENT_PINGS")
 CALLER, GUEST, DEPTH = of("_audit/fields", "CALLER GUEST _MAX_DEPTH")
 
 # For each row, the constants in the order of its figures.
@@ -81,6 +82,9 @@ FIGURES = {
         *of("_machine/provisioning", "_SECONDS"),
     ],
     "A cold boot; any other step of QEMU's": of("_machine/vm", "BOOT_SECONDS STEP_SECONDS"),
+    "Services starting; stopping": of(
+        "_machine/vm", "_SERVICES_START_SECONDS _SERVICES_STOP_SECONDS"
+    ),
     "Silence of a guest": of("_machine/activity", "SILENCE_SECONDS"),
     "A sandbox's disk traffic in a second": of(
         "_qemu/settings", "DEFAULT_DISK_BANDWIDTH DEFAULT_DISK_IOPS"
@@ -106,16 +110,21 @@ FIGURES = {
         "_channel/waste", "MAX_WASTE MAX_WASTE_PER_SECOND"
     ),
     "A command's text": of("_api/running", "MAX_COMMAND"),
+    "One word of a command that is a list": [128 * KiB],  # MAX_ARG_STRLEN
     "Each stream in a result": of("_api/running", "DEFAULT_MAX_OUTPUT"),
     "Memory of all commands": of("agent/cgroups", "_HEADROOM"),
     "Processes and threads of one command": of("agent/cgroups", "self.max_processes"),
     "Commands at once; open shells": of("agent/commands", "_MAX_PROCESSES _MAX_SHELLS"),
     "Output budget": of("agent/cgroups", "self.output_budget"),
     "Unread output of one stream": of("agent/replay", "MIN_CAPACITY MAX_CAPACITY"),
+    "Waiting for a full stream's first reader": of("agent/pipes", "_FIRST_READER_SECONDS"),
     "Readers of one stream; writes waiting for one stdin": of(
         "agent/pipes", "_MAX_READERS _MAX_QUEUED_WRITES"
     ),
     "Finished processes remembered": of("agent/commands", "_MAX_FINISHED"),
+    "Waiting for killed processes that are stuck in the kernel": of(
+        "agent/process", "_REAP_SECONDS"
+    ),
     "A shell's saved state": of("agent/shells", "_MAX_STATE"),
     "A read; a download": of("_api/files", "read_bytes(max_size) download(max_size)"),
     "A listing or a download's tree": of("_api/trees", "MAX_ENTRIES MAX_PATH_BYTES MAX_DEPTH"),
@@ -152,6 +161,10 @@ FIGURES = {
         *of("_model/imaging", "MAX_OCI_LAYERS"),
         *of("_machine/workshop", "MAX_UNPACKED"),
     ],
+    "A client's copy of an archive that is compressed or streamed": [
+        *of("_machine/workshop", "MAX_UNPACKED"),
+        *of("_machine/room", "DISK_FLOOR"),
+    ],
     "An OCI archive": of("_images/oci", "_MAX_ENTRIES _MAX_HEADERS _MAX_HEADER"),
     "An OCI manifest, index or configuration": of("_images/oci", "_MAX_DOCUMENT _MAX_NESTING"),
     "An imported export": [*of("_store/archive", "_MAX_MEMBER"), LAYERS // 2],
@@ -166,9 +179,12 @@ FIGURES = {
         *of("_model/tokens", "MAX_TOKENS"),
         *of("_remote/server", "MAX_SESSIONS"),
     ],
+    "A token's life": of("_api/tokens", "create(ttl)"),
     "Connections to one URL": of("_remote/server", "MAX_CONNECTIONS"),
     "A handshake": [*of("_remote/messages", "HANDSHAKE_SECONDS"), *of("_http", "MAX_HEAD")],
     "A client's absence": of("_serve", "open_server(grace)"),
+    "Silence of a link": [PING * (SILENT_PINGS + 1)],
+    "Reconnecting": of("_open", "connect(reconnect)"),
     "A message": [*of("_remote/messages", "MAX_MESSAGE"), *of("_model/packed", "MAX_PEER_VALUES")],
     "A request that is not waited for": of("_remote/session", "_MAX_POSTED"),
     "One client's calls in progress": [
@@ -201,6 +217,7 @@ FIGURES = {
         *of("cli/mcp", "_MAX_MESSAGE"),
     ],
     "Pydantic AI: a stream of output": of("integrations/pydantic_ai", "_MAX_OUTPUT"),
+    "Deep Agents: a command": of("integrations/deepagents", "__init__(timeout)"),
 }
 
 

@@ -40,6 +40,15 @@ def apply_environment(args: argparse.Namespace) -> None:
         setattr(args, name, getattr(args, name) or None)
 
 
+def _misplaced_flag(args: argparse.Namespace, given: argparse.Namespace) -> str | None:
+    """Return why a global flag that was given would have no effect."""
+    if args.is_local and given.host:
+        return "this command acts on this machine, and takes no --host"
+    if given.proxy and args.host and not args.is_local:
+        return "--proxy has no effect on a server: give it to that server's `qsbx serve`"
+    return None
+
+
 def command_in(words: Sequence[str]) -> str | None:
     """Return the first word that is not a global flag or its value."""
     rest = iter(words)
@@ -62,7 +71,7 @@ def build_parser(command: str | None) -> Parser:
     )
     parser.add_argument("--version", action="version", version=f"qsbx {qsbx.__version__}")
     _add_global_flags(parser)
-    parser.set_defaults(command=None, failure=FAILED, runs_until_stopped=False)
+    parser.set_defaults(command=None, failure=FAILED, runs_until_stopped=False, is_local=False)
     commands = parser.add_subparsers(prog="qsbx", metavar="COMMAND", help=argparse.SUPPRESS)
     if command is not None and (register := catalogue.load(command)):
         register(commands)  # type: ignore[arg-type]
@@ -92,7 +101,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     if args.command is None:
         parser.print_help(sys.stderr)
         return 2
+    given = argparse.Namespace(**vars(args))
     apply_environment(args)
+    if problem := _misplaced_flag(args, given):
+        parser.error(problem)
 
     from .ending import run_to_end
 

@@ -7,20 +7,16 @@ from rich.text import Text
 import qsbx
 
 from .output import add_json_flag, print_json, print_table
-from .parsing import Commands
+from .parsing import Commands, add_command
 
 _STYLES = {"ok": "green", "warning": "yellow", "error": "bold red"}
 
 
 def register(commands: Commands) -> None:
-    parser = commands.add_parser(
-        "doctor",
-        help="check QEMU, KVM, confinement, the builder's tools and disk space",
-        description="Check this host, and give the fix for each fault. Exits with 1 on an error.",
-        epilog="examples:\n  qsbx doctor",
-    )
+    text = "Check this machine, and give the fix for each fault. Exits with 1 on an error."
+    parser = add_command(commands, "doctor", _doctor, text, ["doctor"])
     add_json_flag(parser)
-    parser.set_defaults(command=_doctor)
+    parser.set_defaults(is_local=True)
 
 
 async def _doctor(args: argparse.Namespace) -> int:

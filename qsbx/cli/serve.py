@@ -57,12 +57,10 @@ def register(commands: Commands) -> None:
     add("--disk-iops", type=int, metavar="N", help="for each sandbox; default: 50000")
     add("--stop", action="store_true", help="only stop the server that a command started")
     add("--on-demand", action="store_true", help=argparse.SUPPRESS)
-    parser.set_defaults(runs_until_stopped=True)
+    parser.set_defaults(runs_until_stopped=True, is_local=True)
 
 
 async def _serve(args: argparse.Namespace) -> int:
-    if args.host not in (None, os.environ.get("QSBX_HOST")):
-        raise qsbx.InvalidOption("--host names a server to use", hint="give `serve --listen URL`")
     home = on_demand.home_path(args.home)
     settings = {name: value for name in _SETTINGS if (value := getattr(args, name)) is not None}
     pools = [_parse_pool(text) for text in args.pool]

@@ -73,6 +73,24 @@ def test_doctor_passes_here_and_gives_the_fix_for_what_is_missing(home):
     assert b"fix: sudo apt-get install mmdebstrap" in done.stdout
 
 
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        (["doctor"], b"takes no --host"),
+        (["serve"], b"takes no --host"),
+        (["--proxy", "http://proxy.test", "ls"], b"--proxy has no effect"),
+    ],
+)
+def test_a_global_flag_that_would_have_no_effect_is_refused(home, scratch, words, said):
+    done = qsbx("--host", f"unix://{scratch}/socket", *words)
+    assert (done.returncode, done.stdout) == (2, b"")
+    assert said in done.stderr
+
+
+def test_doctor_ignores_the_server_that_the_environment_names(home, scratch):
+    assert qsbx("doctor", env={**os.environ, "QSBX_HOST": f"unix://{scratch}/no"}).returncode == 0
+
+
 @pytest.mark.slow
 def test_an_image_goes_through_a_pipe_into_an_empty_home_and_runs_with_no_builder(home, scratch):
     other = scratch / "other"

@@ -128,6 +128,9 @@ def arguments(
             "-object",
             f"memory-backend-file,id=ram,size={hardware.memory},mem-path={memory},share=on",
         ),
+        # Or SeaBIOS starts every disk, with queues where the initrd is then loaded, and QEMU may
+        # write to a queue.
+        ("-boot", "strict=on"),
         ("-kernel", hardware.kernel),
         ("-initrd", hardware.initrd),
         ("-append", hardware.cmdline),

@@ -53,6 +53,27 @@ async def test_a_guest_that_cannot_boot_says_why(host, monkeypatch, change, evid
         await host.create()
 
 
+async def test_the_firmware_starts_no_device_whose_queue_the_initrd_could_cover(host, monkeypatch):
+    async def without_drivers(**options):
+        usual = await for_boot(**options)
+        return attrs.evolve(usual, cmdline=usual.cmdline + " pci=off rdinit=/no panic=0")
+
+    async def boot_and_look(guest, epoch):
+        await guest.monitor.execute("cont")
+        await eventually(lambda: "Kernel panic" in guest.evidence()["console"], vm.BOOT_SECONDS)
+        for device in await guest.monitor.execute("x-query-virtio"):
+            status = await guest.monitor.execute("x-query-virtio-status", {"path": device["path"]})
+            started.append(status["started"])
+        raise qsbx.BootError("seen enough")
+
+    for_boot, started = hardware.for_boot, []
+    monkeypatch.setattr(hardware, "for_boot", without_drivers)
+    monkeypatch.setattr(vm.Vm, "thaw", boot_and_look)
+    with pytest.raises(qsbx.BootError):
+        await host.create()
+    assert set(started) == {False}
+
+
 @pytest.mark.parametrize(
     ("command", "reason", "ends"),
     [

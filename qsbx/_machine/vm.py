@@ -181,8 +181,11 @@ class Vm:
         """Let the guest run, and greet its agent."""
         self._running = True
         await self.monitor.execute("cont")
-        sock = await _sockets.connect_in_turn(self.process.folder / launcher.CHANNEL_SOCKET)
-        self._guest = await self._channel.attach(sock, epoch)
+        path = self.process.folder / launcher.CHANNEL_SOCKET
+        # If QEMU stopped the guest itself, for a disk error or a move, its port missed the host's
+        # leaving. What the guest then writes to nobody blocks the port until a connection closes.
+        (await _sockets.connect_in_turn(path)).close()
+        self._guest = await self._channel.attach(await _sockets.connect_in_turn(path), epoch)
 
     async def freeze(self) -> None:
         """Stop the guest, such that nothing changes its memory or disks."""

@@ -10,6 +10,7 @@ import pytest
 import trio
 
 import qsbx
+from qsbx import _sockets
 from qsbx._machine import activity, hardware, power, room, vm
 from qsbx._qemu import probe
 from tests.support import disks, guests, homes, processes
@@ -231,7 +232,8 @@ READ_INTO_MARKED_PAGES = """
 import mmap, os, sys
 file, pages = os.open("file", os.O_RDONLY | os.O_DIRECT), mmap.mmap(-1, 1 << 20)
 os.preadv(file, [pages], 0)
-pages.write(b"mark" * (1 << 18))
+for _ in range(1 << 12):  # In small pieces: a freed copy would be marked too, and used again.
+    pages.write(b"mark" * 64)
 os.sync()
 print(flush=True)
 sys.stdin.read()
@@ -244,8 +246,16 @@ with open("result", "w") as result:
 async def test_a_read_into_memory_that_finds_the_disk_full_is_repeated_and_not_failed(
     small_disk, monkeypatch
 ):
+    async def cut_short(call):
+        with contextlib.suppress(qsbx.OutcomeUnknown):
+            await call()
+
+    async def connect_late(path):
+        await trio.sleep(3)
+        return await connect(path)
+
     monkeypatch.setattr(room, "DISK_FLOOR", 0)  # Or it would be paused before it read.
-    home = small_disk / "home"
+    home, connect = small_disk / "home", _sockets.connect_in_turn
     async with qsbx.open_host(home) as host:
         sb = await host.create(**guests.SMALL)
         await sb.run(UNBIND_BALLOON, user="root", check=True)
@@ -255,13 +265,19 @@ async def test_a_read_into_memory_that_finds_the_disk_full_is_repeated_and_not_f
         path, page = guests.folder(home, sb) / guests.manifest(home, sb)["memory"], mmap.PAGESIZE
         with open(path, "r+b") as file, mmap.mmap(file.fileno(), 0) as memory:
             os.posix_fallocate(file.fileno(), 0, len(memory))
-            for at in range(0, len(memory), page):
-                if memory[at : at + page] == b"mark" * (page // 4):
-                    memory.madvise(mmap.MADV_REMOVE, at, page)
-        disks.leave_free(small_disk, 64 << 10)
-        with contextlib.suppress(qsbx.OutcomeUnknown):
-            await reader.stdin.aclose()
+            mark = b"mark" * (page // 4)
+            marked = [at for at in range(0, len(memory), page) if memory[at : at + page] == mark]
+            assert len(marked) * page == 1 << 20  # The guest dies if its CPU touches a hole.
+            for at in marked:
+                memory.madvise(mmap.MADV_REMOVE, at, page)
+        disks.leave_free(small_disk, 0)  # QEMU dies of a read that finds room for some pages.
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(cut_short, reader.wait)
+            await sb.files.stat("file")
+            await cut_short(reader.stdin.aclose)
         await eventually(is_in(sb, "paused"))
+        # The agent answers the `wait` before the host is back, which QEMU never saw leave.
+        monkeypatch.setattr(_sockets, "connect_in_turn", connect_late)
         disks.resize(small_disk, "1536m")
         await eventually(is_in(sb, "running"))
         await reader.wait()

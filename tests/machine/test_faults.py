@@ -14,10 +14,8 @@ from qsbx import _sockets
 from qsbx._machine import activity, hardware, power, room, vm
 from qsbx._qemu import probe
 from tests.support import disks, guests, homes, processes
-from tests.support.guests import is_in, output, state
+from tests.support.guests import UNBIND_BALLOON, is_in, output, state
 from tests.support.processes import eventually
-
-UNBIND_BALLOON = "cd /sys/bus/virtio/drivers/virtio_balloon && echo virtio[0-9]* >unbind"
 
 
 async def test_no_qemu_is_an_error_with_the_fix(host, monkeypatch):

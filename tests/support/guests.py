@@ -5,6 +5,7 @@ import json
 import qsbx
 
 SMALL = {"memory": "256M"}
+UNBIND_BALLOON = "cd /sys/bus/virtio/drivers/virtio_balloon && echo virtio[0-9]* >unbind"
 
 _COUNTER = "for ((n = 1; ; n++)); do echo $n >>/dev/shm/count; sleep 0.1; done"
 

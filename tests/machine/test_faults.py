@@ -268,7 +268,7 @@ async def test_a_read_into_memory_that_finds_the_disk_full_is_repeated_and_not_f
             assert len(marked) * page == 1 << 20  # The guest dies if its CPU touches a hole.
             for at in marked:
                 memory.madvise(mmap.MADV_REMOVE, at, page)
-        disks.leave_free(small_disk, 0)  # QEMU dies of a read that finds room for some pages.
+        disks.leave_free(small_disk, 0)  # QEMU can die of a read that finds room for some pages.
         async with trio.open_nursery() as nursery:
             nursery.start_soon(cut_short, reader.wait)
             await sb.files.stat("file")

@@ -217,10 +217,12 @@ async def ask(*args, real=qsbx._migration.departure._ask):
     return await real(*args) if {arrived} else None
 qsbx._migration.departure._ask = ask
 """
+    # TCP backs off while the link is cut, and the connection has to outlast its next try.
+    listens_on = "qsbx._migration.arrivals.SILENCE_SECONDS = qsbx._remote.wire.PING_SECONDS = 200\n"
     async with sites.pair(home, other_home, tmp_path) as (hub, a, b):
         cut = [[*hub.prefix, *line.split()] for line in namespaces.parting("on")]
         await a.start(IMPATIENT + asks_last + hook(AT_SOURCE["sent"][0], commands=cut, dies=False))
-        await b.start(IMPATIENT + "qsbx._migration.arrivals.SILENCE_SECONDS = 200\n")
+        await b.start(IMPATIENT + listens_on)
         async with a.connect() as first, b.connect() as second:
             sb = await first.create(name="job", persistent=True, **guests.SMALL)
             await guests.start_counter(sb)

@@ -33,9 +33,11 @@ class Faults:
         scene = self._scene
         while True:
             for kind in scene.random.sample(KINDS, len(KINDS)):
-                await trio.sleep_until(
-                    min(deadline, trio.current_time() + scene.random.uniform(2, 14))
-                )
+                with trio.move_on_at(deadline):
+                    await trio.sleep(scene.random.uniform(2, 14))
+                    # A cold boot may outlast that gap, and struck every time it would never end.
+                    while scene.overdue:
+                        await trio.sleep(0.5)
                 if trio.current_time() >= deadline:
                     return
                 scene.counts[kind] += await self._strike(kind)

@@ -13,6 +13,7 @@ from .model import Subject
 
 POPULATION = 20
 MAX_RUNNING = 5  # For each of the two owners.
+_OVERDUE_SECONDS = 60
 
 
 class Scene:
@@ -23,6 +24,7 @@ class Scene:
         (self.owner,) = (folder.name for folder in (home / "owners").iterdir())
         self.random = random.Random(seed)
         self.subjects = []
+        self.held_since = {}  # By the name of each subject that a worker has.
         self.counts = collections.Counter()
         self.journal = collections.deque(maxlen=2000)
         self._numbers = itertools.count()
@@ -35,6 +37,12 @@ class Scene:
     def ongoing(self):
         """The kind of fault that is going on, or None."""
         return self._ongoing and self._ongoing[0]
+
+    @property
+    def overdue(self):
+        """Whether a worker has had one subject for long."""
+        now = trio.current_time()
+        return any(now - since > _OVERDUE_SECONDS for since in self.held_since.values())
 
     def fresh(self, prefix):
         return f"{prefix}{next(self._numbers)}"

@@ -64,7 +64,7 @@ def _is_due(scene, subject):
 
 @contextlib.contextmanager
 def _holding(scene, subject):
-    subject.busy = True
+    subject.busy, scene.held_since[subject.name] = True, trio.current_time()
     try:
         with trio.fail_after(_HUNG_SECONDS):
             yield
@@ -73,6 +73,7 @@ def _holding(scene, subject):
         raise
     finally:
         subject.busy = False
+        del scene.held_since[subject.name]
 
 
 def _excuse(scene, subject, error):

@@ -63,6 +63,7 @@ class Vm:
         self._spawn = context.spawn
         self._home = context.home
         self._running = False
+        self._save_unfinished = False
         self._guest = Greeting(configured="", disk_sizes={})  # As it is now.
         self._cause = ""
         self._shutdown = ""
@@ -179,6 +180,9 @@ class Vm:
 
     async def thaw(self, epoch: str) -> None:
         """Let the guest run, and greet its agent."""
+        if self._save_unfinished:
+            await control.end_migration(self.monitor)
+            self._save_unfinished = False
         self._running = True
         await self.monitor.execute("cont")
         path = self.process.folder / launcher.CHANNEL_SOCKET
@@ -197,7 +201,10 @@ class Vm:
     async def save(self, folder: Path) -> str:
         """Write a frozen guest's device state into `folder`, and return the file's name."""
         pending = folder / f"new-{new_id()}"
-        files.write_new(pending, await control.save_state(self.monitor))
+        self._save_unfinished = True
+        state = await control.save_state(self.monitor)
+        self._save_unfinished = False
+        files.write_new(pending, state)
         return files.seal(pending, "state")
 
     async def configure(self, wanted: Configuration, disks: Sequence[Disk]) -> None:

@@ -2,16 +2,17 @@
 
 import contextlib
 import socket
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 
 import trio
 
+from .. import _tasks
 from .._model.records import Disk
 from . import command
 from .qmp import Monitor, QemuError
 
-MAX_STATE = 64 << 20  # Device state is about 100 KB, and grows with the number of vCPUs.
+MAX_STATE = 64 << 20  # Device state, with the firmware, is about 600 KB, and grows with vCPUs.
 _CAPABILITIES = {
     *("events", "x-ignore-shared"),
     *("pause-before-switchover", "auto-converge", "late-block-activate"),
@@ -31,35 +32,47 @@ async def set_capabilities(monitor: Monitor, *wanted: str) -> None:
 
 async def load_state(monitor: Monitor, state: bytes) -> None:
     """Load device state into a QEMU that is waiting for it. The guest stays stopped."""
-    async with _migration(monitor, "migrate-incoming") as stream:
+
+    async def send(stream: trio.SocketStream) -> None:
         with contextlib.suppress(trio.BrokenResourceError):
             await stream.send_all(state)
             await stream.send_eof()
 
+    await _migrate(monitor, "migrate-incoming", send)
+
 
 async def save_state(monitor: Monitor) -> bytes:
-    """Return all of a stopped guest but its memory, and flush its disks."""
+    """Return all of a stopped guest but its memory, and flush its disks.
+
+    If this does not return, call `end_migration` before the guest runs again.
+    """
     state = bytearray()
-    await monitor.execute("migrate-set-parameters", {"max-bandwidth": 1 << 40})
-    async with _migration(monitor, "migrate") as stream:
+
+    async def receive(stream: trio.SocketStream) -> None:
         async for data in stream:
-            state += data
+            state.extend(data)
             if len(state) > MAX_STATE:
                 raise QemuError("the saved device state is too large")
+
+    await monitor.execute("migrate-set-parameters", {"max-bandwidth": 1 << 40})
+    await _migrate(monitor, "migrate", receive)
     return bytes(state)
 
 
-@contextlib.asynccontextmanager
-async def _migration(monitor: Monitor, verb: str) -> AsyncIterator[trio.SocketStream]:
+async def _migrate(
+    monitor: Monitor, verb: str, carry: Callable[[trio.SocketStream], Awaitable[None]]
+) -> None:
     # A socket, since QEMU 7.2 has no `file:` and later ones deprecate `fd:` for files.
     ours, theirs = socket.socketpair()
     with ours, monitor.events() as events:
         with theirs:
             await set_capabilities(monitor, "x-ignore-shared")
             await monitor.execute("getfd", {"fdname": "state"}, fd=theirs.fileno())
-        await monitor.execute(verb, {"uri": "fd:state"})
         with trio.socket.from_stdlib_socket(ours) as sock:
-            yield trio.SocketStream(sock)
+            # Both at once: QEMU may fill the socket first, under the lock that its reply needs.
+            async with _tasks.open_nursery() as nursery:
+                nursery.start_soon(carry, trio.SocketStream(sock))
+                await monitor.execute(verb, {"uri": "fd:state"})
             async for name, data in events:
                 if name == "MIGRATION" and data["status"] == "completed":
                     return
@@ -149,8 +162,11 @@ async def open_chains(monitor: Monitor) -> dict[str, int]:
 
 
 async def end_migration(monitor: Monitor) -> None:
-    """Cancel a save that a dead owner began, if there is one, and wait for it to end."""
+    """Cancel a save or a move, if there is one, and wait until the guest can run again."""
     await monitor.execute("migrate_cancel")
     over = (None, "none", "completed", "failed", "cancelled")
     while (await monitor.execute("query-migrate")).get("status") not in over:
+        await trio.sleep(0.005)
+    # That status changes a moment before the guest's, and in between QEMU refuses `cont`.
+    while (await monitor.execute("query-status"))["status"] == "finish-migrate":
         await trio.sleep(0.005)

@@ -12,7 +12,7 @@ import trio
 import qsbx
 from qsbx import _sockets
 from qsbx._machine import activity, hardware, power, room, vm
-from qsbx._qemu import probe
+from qsbx._qemu import control, probe, qmp
 from tests.support import disks, guests, homes, processes
 from tests.support.guests import UNBIND_BALLOON, is_in, output, state
 from tests.support.processes import eventually
@@ -102,6 +102,36 @@ async def test_a_killed_qemu_fails_its_calls_and_keeps_its_disk(host, sb):
     await other.run("true", check=True)
     await sb.start()
     assert await sb.files.read_text("file") == "acknowledged"
+
+
+async def test_a_save_survives_qemu_writing_the_state_before_it_replies(sb, monkeypatch):
+    async def reply_last(monitor, command, *args, **options):
+        reply = await execute(monitor, command, *args, **options)
+        if command == "migrate":
+            while (await execute(monitor, "query-migrate"))["status"] != "completed":
+                await trio.sleep(0.01)
+        return reply
+
+    execute = qmp.Monitor.execute
+    monkeypatch.setattr(qmp.Monitor, "execute", reply_last)
+    await guests.start_counter(sb)
+    await sb.checkpoint()
+    await sb.sleep()
+    assert await guests.count(sb)
+
+
+@pytest.mark.parametrize("paused", [False, True], ids=["running", "paused"])
+async def test_a_guest_goes_on_after_a_save_that_is_given_up_midway(sb, monkeypatch, paused):
+    await guests.start_counter(sb)
+    with monkeypatch.context() as patch:
+        patch.setattr(control, "MAX_STATE", 1)
+        for _ in range(20):
+            if paused:
+                await sb.pause()
+            with pytest.raises(qsbx.BootError, match="state is too large"):
+                await sb.sleep()
+    await sb.sleep()
+    assert await guests.count(sb)
 
 
 async def test_a_stop_says_so_if_the_guest_did_not_sync(sb, monkeypatch):

@@ -40,8 +40,9 @@ class Commands:
         self._inherited: set[str] = set()
         self._inheritance: Timer | None = None
 
-    def keep_awake(self) -> bool:
-        return any(process.keep_awake and not process.over for process in self._table.values())
+    def usage(self) -> dict[str, object]:
+        keep_awake = any(each.keep_awake and not each.over for each in self._table.values())
+        return {"keep_awake": keep_awake, "output": self._budget.written}
 
     def run(self, call: Call, spec: dict[str, Any], reader: str, eager: bool) -> None:
         """Start a command unless it has been, and answer as `poll` would."""
@@ -121,10 +122,10 @@ class Commands:
         call.reply()
 
     def processes(self, call: Call, key: str | None) -> None:
-        """List the spawned processes, or the newest whose id or name is `key`."""
+        """List the spawned processes, or the one whose id is `key`, or else the newest so named."""
         found = [p for p in self._table.values() if not p.is_run and p.pid is not None]
         if key is not None:
-            found = [p for p in found if key in (p.id, p.name)][-1:]
+            found = [p for p in found if key == p.id] or [p for p in found if key == p.name][-1:]
         call.reply({"processes": [process.describe() for process in found]})
 
     def running(self) -> list[dict[str, object]]:

@@ -1,5 +1,6 @@
 """Mounting and growing the root disk and the volumes."""
 
+import errno
 import fcntl
 import os
 import struct
@@ -9,6 +10,7 @@ from . import linux
 
 _BLOCK = 4096
 _EXT4_IOC_RESIZE_FS = 0x40086610
+_FIFREEZE, _FITHAW = 0xC0045877, 0xC0045878
 _RESIZE_SECONDS = 20
 
 
@@ -42,5 +44,30 @@ def grow(path: str, size: int) -> None:
     fd = os.open(path, os.O_RDONLY)
     try:
         fcntl.ioctl(fd, _EXT4_IOC_RESIZE_FS, struct.pack("Q", size // _BLOCK))
+    finally:
+        os.close(fd)
+
+
+def freeze(slot: int, path: str) -> int | None:
+    """Write out a disk's filesystem, and make its writers wait.
+
+    Return the descriptor to `thaw` it with, or None if someone else has frozen it.
+    """
+    fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        if os.fstat(fd).st_dev != os.stat(device(slot)).st_rdev:
+            raise OSError(errno.ENODEV, "The volume is no longer mounted there", path)
+        fcntl.ioctl(fd, _FIFREEZE, 0)
+    except OSError as error:
+        os.close(fd)
+        if error.errno != errno.EBUSY:
+            raise
+        return None
+    return fd
+
+
+def thaw(fd: int) -> None:
+    try:
+        fcntl.ioctl(fd, _FITHAW, 0)
     finally:
         os.close(fd)

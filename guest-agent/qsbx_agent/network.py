@@ -48,6 +48,10 @@ class Network:
             "disconnect_peer": self._disconnect,
         }
 
+    def has_clients(self) -> bool:
+        """Whether anything outside has a connection open to a server in the guest."""
+        return any(not id.startswith("out.") for id in self._connections)
+
     def reset(self) -> None:
         """End all that an earlier epoch or owner was carrying. Names keep their addresses."""
         self.release("")

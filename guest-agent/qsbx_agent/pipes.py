@@ -34,6 +34,7 @@ class Output:
 
     def __init__(self, loop: Loop, budget: Budget, changed: Callback, reader: str | None) -> None:
         self._loop = loop
+        self._budget = budget
         self._changed = changed
         self._fd: int | None = None
         self._grace: Timer | None = None
@@ -113,6 +114,7 @@ class Output:
             self._loop.close(self._fd)
             self._fd, self.ended = None, True
         else:
+            self._budget.written += len(data)
             self._pace(self._fd, len(data))
             if not self.ended:
                 self.buffer.append(data)

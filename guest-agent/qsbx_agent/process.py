@@ -92,7 +92,7 @@ class Process:
         self.outputs[0].open(started.stdout)
         self.outputs[1].open(started.stderr)
         if self._spec.timeout is not None:
-            self._deadline = self._loop.later(self._spec.timeout, self._time_out)
+            self._set_deadline(self._spec.timeout, self._time_out)
         if self.killed:
             self.kill()
         self._answer_waiting()
@@ -110,8 +110,6 @@ class Process:
     def exited(self, status: int) -> None:
         """Note the end of the first process. After a kill, the exit waits for all the others."""
         self._reaped = True
-        if self._deadline is not None:
-            self._deadline.cancel()
         if self.killed:
             self.when_empty(lambda: self._record_exit(status))
         else:
@@ -124,6 +122,8 @@ class Process:
                 self.cgroup.kill()
             # It may have moved itself to another cgroup. A shell's group holds its earlier jobs.
             self.send_signal(signal.SIGKILL, group=self._spec.shell is None)
+            if not self.over:
+                self._set_deadline(_REAP_SECONDS, self._give_up)
 
     def send_signal(self, number: int, *, group: bool = True) -> None:
         """Signal the process group, which holds a shell's pipeline as well as the shell."""
@@ -165,11 +165,26 @@ class Process:
             output.buffer.clear()
         self._answer_waiting()
 
+    def _set_deadline(self, seconds: float, callback: Callable[[], object]) -> None:
+        if self._deadline is not None:
+            self._deadline.cancel()
+        self._deadline = self._loop.later(seconds, callback)
+
+    def _give_up(self) -> None:
+        """It is stuck in the kernel, as on a frozen filesystem, and dies when it comes out."""
+        for output in self.outputs:
+            output.cut()
+        self._record_exit(-signal.SIGKILL)
+
     def _time_out(self) -> None:
         self._timed_out = True
         self.kill()
 
     def _record_exit(self, status: int) -> None:
+        if self.over:
+            return
+        if self._deadline is not None:
+            self._deadline.cancel()
         try:
             oom_killed, out_of_pids = self.cgroup.limits_hit() if self.cgroup else (False, False)
         except FileNotFoundError:

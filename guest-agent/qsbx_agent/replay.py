@@ -5,10 +5,15 @@ MAX_CAPACITY = 4 << 20
 
 
 class Budget:
-    """Memory that all buffers share equally, beyond the minimum that each may have."""
+    """Memory that all buffers share equally, beyond the minimum that each may have.
+
+    Attributes:
+        written: The bytes that all streams have ever carried.
+    """
 
     def __init__(self, size: int) -> None:
         self._size = size
+        self.written = 0
         self._large: set[Replay] = set()
         self.capacity = self._share()
 

@@ -15,6 +15,7 @@ from .loop import Loop
 from .network import Network
 from .port import Port
 from .system import System
+from .work import Work
 from .workers import Workers
 
 _MAX_DESCRIPTORS = 65536
@@ -26,7 +27,7 @@ class Server:
         self.responder = wire.Responder()
         self._parked: dict[str, Call] = {}
         self._owner = ""
-        self._system = system = System(loop, workers, cgroups, gate)
+        self._system = system = System(loop, cgroups, gate)
         self._commands = commands = Commands(loop, system, cgroups)
         self._files = files.Files(workers, system)
         self._network = Network(loop)
@@ -40,6 +41,8 @@ class Server:
             "plug": card.plug,
             "wait_for_lease": card.wait_for_lease,
             "sync": system.sync,
+            "freeze_volumes": system.freeze_volumes,
+            "work": Work(Workers(loop, 1), system, self._network.has_clients).describe,
             "shut_down": system.shut_down,
             "release": self._release,
             "run": commands.run,
@@ -86,10 +89,12 @@ class Server:
 
     def _greet(self, hello: wire.Hello) -> None:
         self._system.set_clock(None, hello.body["now"])
+        self._system.thaw_volumes()
         for call in list(self._parked.values()):
             call.drop()
         if hello.new_epoch:
             self._system.reseed(hello.body["entropy"])
+            self._system.restart_usage()
             self._commands.new_epoch()
             self._files.release("")
         elif hello.body["owner"] != self._owner:
@@ -104,14 +109,14 @@ class Server:
         try:
             handler = self._repeatable.get(request.op) or self._once.get(request.op)
             if handler is None:
-                message = f"this sandbox's agent is too old for {request.op!r}"
+                message = f"this sandbox's agent is too old for {request.op!r}: reboot it"
                 raise Refusal("invalid", message)
             handler(call, **request.args)
         except Exception as error:
             call.fail(error)
 
     def _status(self, call: Call) -> None:
-        call.reply({**self._system.usage(), "keep_awake": self._commands.keep_awake()})
+        call.reply({**self._system.usage(), **self._commands.usage()})
 
     def _release(self, call: Call, prefix: str) -> None:
         self._files.release(prefix)

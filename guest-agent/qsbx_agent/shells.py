@@ -152,6 +152,8 @@ class Shell:
 
     def _command_ended(self) -> None:
         if self._current is not None:
+            if self._current.killed and self._current.pid:
+                self._bash = None  # If it is still there, it is stuck, and can only die.
             self._current.cgroup = None
             self._current = None
 
@@ -172,7 +174,8 @@ class Shell:
     def _bash_ended(self, bash: _Bash, status: int) -> None:
         self._loop.close(bash.status)
         os.close(bash.commands)
-        self._bash = None
+        if self._bash is bash:
+            self._bash = None
         if self._current is not None and self._current.pid == bash.pid:
             self._current.exited(status)
 

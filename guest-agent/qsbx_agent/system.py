@@ -7,6 +7,7 @@ import signal
 import socket
 import struct
 import time
+from collections.abc import Iterator
 from typing import Any
 
 from . import cgroups, disks, init, launch, trust, users
@@ -22,17 +23,20 @@ _LOCALHOST = ("127.0.0.1 localhost", "::1 localhost")  # A container's image lea
 
 
 class System:
-    def __init__(
-        self, loop: Loop, workers: Workers, groups: Cgroups, gate: init.Gate | None
-    ) -> None:
+    def __init__(self, loop: Loop, groups: Cgroups, gate: init.Gate | None) -> None:
         self.watching_seconds = 0.0
         self._gate = gate
         self._loop = loop
-        self._workers = workers
+        # A thread each, so that these keep their order, and no stuck file request holds them up.
+        self._configuring, self._flushing = Workers(loop, 1), Workers(loop, 1)
         self._cgroups = groups
         self._random = os.open("/dev/random", os.O_WRONLY)
         self._root = os.open("/proc/1/root", os.O_PATH)
         self._sizes: dict[int, int] = {}
+        self._writable_volumes: dict[int, str] = {}
+        self._frozen: list[int] = []
+        self._may_be_frozen = False
+        self._inherited_seconds = 0.0
         self.defaults = Defaults("root", b"/", {})
         self._configured = ""
 
@@ -51,13 +55,16 @@ class System:
         if call is not None:
             call.reply()
 
+    def restart_usage(self) -> None:
+        """Count from now, since what came before was the template's or the original's."""
+        self._inherited_seconds, self.watching_seconds = _cpu_seconds(), 0.0
+
     def usage(self) -> dict[str, float]:
         """Return what the guest has used. CPU time has its waits for disks, and no census."""
-        user, nice, system, _, waiting = map(int, cgroups.read("/proc/stat").split(None, 6)[1:6])
         total, available = cgroups.memory()
         disk = os.statvfs(self._root)
         return {
-            "cpu_seconds": (user + nice + system + waiting) / 100 - self.watching_seconds,
+            "cpu_seconds": max(0, _cpu_seconds() - self._inherited_seconds - self.watching_seconds),
             "memory_used": total - available,
             "disk_used": (disk.f_blocks - disk.f_bfree) * disk.f_frsize,
         }
@@ -72,30 +79,55 @@ class System:
         disks: list[dict[str, Any]],
         authorities: str,
     ) -> None:
-        """Bring the guest into line with the host's record, which `token` stands for."""
+        """Bring the guest into line with the host's record, which `token` stands for.
+
+        A setting that cannot be applied is answered in `refused`, and the others are applied.
+        """
 
         def apply() -> object:
-            # After a cold boot, what a command did to the user or the workdir must not keep the
-            # disk from being reached.
-            tolerated = () if self._configured else (Refusal,)
-            user = users.ROOT
-            with contextlib.suppress(*tolerated):
+            refused: dict[str, str] = {}
+            user, workdir = users.ROOT, os.fsencode(defaults["workdir"])
+            with _noting(refused, "user"):
                 user = users.find(defaults["user"])
-            for disk in sorted(disks, key=lambda disk: disk["path"]):
+            with _noting(refused, "disk", "cannot grow the disk"):
+                self._grow(disks[0]["size"])
+            for disk in sorted(disks[1:], key=lambda disk: disk["path"]):
                 self._attach(user, **disk)
-            workdir = os.fsencode(defaults["workdir"])
-            with contextlib.suppress(*tolerated):
+            with _noting(refused, "workdir"):
                 _make_workdir(workdir, user)
             had_keys = _set_identity(hostname, machine_id)
-            trust.install(authorities)
+            with _noting(refused, "ca_certs", "cannot install the certificates"):
+                trust.install(authorities, defaults["env"], [defaults["workdir"], user.home])
             self.defaults = Defaults(defaults["user"], workdir, defaults["env"])
-            self._configured = token
-            return {"needs_ssh_key": had_keys, "starting": bool(self._gate and self._gate.open())}
+            self._configured = "" if refused else token
+            starting = bool(self._gate and self._gate.open())
+            return {"needs_ssh_key": had_keys, "starting": starting, "refused": refused}
 
-        self._workers.submit(apply, call.settle)
+        self._configuring.submit(apply, call.settle)
 
     def sync(self, call: Call) -> None:
-        self._workers.submit(os.sync, call.settle)
+        self._flushing.submit(os.sync, call.settle)
+
+    def freeze_volumes(self, call: Call) -> None:
+        """Write out the volumes, and keep them as they are until `thaw_volumes`."""
+
+        def freeze() -> None:
+            for slot, path in list(self._writable_volumes.items()):
+                if (fd := disks.freeze(slot, path)) is not None:
+                    self._frozen.append(fd)
+
+        self._may_be_frozen = True
+        self._flushing.submit(freeze, call.settle)
+
+    def thaw_volumes(self) -> None:
+        def thaw() -> None:
+            while self._frozen:
+                with contextlib.suppress(OSError):  # Someone else has thawed it.
+                    disks.thaw(self._frozen.pop())
+
+        if self._may_be_frozen:
+            self._may_be_frozen = False
+            self._flushing.submit(thaw, lambda *_: None)
 
     def shut_down(self, call: Call) -> None:
         """Ask every command's processes to end, give them a moment, and flush the disks."""
@@ -112,22 +144,44 @@ class System:
 
         check()
 
+    def _grow(self, size: int) -> None:
+        if self._sizes.get(0) != size:
+            disks.wait_for_size(0, size)
+            disks.grow("/", size)
+            self._sizes[0] = size
+
     def _attach(self, user: users.User, slot: int, size: int, path: str, read_only: bool) -> None:
-        if self._sizes.get(slot) == size:
+        if slot in self._sizes:
             return
         disks.wait_for_size(slot, size)
-        if slot and slot not in self._sizes:
-            try:
-                disks.mount(slot, path, read_only=read_only)
-            except OSError as error:
-                message = f"cannot attach a volume at {path}: {error.strerror}"
-                raise Refusal("invalid", message) from None
-            if not read_only and os.listdir(path) == ["lost+found"]:
+        try:
+            disks.mount(slot, path, read_only=read_only)
+        except OSError as error:
+            raise Refusal(
+                "invalid", f"cannot attach a volume at {path}: {error.strerror}"
+            ) from None
+        self._sizes[slot] = size
+        if not read_only:
+            self._writable_volumes[slot] = path
+            if os.listdir(path) == ["lost+found"]:
                 os.rmdir(f"{path}/lost+found")
                 os.chown(path, user.uid, user.gid)
-        elif not slot:
-            disks.grow(path, size)
-        self._sizes[slot] = size
+
+
+def _cpu_seconds() -> float:
+    user, nice, system, _, waiting = map(int, cgroups.read("/proc/stat").split(None, 6)[1:6])
+    return (user + nice + system + waiting) / 100
+
+
+@contextlib.contextmanager
+def _noting(refused: dict[str, str], setting: str, failure: str = "") -> Iterator[None]:
+    """Put down why the block failed, if it does, and go on."""
+    try:
+        yield
+    except Refusal as error:
+        refused[setting] = str(error)
+    except OSError as error:
+        refused[setting] = f"{failure}: {error.strerror or error}"
 
 
 def _make_workdir(workdir: bytes, user: users.User) -> None:

@@ -13,7 +13,7 @@ import msgpack
 
 from . import frames
 
-VERSION = 1
+VERSION = 2
 CHUNK = 256 << 10  # The most data of one stream in a message, so that other streams get a turn.
 STDIN_CHUNK = 64 << 10  # Smaller, as the agent holds it for as long as the process does not read.
 MAX_PENDING = 4096  # Unanswered requests. The responder remembers this many replies.

@@ -20,7 +20,8 @@ _MAX_THREADS = 16  # More work than this waits its turn.
 
 
 class Workers:
-    def __init__(self, loop: Loop) -> None:
+    def __init__(self, loop: Loop, max_threads: int = _MAX_THREADS) -> None:
+        self._max_threads = max_threads
         self._loop = loop
         self._jobs: queue.SimpleQueue[tuple[Callable[[], object], Done]] = queue.SimpleQueue()
         self._namespace = os.open("/proc/1/ns/mnt", os.O_RDONLY)
@@ -30,7 +31,7 @@ class Workers:
         """Run `job` on a worker, then `done(result, error)` on the loop's thread."""
         self._unfinished += 1
         self._jobs.put((job, done))
-        if self._threads < min(self._unfinished, _MAX_THREADS):
+        if self._threads < min(self._unfinished, self._max_threads):
             threading.Thread(target=self._work, daemon=True).start()
             self._threads += 1
 

@@ -68,11 +68,15 @@ async def open_services() -> AsyncIterator[Spawn]:
     """Yield a function that starts background tasks, which run until the block has ended.
 
     Neither cancellation nor Ctrl-C reaches them sooner, so the block's clean-up can rely on them.
+    For the same reason, one that fails is logged, and does not end the others.
     """
 
     @trio.lowlevel.enable_ki_protection
     async def protected(job: Callable[[], Awaitable[object]]) -> None:
-        await job()
+        try:
+            await job()
+        except Exception:
+            _log.exception("a background task failed")
 
     @trio.lowlevel.enable_ki_protection
     async def keep_open(task_status: trio.TaskStatus[trio.Nursery]) -> None:

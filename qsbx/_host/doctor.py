@@ -10,7 +10,7 @@ from .._model.info import Check
 from .._model.options import DEFAULT_IMAGE, DEFAULT_MEMORY
 from .._model.units import GiB, format_size
 from .._qemu import confinement, probe
-from .._qemu.settings import Layer, read_settings
+from .._qemu.settings import read_settings
 from .._store import files
 from .._store.home import Home, open_home
 
@@ -48,7 +48,7 @@ async def _confinement(home: Path) -> list[Check]:
         plan = await confinement.survey(read_settings(), home)
     except Error as error:
         return [_failed("Confinement", error)]
-    held = ", ".join(name for name in Layer if name not in plan.gaps)
+    held = ", ".join(plan.layers)
     status = "error" if plan.settings.mode == "strict" else "warning"
     return [
         Check(name="Confinement", status="ok", detail=held),

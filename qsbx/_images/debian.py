@@ -64,6 +64,7 @@ async def install(recipe: Recipe, tarball: Path, report: Report, *, unshare: boo
             [
                 *("mmdebstrap", "--verbose", "--variant=minbase", "--format=tar"),
                 f"--mode={'unshare' if unshare else 'root'}",
+                f"--keyring={tools.KEYRING}",
                 f"--include={','.join(recipe.packages)}",
                 "--dpkgopt=path-exclude=/usr/share/locale/*",
                 f'--customize-hook=chroot "$1" sh -c {script}',

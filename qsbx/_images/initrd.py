@@ -1,6 +1,7 @@
 """The initramfs: a small part built with the runtime, and the agent's source appended to it."""
 
 import functools
+import re
 import stat
 from collections.abc import Iterable
 from importlib import resources
@@ -8,11 +9,15 @@ from pathlib import Path
 
 import qsbx_images
 
+from .._model.names import new_id
 from .._store import files
 
 Entry = tuple[str, int, bytes]
 
 _FOLDER, _PROGRAM, _DATA = stat.S_IFDIR | 0o755, stat.S_IFREG | 0o755, stat.S_IFREG | 0o644
+_AGENT_START = re.compile(
+    rb"07070100000001[0-9a-f]{96}init\0"
+)  # An archive that starts with /init.
 
 
 def boot_part(busybox: bytes, modules: list[tuple[str, bytes]]) -> bytes:
@@ -44,9 +49,14 @@ def agent_part() -> bytes:
 
 
 def with_agent(folder: Path, initrd: str) -> str:
-    """Make a whole initramfs of a runtime's, in its folder, and return the name."""
-    files.write_new(folder / "initrd", (folder / initrd).read_bytes() + agent_part())
-    return files.seal(folder / "initrd", "initrd")
+    """Make a whole initramfs in `folder`, of a runtime's or of one with any agent, and name it."""
+    data = (folder / initrd).read_bytes()
+    if data.endswith(agent_part()):
+        return initrd
+    old_agent = _AGENT_START.search(data)
+    boot = data[: old_agent.start()] if old_agent else data
+    files.write_new(pending := folder / f"new-{new_id()}", boot + agent_part())
+    return files.seal(pending, "initrd")
 
 
 def _cpio(entries: Iterable[Entry]) -> bytes:

@@ -1,7 +1,10 @@
 """Fitting a guest's recorded hardware to this host."""
 
+from pathlib import Path
+
 import attrs
 
+from .._images import initrd
 from .._model.errors import BootError, InvalidOption
 from .._model.records import Hardware, Manifest
 from .._qemu import architectures, command, probe
@@ -58,6 +61,16 @@ async def for_reboot(old: Hardware, accel: str) -> Hardware:
     return attrs.evolve(new, devices=old.devices)
 
 
+def with_current_agent(hardware: Hardware, folder: Path) -> Hardware:
+    """Return hardware that boots this release's agent. Its files are in `folder`. This blocks."""
+    return attrs.evolve(hardware, initrd=initrd.with_agent(folder, hardware.initrd))
+
+
+def as_resumed(hardware: Hardware) -> Hardware:
+    """Return the hardware of a guest that runs here now, and so may use all that this CPU has."""
+    return attrs.evolve(hardware, host_cpu=hardware.host_cpu and probe.host_cpu())
+
+
 def require_native(arch: str) -> None:
     if arch != (native := architectures.native().name):
         raise BootError(f"the guest is for {arch}, and this host is {native}")
@@ -81,8 +94,8 @@ async def why_not_resumable(hardware: Hardware) -> str | None:
         return f"QEMU {binary.version} lacks its machine type, {hardware.machine_type}"
     if hardware.accel == "kvm" and (problem := probe.kvm_problem()):
         return f"it was saved under KVM, and {problem[0]}"
-    if hardware.host_cpu not in (None, probe.host_cpu()):
-        return "it was saved on another model of CPU"
+    if hardware.host_cpu is not None and (difference := probe.cpu_difference(hardware.host_cpu)):
+        return difference
     if hardware.nested and (problem := probe.nesting_problem(hardware.accel)):
         return f"it was saved with nesting, and {problem[0]}"
     if hardware.named_cpu is not None:

@@ -67,6 +67,7 @@ class Vm:
         self._guest = Greeting(configured="", disk_sizes={})  # As it is now.
         self._cause = ""
         self._shutdown = ""
+        self._fault: Exception | None = None  # One of qsbx's own, in watching the process.
         self._steps: set[trio.CancelScope] = set()
         context.spawn(self._watch)
 
@@ -129,6 +130,8 @@ class Vm:
                 await self.ended.wait()
         except QemuError as error:
             problem = str(error)
+        if self._fault is not None:
+            raise self._fault
         problem = self.ending() if self.ended.is_set() else problem
         raise BootError(f"cannot {what}: {problem}", hint="run `qsbx doctor`", **self.evidence())
 
@@ -176,7 +179,7 @@ class Vm:
     @property
     def is_as_planned(self) -> bool:
         """Whether it has just the layers that this host gives, as one that was adopted may not."""
-        return set(self.confinement) == set(Layer) - set(self.plan.gaps)
+        return set(self.confinement) == set(self.plan.layers)
 
     async def thaw(self, epoch: str) -> None:
         """Let the guest run, and greet its agent."""
@@ -280,7 +283,11 @@ class Vm:
 
     def abort(self, cause: str = "") -> None:
         self._cause = self._cause or cause
-        self.process.kill()
+        try:
+            self.process.kill()
+        except Exception as error:  # Whoever waits for its end must not wait for ever.
+            self._fault = error
+            self.process.kill_group()
 
     async def kill(self) -> None:
         self.abort()
@@ -315,6 +322,9 @@ class Vm:
     async def _watch(self) -> None:
         try:
             await self.process.wait()
+        except Exception as error:
+            self._fault, self._cause = error, f"qsbx could not watch QEMU: {error!r}"
+            self.process.kill_group()
         finally:
             self.process.let_go()
             if self.plan.cgroup is not None and self.process.pid is not None:

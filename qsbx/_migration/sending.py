@@ -1,6 +1,8 @@
 """The source's side of one move, up to the moment at which it may hand the sandbox over."""
 
 import contextlib
+import functools
+import socket
 import time
 from collections.abc import Awaitable, Callable
 from pathlib import Path
@@ -8,14 +10,14 @@ from pathlib import Path
 import attrs
 import trio
 
-from .. import _sockets, _tasks
+from .. import _tasks
 from .._machine.machine import Machine
 from .._machine.vm import Vm
 from .._model import migration as m
 from .._model.errors import HostUnreachable
 from .._model.events import Progress
 from .._model.units import format_size
-from .._qemu import control, launcher, moving
+from .._qemu import control, moving
 from .._remote import tunnel, wire
 from .._remote.remote import Remote
 from .._store.home import blocking
@@ -62,9 +64,7 @@ class Sending:
                 await self._remote.call(m.PrepareArrival(move=self._move))
                 await self._send_log()
                 if (vm := machine.vm) is not None:
-                    for name in m.TUNNELS:
-                        await nursery.start(self._carry, vm, name)
-                    await self._copy_guest(vm)
+                    await self._copy_guest(vm, functools.partial(self._connect, nursery))
                 await hand_over(self._finish)
                 nursery.cancel_scope.cancel()
         finally:
@@ -126,13 +126,13 @@ class Sending:
             pieces, is_all = await blocking(self.log.more)
             await self._remote.call(m.Put(move=self._move, pieces=pieces, audit=True))
 
-    async def _copy_guest(self, vm: Vm) -> None:
+    async def _copy_guest(self, vm: Vm, connect: moving.Connect) -> None:
         disks = self._machine.manifest.disks
         async with vm.step("copy the guest", float("inf")):
             accel = self._machine.manifest.hardware.accel
             self._misses_writes = await moving.misses_writes(vm.monitor, accel)
-            await moving.mirror_disks(vm.monitor, disks, self.report)
-            await moving.copy_memory(vm.monitor, len(disks), self.report)
+            await moving.mirror_disks(vm.monitor, disks, connect, self.report)
+            await moving.copy_memory(vm.monitor, len(disks), connect, self.report)
         self.stopped_at = time.monotonic()
 
     async def _finish(self) -> None:
@@ -155,33 +155,27 @@ class Sending:
         for pieces in cargo.differences(path, ours, theirs):
             await self._put(pieces)
 
-    async def _carry(self, vm: Vm, name: str, task_status: trio.TaskStatus[None]) -> None:
-        """Join each connection that QEMU makes to the far QEMU's socket of the same name."""
+    def _connect(self, nursery: trio.Nursery, name: str) -> socket.socket:
+        ours, theirs = socket.socketpair()
+        nursery.start_soon(
+            self._carry, trio.SocketStream(trio.socket.from_stdlib_socket(ours)), name
+        )
+        return theirs
 
-        async def join(near: trio.SocketStream) -> None:
-            try:
-                opening = tunnel.open_tunnel(self._remote.dialler, f"/tunnel/{self._move}/{name}")
-                async with near, opening as (far, early):
-                    await near.send_all(early)
-                    # A break is for QEMU to judge: it may have had all that it needs.
-                    with contextlib.suppress(trio.BrokenResourceError):
-                        await tunnel.splice(near, far, self._count)
-                    await trio.aclose_forcefully(near)
-                    if name == moving.RAM_SOCKET:  # Closing early could discard its last bytes.
-                        await trio.sleep_forever()
-            except wire.BROKEN as error:
-                raise HostUnreachable(f"no tunnel: {wire.describe(error)}") from None
-
-        path = self._machine.folder / launcher.TUNNELS / name
-        with trio.socket.from_stdlib_socket(_sockets.listen(path)) as sock:
-            try:
-                vm.plan.jail.share(path)
-                async with _tasks.open_nursery() as nursery:
-                    task_status.started()
-                    while True:
-                        nursery.start_soon(join, await trio.SocketListener(sock).accept())
-            finally:
-                path.unlink(missing_ok=True)
+    async def _carry(self, near: trio.SocketStream, name: str) -> None:
+        """Join a socket of this host's QEMU to the far QEMU's socket `name`."""
+        try:
+            opening = tunnel.open_tunnel(self._remote.dialler, f"/tunnel/{self._move}/{name}")
+            async with near, opening as (far, early):
+                await near.send_all(early)
+                # A break is for QEMU to judge: it may have had all that it needs.
+                with contextlib.suppress(trio.BrokenResourceError):
+                    await tunnel.splice(near, far, self._count)
+                await trio.aclose_forcefully(near)
+                if name == moving.RAM_SOCKET:  # Closing early could discard its last bytes.
+                    await trio.sleep_forever()
+        except wire.BROKEN as error:
+            raise HostUnreachable(f"no tunnel: {wire.describe(error)}") from None
 
     def _count(self, size: int) -> None:
         self.sent += size

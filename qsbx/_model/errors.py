@@ -135,6 +135,12 @@ class CommandFailed(Error):
 class EmulationWarning(UserWarning):
     """KVM is not available, so guests are emulated, which is slow and no security boundary."""
 
+    once: ClassVar[bool] = True  # In each process.
+
+
+class UnflushedVolumeWarning(UserWarning):
+    """A volume is being attached whose last writer ended without writing out its caches."""
+
 
 def quoted(value: object) -> str:
     """Return the start of `value`'s repr, for the message about a value that may be anything."""

@@ -13,6 +13,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
+from .._linux import memfd_create
 from .._model.errors import StorageError
 
 _MAX_CONTEXTS = 256  # A wildcard lets a guest ask for any number of names.
@@ -58,7 +59,7 @@ class Authority:
         )
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         context.set_alpn_protocols(["http/1.1"])
-        with open(os.memfd_create("leaf"), "wb", buffering=0) as file:  # ssl loads only files.
+        with open(memfd_create("leaf"), "wb", buffering=0) as file:  # ssl loads only files.
             file.write(_both(key, certificate))
             context.load_cert_chain(f"/proc/self/fd/{file.fileno()}")
         return context

@@ -12,7 +12,7 @@ class Architecture:
     name: str
     package: str
     machine: str
-    machine_options: str
+    machine_options: dict[str, str]  # By accelerator. KVM has only the host's interrupt controller.
     console: str
     # Spelled out, since what `-cpu max` means changes with QEMU's version.
     emulated_cpu: str
@@ -27,7 +27,9 @@ ARCHITECTURES = {
         name="x86_64",
         package="qemu-system-x86",
         machine="q35",
-        machine_options="smm=off,vmport=off,sata=off,smbus=off,usb=off",
+        machine_options=dict.fromkeys(
+            ("kvm", "tcg"), "smm=off,vmport=off,sata=off,smbus=off,usb=off"
+        ),
         console="ttyS0",
         emulated_cpu="qemu64,+ssse3,+sse4.1,+sse4.2,+popcnt,+aes,+pclmulqdq,+rdrand",
         named_cpu_options=",enforce",
@@ -38,7 +40,7 @@ ARCHITECTURES = {
         name="aarch64",
         package="qemu-system-arm",
         machine="virt",
-        machine_options="gic-version=3",
+        machine_options={"kvm": "gic-version=host", "tcg": "gic-version=3"},
         console="ttyAMA0",
         emulated_cpu="cortex-a72",
         named_cpu_options="",

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import subprocess
 from pathlib import Path
 
 _SPARE_CPUS = 1  # For its devices.
@@ -11,13 +12,18 @@ _SPARE_THREADS = 512  # QEMU's pools of threads for I/O have up to 64 each.
 _CONTROLLERS = ("cpu", "memory", "pids")
 _PERIOD = 100_000
 _PREFIX = "qsbx-vm-"
+_UNITS = (".scope", ".service", ".slice")
 
 
 def delegated() -> Path | None:
-    """Return the cgroup above this process's, if systemd has handed it over."""
+    """Return the cgroup above this process's, if systemd has handed it over.
+
+    What is above one of systemd's units is not for qsbx. If it is marked as delegated, as it is
+    above a terminal's scope, then that is to the user's own systemd.
+    """
     mounts = re.findall(r" / (\S+) .* - cgroup2 ", _read("/proc/self/mountinfo"))
     with contextlib.suppress(OSError):
-        if mounts and (own := _group_of("self")):
+        if mounts and (own := _group_of("self")) and not own.endswith(_UNITS):
             parent = Path(mounts[0] + own).parent
             if os.getxattr(parent, "user.delegate") == b"1":
                 return parent
@@ -39,6 +45,20 @@ def prepare(parent: Path) -> str | None:
     for group in parent.glob(f"{_PREFIX}*"):
         if not os.path.exists(f"/proc/{group.name.removeprefix(_PREFIX)}"):
             _remove(group)
+    return _try_move(parent)
+
+
+def _try_move(parent: Path) -> str | None:
+    """A move also needs the right to write to the cgroup above both of its ends."""
+    with subprocess.Popen(["/bin/cat"], stdin=subprocess.PIPE, env={}) as child:
+        try:
+            enter(parent, child.pid, 1, 0)
+        except OSError as error:
+            return f"no process can be moved from this one's cgroup to {parent}: {error.strerror}"
+        finally:
+            child.kill()
+            child.wait()
+            leave(parent, child.pid)
     return None
 
 

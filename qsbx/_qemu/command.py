@@ -110,6 +110,7 @@ def arguments(
     """Return the arguments for a QEMU that waits, stopped, for its first QMP command."""
     arch = ARCHITECTURES[hardware.arch]
     nodes, drives = _block_nodes(hardware, disks, durable)
+    machine = f"{hardware.machine_type},{arch.machine_options[hardware.accel]}"
     netdev = "" if tap_fd is None else f",netdev={NETDEV}"
     options: list[tuple[str, ...]] = [
         ("-name", PROCESS_NAME),
@@ -119,7 +120,7 @@ def arguments(
         ("-S",),
         ("-display", "none"),
         ("-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny"),
-        ("-machine", f"{hardware.machine_type},{arch.machine_options},memory-backend=ram"),
+        ("-machine", f"{machine},memory-backend=ram"),
         ("-accel", "kvm" if hardware.accel == "kvm" else "tcg,tb-size=256"),
         ("-cpu", cpu(arch, hardware.cpu_model, nested=hardware.nested)),
         ("-smp", str(hardware.cpus)),

@@ -1,6 +1,5 @@
 """Finding which layers of confinement this host allows, and which are in force on a QEMU."""
 
-import logging
 import os
 import re
 import shutil
@@ -11,16 +10,19 @@ import attrs
 import trio
 
 from .._model.errors import BootError
-from . import cgroups, probe
-from .jail import Jail, View, spare_ids, system_view
+from . import cgroups, landlock, probe
+from .jail import Jail, View, spare_ids, system_files
 from .settings import Layer, Settings
 
 _TRIAL_SECONDS = 60
 _DELEGATE = "name a delegated cgroup in QSBX_CGROUP; docs/security.md has the steps"
 
-_log = logging.getLogger("qsbx")
+_ALLOW_NAMESPACES = (
+    "let bwrap make namespaces: on Ubuntu, sudo apt-get install apparmor-profiles && sudo "
+    "apparmor_parser -r /usr/share/apparmor/extra-profiles/bwrap-userns-restrict; elsewhere, sudo "
+    "sysctl user.max_user_namespaces=15000; in a container, see docs/security.md"
+)
 _trials: dict[tuple[Jail, str], str | None] = {}
-_warned: set[str] = set()
 
 
 @attrs.frozen
@@ -41,6 +43,12 @@ class Plan:
     cgroup: Path | None
     gaps: dict[Layer, Gap]
 
+    @property
+    def layers(self) -> list[Layer]:
+        """Those that they will have."""
+        unused = [] if self.jail.uses_landlock else [Layer.LANDLOCK]
+        return [layer for layer in Layer if layer not in (*self.gaps, *unused)]
+
 
 class Confiner:
     """Makes a host's plan when it is first needed, since most uses of a home start no VM."""
@@ -58,16 +66,12 @@ class Confiner:
             if self.settings.mode == "strict" and plan.gaps:
                 name, gap = next(iter(plan.gaps.items()))
                 raise BootError(f"strict confinement lacks {name}: {gap.why}", hint=gap.fix)
-            bare = plan.gaps.get(Layer.NAMESPACES)
-            if bare and self.settings.mode == "auto" and bare.why not in _warned:
-                _warned.add(bare.why)
-                _log.warning("QEMU can see this host's files and network: %s", bare.why)
             self._plan = plan
         return self._plan
 
 
 async def survey(settings: Settings, home: Path) -> Plan:
-    """Try each layer. Raise BootError if root cannot be given up, or a named cgroup is no use."""
+    """Try each layer. Raise BootError if QEMU cannot be jailed, or a named cgroup is no use."""
     qemu = os.path.realpath((await probe.find()).path)
     if settings.mode == "off":
         lacking = [Layer.UNPRIVILEGED] * _is_root() + [
@@ -77,31 +81,49 @@ async def survey(settings: Settings, home: Path) -> Plan:
         ]
         gaps = dict.fromkeys(lacking, Gap("confinement is off", "set it to auto or strict"))
         return Plan(settings=settings, qemu=qemu, jail=Jail(), cgroup=None, gaps=gaps)
-    gaps, bare = {}, _without_root()
-    jail = attrs.evolve(bare, bwrap=shutil.which("bwrap"), system=system_view(Path(qemu), home))
-    if jail.bwrap is None:
-        gaps[Layer.NAMESPACES] = Gap("bwrap is not installed", "sudo apt-get install bubblewrap")
-    elif said := await _try(jail, qemu):
-        fix = "let bwrap make namespaces; docs/security.md covers containers and Ubuntu"
-        gaps[Layer.NAMESPACES] = Gap(f"QEMU does not start under bwrap: {said}", fix)
-    if gaps:
-        jail = bare
-        if jail.setpriv is not None and (said := await _try(jail, qemu)):
-            raise _stuck_as_root(said)
+    jail, gaps = await _choose_jail(qemu, home)
     cgroup = settings.cgroup or cgroups.delegated()
-    if why := "no cgroup is delegated" if cgroup is None else cgroups.prepare(cgroup):
+    if why := "no cgroup is delegated" if cgroup is None else await _try_cgroup(cgroup):
         if settings.cgroup is not None:
             raise BootError(f"cannot use the cgroup: {why}", hint=_DELEGATE)
         gaps[Layer.CGROUP], cgroup = Gap(why, _DELEGATE), None
     return Plan(settings=settings, qemu=qemu, jail=jail, cgroup=cgroup, gaps=gaps)
 
 
+async def _choose_jail(qemu: str, home: Path) -> tuple[Jail, dict[Layer, Gap]]:
+    common = attrs.evolve(_without_root(), system=system_files(Path(qemu)), home=home.resolve())
+    jail = attrs.evolve(common, bwrap=shutil.which("bwrap"))
+    if jail.bwrap is None:
+        gap = Gap("bwrap is not installed", "sudo apt-get install bubblewrap")
+    elif said := await _try(jail, qemu):
+        gap = Gap(f"QEMU does not start under bwrap: {said}", _ALLOW_NAMESPACES)
+    else:
+        return jail, {}
+    jail = attrs.evolve(common, uses_landlock=True)
+    if not landlock.version():
+        why = "this kernel has no Landlock"
+    elif said := await _try(jail, qemu):
+        why = f"it does not start under Landlock: {said}"
+    else:
+        return jail, {Layer.NAMESPACES: gap}
+    raise BootError(
+        f"QEMU cannot be jailed, so it is not started: {gap.why}, and {why}", hint=gap.fix
+    )
+
+
+async def _try_cgroup(parent: Path) -> str | None:
+    return await trio.to_thread.run_sync(cgroups.prepare, parent)
+
+
 def in_force(pid: int) -> set[Layer]:
     """Return the layers that the kernel reports on a process: all but the disk's throttle."""
     status, own = _status(pid), _status("self")
+    filters = int(status.get("Seccomp_filters", status["Seccomp"]))
+    filters -= int(own.get("Seccomp_filters", 0))
     found = {
-        Layer.SECCOMP: int(status.get("Seccomp_filters", status["Seccomp"]))
-        > int(own.get("Seccomp_filters", 0)),
+        Layer.SECCOMP: filters > 0,
+        # The kernel does not report Landlock, but a third filter is only ever added after it.
+        Layer.LANDLOCK: filters > 2,
         Layer.NO_NEW_PRIVILEGES: status["NoNewPrivs"] == "1",
         Layer.UNPRIVILEGED: "0" not in status["Uid"].split() or not _is_root(),
         Layer.NAMESPACES: len(status["NSpid"].split()) > len(own["NSpid"].split()),
@@ -148,14 +170,23 @@ def _stuck_as_root(why: str) -> BootError:
 async def _try(jail: Jail, qemu: str) -> str | None:
     """Return what went wrong in running QEMU that way, if anything did."""
     if (jail, qemu) not in _trials:
-        view = View(folder=Path("/"), readable=(), writable=())
-        argv = [*jail.prefix(view, jail.ids[-1]), qemu, "-version"]
-        with trio.move_on_after(_TRIAL_SECONDS) as scope:
-            done = await trio.run_process(
-                argv, stdout=subprocess.DEVNULL, capture_stderr=True, env={}, cwd="/", check=False
-            )
-        if scope.cancelled_caught:
-            raise BootError(f"{argv[0]} did not start QEMU in {_TRIAL_SECONDS} s")
-        said = done.stderr.decode(errors="replace").strip()[-300:] or f"status {done.returncode}"
-        _trials[jail, qemu] = said if done.returncode else None
+        _trials[jail, qemu] = await trio.to_thread.run_sync(_run_once, jail, qemu)
     return _trials[jail, qemu]
+
+
+def _run_once(jail: Jail, qemu: str) -> str | None:
+    view = View(folder=Path("/"), readable=(), writable=())
+    try:
+        process = jail.start(
+            view, [qemu, "-version"], stdout=subprocess.DEVNULL, stderr=subprocess.PIPE
+        )
+    except OSError as error:
+        return error.strerror
+    with process:
+        try:
+            stderr = process.communicate(timeout=_TRIAL_SECONDS)[1]
+        except subprocess.TimeoutExpired:
+            process.kill()
+            raise BootError(f"QEMU did not start in its jail in {_TRIAL_SECONDS} s") from None
+    said = stderr.decode(errors="replace").strip()[-300:] or f"status {process.returncode}"
+    return said if process.returncode else None

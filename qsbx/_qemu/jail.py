@@ -1,18 +1,24 @@
-"""The commands that QEMU is started through, so that a guest which escapes into it gains little.
+"""Starting QEMU such that a guest which escapes into it gains little.
 
 bubblewrap gives it namespaces in which there is no network, no other process, and no file but the
-system's programs and its own. setpriv takes root away. QEMU adds its own seccomp filter.
+system's programs and its own. Where that cannot run, Landlock and seccomp deny it the same things.
+setpriv takes root away. QEMU adds its own seccomp filter.
 """
 
+import concurrent.futures
+import gc
 import os
 import secrets
 import stat
-from collections.abc import Sequence
+import subprocess
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import attrs
 
 from .._model.errors import BootError
+from . import landlock, seccomp
 
 INSIDE = "/vm"
 
@@ -21,6 +27,7 @@ _IDS = range(0x7000_0000, 0x7800_0000)
 _NOBODY = range(65534, 65535)
 _SYSTEM = ("/usr", "/bin", "/lib", "/lib64", "/nix/store", "/gnu/store", "/etc/ld.so.cache")
 _BESIDE_BIN = ("bin", "lib", "lib64", "libexec", "share/qemu", "share/seabios")
+_DEVICES = ("/dev/null", "/dev/urandom")
 
 
 @attrs.frozen(kw_only=True)
@@ -38,16 +45,80 @@ class Jail:
     """How this host starts its QEMUs. Either program is None where it is not used.
 
     Attributes:
-        system: bubblewrap's arguments for the files that every QEMU sees.
+        uses_landlock: Whether Landlock takes the place of bubblewrap.
+        system: The files that every QEMU sees.
+        home: Which no QEMU sees, even if it is among those.
         ids: The users to choose from. The first is also the group that they share.
     """
 
     bwrap: str | None = None
     setpriv: str | None = None
+    uses_landlock: bool = False
     system: tuple[str, ...] = ()
+    home: Path = Path("/")
     ids: range = _IDS
 
-    def admit(self, view: View) -> int:
+    def start(
+        self,
+        view: View,
+        argv: Sequence[str],
+        *,
+        info_fd: int | None = None,
+        pass_fds: Sequence[int] = (),
+        **options: Any,
+    ) -> subprocess.Popen[bytes]:
+        """Start a program in the jail, with Popen's `options`.
+
+        bubblewrap writes the program's pid to `info_fd`.
+        """
+        user = self._admit(view)
+        program = [*self._setpriv_words(view, user), *argv]
+        options |= {"env": {}, "stdin": subprocess.DEVNULL}
+        if self.bwrap is None:
+            return self._start_restricted(view, program, pass_fds=pass_fds, **options)
+        reader, writer = os.pipe()
+        try:
+            with open(writer, "wb") as pipe:
+                pipe.write(seccomp.for_every_qemu())
+            return subprocess.Popen(
+                [self.bwrap, *self._bwrap_words(view, reader, info_fd), *program],
+                pass_fds=[*pass_fds, reader, *([] if info_fd is None else [info_fd])],
+                cwd="/",  # So that a search for the QEMU of a folder passes over bubblewrap.
+                **options,
+            )
+        finally:
+            os.close(reader)
+
+    def _start_restricted(
+        self, view: View, argv: list[str], **options: Any
+    ) -> subprocess.Popen[bytes]:
+        """Landlock and seccomp bind one thread and its children, so this uses up a thread."""
+
+        def start() -> subprocess.Popen[bytes]:
+            seccomp.forbid_new_privileges()
+            seccomp.restrict_thread(seccomp.for_every_qemu())
+            if self.uses_landlock:
+                landlock.restrict_thread(list(self._landlock_rules(view)))
+                seccomp.restrict_thread(seccomp.beside_landlock())
+            return subprocess.Popen(argv, cwd=view.folder, **options)
+
+        was_collecting = gc.isenabled()
+        gc.disable()  # Or some other code's finalizer could run on that thread, and be denied.
+        try:
+            with concurrent.futures.ThreadPoolExecutor(1) as executor:
+                return executor.submit(start).result()
+        finally:
+            if was_collecting:
+                gc.enable()
+
+    def _landlock_rules(self, view: View) -> Iterator[tuple[str | Path, int]]:
+        for path in self.system:
+            yield from ((part, landlock.RUN) for part in _all_but(self.home, Path(path).resolve()))
+        yield from ((device, landlock.WRITE) for device in (*_DEVICES, *view.devices))
+        yield from ((view.folder / name, landlock.READ) for name in view.readable)
+        yield from ((view.folder / name, landlock.WRITE) for name in view.writable)
+
+    def _admit(self, view: View) -> int:
         """Return the user that a new QEMU is to be, having let it open its files.
 
         The folders above them stay closed to it, and to everyone else.
@@ -58,63 +129,71 @@ class Jail:
         for name in view.writable:
             os.chown(view.folder / name, user, self.ids[0])
         for name in view.readable:
-            self.share(view.folder / name)
-        if self.bwrap is None:
-            self.share(view.folder)
+            self._share(view.folder / name)
+        if self.bwrap is None and view.writable:
+            self._share(view.folder)
         return user
 
-    def share(self, path: Path) -> None:
-        """Let QEMU read a file, connect to a socket, or pass through a folder."""
-        if self.setpriv is not None:
-            found = path.stat()
-            kind, mode = stat.S_IFMT(found.st_mode), stat.S_IMODE(found.st_mode)
-            access = {stat.S_IFDIR: stat.S_IXGRP, stat.S_IFSOCK: stat.S_IWGRP}
-            wanted = mode & stat.S_IRWXU | access.get(kind, stat.S_IRGRP)
-            if (found.st_uid, found.st_gid, mode) != (0, self.ids[0], wanted):
-                os.chown(path, 0, self.ids[0])
-                path.chmod(wanted)
+    def _share(self, path: Path) -> None:
+        """Let QEMU read a file, or pass through a folder."""
+        found = path.stat()
+        mode = stat.S_IMODE(found.st_mode)
+        wanted = mode & stat.S_IRWXU | (stat.S_IXGRP if path.is_dir() else stat.S_IRGRP)
+        if (found.st_uid, found.st_gid, mode) != (0, self.ids[0], wanted):
+            os.chown(path, 0, self.ids[0])
+            path.chmod(wanted)
 
-    def prefix(self, view: View, user: int, info_fd: int | None = None) -> list[str]:
-        """Return the words before QEMU's own. bubblewrap writes QEMU's pid to `info_fd`."""
-        options: list[tuple[str, ...]] = []
-        if self.bwrap is not None:
-            options += [
-                (self.bwrap,),
-                *([] if info_fd is None else [("--info-fd", str(info_fd))]),
-                *([("--unshare-user", "--cap-drop", "ALL")] if self.setpriv is None else []),
-                ("--unshare-net", "--unshare-pid", "--unshare-ipc", "--unshare-uts", "--as-pid-1"),
-                self.system,
-                *_binds("--dev-bind", ["/dev/null", "/dev/urandom", *view.devices]),
-                ("--dir", INSIDE),
-                *(("--ro-bind", str(view.folder / n), f"{INSIDE}/{n}") for n in view.readable),
-                *(("--bind", str(view.folder / n), f"{INSIDE}/{n}") for n in view.writable),
-                ("--remount-ro", "/"),
-                ("--chdir", INSIDE),
-                ("--",),
-            ]
-        if self.setpriv is not None:
-            groups = ",".join(str(_group_for(device)) for device in view.devices)
-            options += [
-                (self.setpriv, f"--reuid={user}", f"--regid={self.ids[0]}"),
-                (f"--groups={groups}" if groups else "--clear-groups",),
-                ("--inh-caps=-all", "--no-new-privs", "--"),
-            ]
+    def _bwrap_words(self, view: View, filter_fd: int, info_fd: int | None) -> list[str]:
+        links = [path for path in self.system if path in _SYSTEM and os.path.islink(path)]
+        shown = [path for path in self.system if path not in links]
+        home = str(self.home)
+        options: list[tuple[str, ...]] = [
+            *([] if info_fd is None else [("--info-fd", str(info_fd))]),
+            *([("--unshare-user", "--cap-drop", "ALL")] if self.setpriv is None else []),
+            ("--unshare-net", "--unshare-pid", "--unshare-ipc", "--unshare-uts", "--as-pid-1"),
+            ("--seccomp", str(filter_fd)),
+            *_binds("--ro-bind", shown),
+            *(("--symlink", os.readlink(link), link) for link in links),
+            *[("--tmpfs", home, "--remount-ro", home)] * any(map(self.home.is_relative_to, shown)),
+            *_binds("--dev-bind", [*_DEVICES, *view.devices]),
+            ("--dir", INSIDE),
+            *(("--ro-bind", str(view.folder / n), f"{INSIDE}/{n}") for n in view.readable),
+            *(("--bind", str(view.folder / n), f"{INSIDE}/{n}") for n in view.writable),
+            ("--remount-ro", "/"),
+            ("--chdir", INSIDE),
+            ("--",),
+        ]
         return [word for option in options for word in option]
 
+    def _setpriv_words(self, view: View, user: int) -> list[str]:
+        if self.setpriv is None:
+            return []
+        groups = ",".join(str(_group_for(device)) for device in view.devices)
+        return [
+            *(self.setpriv, f"--reuid={user}", f"--regid={self.ids[0]}"),
+            f"--groups={groups}" if groups else "--clear-groups",
+            *("--inh-caps=-all", "--no-new-privs", "--"),
+        ]
 
-def system_view(qemu: Path, home: Path) -> tuple[str, ...]:
-    """Return bubblewrap's arguments for all that `qemu` needs to run, and nothing of `home`."""
-    links = [path for path in _SYSTEM if os.path.islink(path)]
-    shown = [path for path in _SYSTEM if path not in links and os.path.exists(path)]
+
+def system_files(qemu: Path) -> tuple[str, ...]:
+    """Return the files and folders that `qemu` needs to run."""
+    shown = [path for path in _SYSTEM if os.path.exists(path)]
     if not any(map(qemu.is_relative_to, shown)):
         installed = qemu.parent.name == "bin"
         parts = [qemu.parents[1] / part for part in _BESIDE_BIN] if installed else [qemu.parent]
         shown += [str(part) for part in parts if part.exists()]
-    options = _binds("--ro-bind", shown)
-    options += [("--symlink", os.readlink(link), link) for link in links]
-    if any(map((home := home.resolve()).is_relative_to, shown)):
-        options += [("--tmpfs", str(home)), ("--remount-ro", str(home))]
-    return tuple(word for option in options for word in option)
+    return tuple(shown)
+
+
+def _all_but(hidden: Path, path: Path) -> Iterator[Path]:
+    """Yield the fewest paths that cover all of `path` but `hidden`. Landlock can only allow."""
+    if not hidden.is_relative_to(path):
+        yield path
+    elif path != hidden:
+        for entry in path.iterdir():
+            if not entry.is_symlink():
+                yield from _all_but(hidden, entry)
 
 
 def _binds(flag: str, paths: Sequence[str]) -> list[tuple[str, ...]]:

@@ -1,11 +1,12 @@
 """A script that watches over one QEMU, whatever becomes of the process that launched it.
 
 It shares QEMU's process group, and kills the group at the deadline or when the lifeline pipe
-closes. It also keeps the ends of QEMU's console and stderr, and exits when those pipes close.
+closes. If it has been told that the guest has volumes, it first runs a command that flushes them.
+It also keeps the ends of QEMU's console and stderr, and exits when those pipes close.
 
-Arguments: the deadline as a Unix time; then descriptors for the lifeline (or -1), a FIFO that
-brings new deadlines and the release from the lifeline, the two pipes, and their two logs. It
-imports little: every VM has one.
+Arguments: the deadline as a Unix time; descriptors for the lifeline (or -1), a FIFO that brings
+new orders, the two pipes, and their two logs; and the flushing command. An order is a line with
+any of the words `RELEASE` and `FLUSH`, and then the deadline. It imports little: every VM has one.
 """
 
 import os
@@ -14,7 +15,9 @@ import sys
 import time
 
 LOGS = ("console.log", "qemu.log")
-RELEASE = "release"
+RELEASE = "release"  # From the lifeline, for good.
+FLUSH = "flush"  # Until an order comes without it.
+FLUSH_SECONDS = 60
 _LOG_LIMIT = 128 << 10  # On reaching this, a log is cut down to its newer half.
 _SIGKILL = 9
 
@@ -30,18 +33,22 @@ def _append(log: int, data: bytes) -> None:
         pass  # A full disk costs the log, and must not cost the VM.
 
 
-def main(deadline: float, lifeline: int, updates: int, *pipes: int) -> None:
-    logs = dict(zip(pipes[:2], pipes[2:], strict=True))
-    poller, is_tied = select.poll(), True
-    for fd in {lifeline, updates, *logs} - {-1}:
+def _watch(deadline: float, lifeline: int, orders: int, logs: dict[int, int]) -> bool:
+    """Keep the logs until they end, the deadline, or the end of the lifeline.
+
+    Return whether the last order was to flush.
+    """
+    poller, is_tied, flush = select.poll(), True, False
+    for fd in {lifeline, orders, *logs} - {-1}:
         poller.register(fd, select.POLLIN)
     # The wall clock can jump, as when the host is suspended, so it is read every few seconds.
     while logs and (left := deadline - time.time()) > 0:
-        # A release that its owner sent just before dying still counts.
-        for fd, _ in sorted(poller.poll(min(left, 5) * 1000), key=lambda each: each[0] != updates):
+        # An order that its owner sent just before dying still counts.
+        for fd, _ in sorted(poller.poll(min(left, 5) * 1000), key=lambda each: each[0] != orders):
             data = os.read(fd, 1 << 16)
-            if fd == updates:
-                deadline = float(data.split()[-1])
+            if fd == orders:
+                *words, when = data.decode().splitlines()[-1].split()
+                deadline, flush = float(when), FLUSH in words
                 is_tied = is_tied and RELEASE.encode() not in data
             elif fd == lifeline:
                 deadline = 0 if is_tied else deadline
@@ -51,9 +58,23 @@ def main(deadline: float, lifeline: int, updates: int, *pipes: int) -> None:
             else:
                 poller.unregister(fd)
                 del logs[fd]
-    if logs:
-        os.killpg(0, _SIGKILL)
+    return flush
+
+
+def main(deadline: float, fds: list[int], command: list[str]) -> None:
+    logs = dict(zip(fds[2:4], fds[4:], strict=True))
+    try:
+        if _watch(deadline, fds[0], fds[1], logs) and logs:
+            ended, held = os.pipe()
+            os.posix_spawn(
+                command[0], command, os.environ, file_actions=[(os.POSIX_SPAWN_DUP2, held, 1)]
+            )
+            os.close(held)
+            _watch(time.time() + FLUSH_SECONDS, ended, -1, logs)
+    finally:
+        if logs:
+            os.killpg(0, _SIGKILL)
 
 
 if __name__ == "__main__":
-    main(float(sys.argv[1]), *map(int, sys.argv[2:]))
+    main(float(sys.argv[1]), list(map(int, sys.argv[2:8])), sys.argv[8:])

@@ -7,21 +7,26 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import attrs
+import msgpack
 import trio
 
-from .. import _sockets
+import qsbx_agent
+
+from .. import _linux, _sockets
 from .._model.errors import StorageError
-from . import keeper
+from . import keeper, last_flush
 from .command import PROCESS_NAME
 from .jail import Jail, View
 
-QMP_SOCKET, CHANNEL_SOCKET, _DEADLINE_FIFO = "qmp.sock", "agent.sock", "deadline"
-TUNNELS = "tunnels"
-"""A folder within a QEMU's, which it can see into, for the sockets that are made for it later."""
+QMP_SOCKET, CHANNEL_SOCKET = last_flush.QMP_SOCKET, last_flush.CHANNEL_SOCKET
+_DEADLINE_FIFO = "deadline"
+_LANDMARK = "tunnels"  # An empty folder within a QEMU's, by which even a jailed one is known.
+_PYTHON = (sys.executable, "-I", "-S")
 
 _EVIDENCE_BYTES = 2000
 _FIND_SECONDS = 10
@@ -36,7 +41,11 @@ class Process:
     """
 
     def __init__(
-        self, folder: Path, children: list[subprocess.Popen[bytes]], info_fd: int | None = None
+        self,
+        folder: Path,
+        children: list[subprocess.Popen[bytes]],
+        info_fd: int | None = None,
+        deadline: float | None = None,
     ) -> None:
         self.folder = folder
         self.pid: int | None = None
@@ -45,17 +54,18 @@ class Process:
         self._children = children
         self._info_fd = info_fd
         self._is_wrapped = info_fd is not None
-        self._doomed = False
+        self._doomed = self._flushes = False
+        self._deadline = deadline
         self._starting, self._waiting = trio.Lock(), trio.Lock()
 
     def hold(self, pid: int) -> None:
-        self.pid, self._pidfd = pid, os.pidfd_open(pid)
+        self.pid, self._pidfd = pid, _linux.pidfd_open(pid)
 
     def kill(self) -> None:
         self._doomed = True
         if self._pidfd is not None:
             with contextlib.suppress(ProcessLookupError):
-                signal.pidfd_send_signal(self._pidfd, signal.SIGKILL)
+                _linux.pidfd_send_signal(self._pidfd, signal.SIGKILL)
 
     async def wait_started(self) -> None:
         """Wait for bubblewrap to name the child that is to become QEMU."""
@@ -69,7 +79,7 @@ class Process:
                     break
             self._close_info()
             with contextlib.suppress(ValueError, ProcessLookupError):
-                pidfd = os.pidfd_open(pid := json.loads(text)["child-pid"])
+                pidfd = _linux.pidfd_open(pid := json.loads(text)["child-pid"])
                 if _group_of(pid) == self._children[-1].pid:  # Or else the pid has been reused.
                     self.pid, self._pidfd = pid, pidfd
                 else:
@@ -91,6 +101,14 @@ class Process:
                     self.status = 128 - status if self._is_wrapped and status > 128 else status
                 del self._children[0]
 
+    def kill_group(self) -> None:
+        """End and reap all that was started for it, by the plainest means, once others fail."""
+        if self._children:
+            with contextlib.suppress(ProcessLookupError):  # Unreaped, it still holds the number.
+                os.killpg(self._children[-1].pid, signal.SIGKILL)
+        while self._children:
+            self._children.pop().wait()
+
     def let_go(self) -> None:
         """Stop holding a QEMU that is to live on."""
         self._close_info()
@@ -106,10 +124,27 @@ class Process:
             self._info_fd = None
 
     def set_deadline(self, deadline: float | None, *, outlive_owner: bool = False) -> None:
+        """Tell the keeper when to end the VM."""
+        self._deadline = deadline
         with contextlib.suppress(OSError):  # Only a keeper that has gone is not listening.
             fd = os.open(self.folder / _DEADLINE_FIFO, os.O_WRONLY | os.O_NONBLOCK)
             with open(fd, "w") as fifo:
-                fifo.write(f"{keeper.RELEASE * outlive_owner} {deadline or math.inf}\n")
+                words = f"{keeper.RELEASE * outlive_owner} {keeper.FLUSH * self._flushes}"
+                fifo.write(f"{words} {deadline or math.inf}\n")
+
+    def set_flush(self, wanted: bool) -> None:
+        """Tell the keeper whether it is to run the guest for a last flush before it ends the VM."""
+        if wanted != self._flushes:
+            self._flushes = wanted
+            self.set_deadline(self._deadline)
+
+    async def flush_and_kill(self) -> None:
+        """End a QEMU whose owner has died through its keeper, which may be at that already."""
+        self._flushes = True
+        self.set_deadline(time.time())
+        with trio.move_on_after(keeper.FLUSH_SECONDS + _FIND_SECONDS):
+            await self.wait()
+        self.kill()
 
 
 def evidence(folder: Path) -> dict[str, str]:
@@ -132,14 +167,15 @@ def launch(
     lifeline: int | None,
     deadline: float | None,
     more_fds: Sequence[int] = (),
+    held_fds: Sequence[int] = (),
 ) -> Process:
-    """Start `command(qmp_fd, channel_fd)` in the view's folder.
+    """Start `command(qmp_fd, channel_fd)` in the view's folder. Its keeper holds `held_fds`.
 
     The keeper starts first and QEMU joins its process group, so there is no moment at which this
     process could die and leave a QEMU unwatched. Nothing here yields, so nothing can be cancelled.
     """
-    folder, view = view.folder, attrs.evolve(view, readable=[*view.readable, TUNNELS])
-    (folder / TUNNELS).mkdir(0o700, exist_ok=True)
+    folder, view = view.folder, attrs.evolve(view, readable=[*view.readable, _LANDMARK])
+    (folder / _LANDMARK).mkdir(0o700, exist_ok=True)
     with contextlib.ExitStack() as stack, contextlib.ExitStack() as on_error:
 
         def held(fd: int) -> int:
@@ -154,12 +190,13 @@ def launch(
             stack.enter_context(_sockets.listen(folder / name)).fileno()
             for name in (QMP_SOCKET, CHANNEL_SOCKET)
         ]
-        info_out, info_in, passed = None, None, [*listeners, *more_fds]
+        info_out = info_in = None
         if jail.bwrap is not None:
             info_out, info_in = os.pipe()
             on_error.callback(os.close, info_out)
-            passed.append(held(info_in))
-        argv = [*jail.prefix(view, jail.admit(view), info_in), *command(*listeners)]
+            held(info_in)
+        argv = command(*listeners)
+        fresh(last_flush.FLUSHED)
         os.mkfifo(fresh(_DEADLINE_FIFO), 0o600)
         updates = held(os.open(folder / _DEADLINE_FIFO, os.O_RDWR))
         console_out, console_in, stderr_out, stderr_in = map(held, (*os.pipe(), *os.pipe()))
@@ -167,32 +204,53 @@ def launch(
         logs = [held(os.open(fresh(name), flags, 0o600)) for name in keeper.LOGS]
         watched = [-1 if lifeline is None else lifeline, updates, console_out, stderr_out, *logs]
         watcher = subprocess.Popen(
-            [sys.executable, "-I", "-S", keeper.__file__, *map(str, [deadline or "inf", *watched])],
+            [
+                *_PYTHON,
+                keeper.__file__,
+                *map(str, [deadline or "inf", *watched]),
+                *_flush_command(),
+            ],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
             # If nobody held `info_out`, this process's death could kill bubblewrap half way.
-            pass_fds=[fd for fd in (*watched, info_out) if fd is not None and fd >= 0],
+            pass_fds=[fd for fd in (*watched, *held_fds, info_out) if fd is not None and fd >= 0],
             cwd=folder,
+            env={name: os.environ[name] for name in os.environ.keys() & {"LD_LIBRARY_PATH"}},
             process_group=0,
         )
-        on_error.callback(watcher.wait)
-        on_error.callback(os.killpg, watcher.pid, signal.SIGKILL)
-        child = subprocess.Popen(
+        children = [watcher]
+        process = Process(folder, children, info_out, deadline)
+        on_error.callback(process.kill_group)
+        child = jail.start(
+            view,
             argv,
-            stdin=subprocess.DEVNULL,
+            info_fd=info_in,
+            pass_fds=[*listeners, *more_fds],
             stdout=console_in,
             stderr=stderr_in,
-            pass_fds=passed,
-            cwd=folder if jail.bwrap is None else "/",  # So that `find` passes over bubblewrap.
-            env={},
             process_group=watcher.pid,
         )
-        process = Process(folder, [child, watcher], info_out)
+        children.insert(0, child)
         if info_out is None:
             process.hold(child.pid)
         on_error.pop_all()
     return process
+
+
+def _flush_command() -> list[str]:
+    packages = (str(Path(str(package.__file__)).parents[1]) for package in (qsbx_agent, msgpack))
+    return [*_PYTHON, last_flush.__file__, *packages]
+
+
+def was_flushed(folder: Path) -> bool:
+    """Whether the guest of the last QEMU in `folder` wrote out its caches just before its end."""
+    return (folder / last_flush.FLUSHED).exists()
+
+
+def note_flushed(folder: Path) -> None:
+    with contextlib.suppress(OSError):  # On a full disk, a sound volume is then doubted.
+        (folder / last_flush.FLUSHED).touch(0o600)
 
 
 def is_running(folder: Path) -> bool:
@@ -226,7 +284,7 @@ def _runs_in(pid: int, folder: Path) -> bool:
         if f"\0-name\0{PROCESS_NAME}\0".encode() not in Path(f"/proc/{pid}/cmdline").read_bytes():
             return False
         try:
-            return os.path.samefile(f"/proc/{pid}/cwd/{TUNNELS}", folder / TUNNELS)
+            return os.path.samefile(f"/proc/{pid}/cwd/{_LANDMARK}", folder / _LANDMARK)
         except PermissionError:  # Root in a container cannot look into another user's process.
             return os.path.samefile(f"/proc/{_group_of(pid)}/cwd", folder)
     except OSError:
@@ -242,7 +300,7 @@ def _group_of(pid: int) -> int | None:
 
 async def _reap(child: subprocess.Popen[bytes]) -> int:
     if child.poll() is None:
-        pidfd = os.pidfd_open(child.pid)
+        pidfd = _linux.pidfd_open(child.pid)
         try:
             await trio.lowlevel.wait_readable(pidfd)
         finally:

@@ -1,10 +1,12 @@
 """QEMU's side of a live move: a mirror of each disk's top layer over NBD, and pre-copy of memory.
 
-The source connects to Unix sockets in its folder, and the destination is given descriptors.
-Carrying the bytes between is the caller's job.
+Both ends are given descriptors, since a jailed QEMU can make no socket. Carrying the bytes between
+is the caller's job.
 """
 
 import contextlib
+import os
+import socket
 from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Any
 
@@ -13,7 +15,7 @@ import trio
 from .._model.migration import TUNNELS
 from .._model.names import new_id
 from .._model.records import Disk
-from . import command, control, launcher
+from . import command, control
 from .qmp import Monitor, QemuError, QmpEvent
 
 RAM_SOCKET, DISKS_SOCKET = TUNNELS
@@ -25,7 +27,10 @@ _LOOK_SECONDS = 0.25
 _FIRST_DOWNTIME, _LONGEST_DOWNTIME = 20, 1000
 _PASSES_PER_STEP = 3
 
+_PLACEHOLDERS = 64
 Report = Callable[[str, int, int], None]
+Connect = Callable[[str], socket.socket]
+"""Returns a new socket that leads to the far QEMU's `RAM_SOCKET` or `DISKS_SOCKET`."""
 
 
 async def receive(monitor: Monitor, disks: Sequence[Disk], listener: int, memory: int) -> None:
@@ -59,13 +64,15 @@ async def misses_writes(monitor: Monitor, accel: str) -> bool:
     return accel == "tcg" and (await monitor.execute("query-version"))["qemu"]["major"] < 9
 
 
-async def mirror_disks(monitor: Monitor, disks: Sequence[Disk], report: Report) -> None:
+async def mirror_disks(
+    monitor: Monitor, disks: Sequence[Disk], connect: Connect, report: Report
+) -> None:
     """Return once the far disks match. From then on a write ends only when both ends have it."""
+    await _pass_disk_sockets(monitor, disks, connect)
     with monitor.events() as events:
         for disk in disks:
             name = f"{_MIRROR}{new_id()}"
-            # By name: given a descriptor, it would reconnect to whatever next had that number.
-            server = {"type": "unix", "path": f"{launcher.TUNNELS}/{DISKS_SOCKET}"}
+            server = {"type": "fd", "str": _export(disk)}
             target = {"driver": "nbd", "node-name": name, "server": server, "export": _export(disk)}
             await monitor.execute("blockdev-add", {**target, "discard": "unmap"})
             job = {"job-id": name, "target": name, "sync": "top", "copy-mode": "write-blocking"}
@@ -79,14 +86,32 @@ async def mirror_disks(monitor: Monitor, disks: Sequence[Disk], report: Report) 
             await _next_event(events)
 
 
-async def copy_memory(monitor: Monitor, disks: int, report: Report) -> None:
+async def _pass_disk_sockets(monitor: Monitor, disks: Sequence[Disk], connect: Connect) -> None:
+    """After a break, QEMU's NBD client takes whatever descriptor then has its socket's number.
+
+    So placeholders first use up the low numbers, which are the ones that get used again.
+    """
+    placeholders = [f"placeholder{n}" for n in range(_PLACEHOLDERS)]
+    with open(os.devnull) as nothing:
+        for name in placeholders:
+            await monitor.execute("getfd", {"fdname": name}, fd=nothing.fileno())
+    for disk in disks:
+        with connect(DISKS_SOCKET) as sock:
+            await monitor.execute("getfd", {"fdname": _export(disk)}, fd=sock.fileno())
+    for name in placeholders:
+        await monitor.execute("closefd", {"fdname": name})
+
+
+async def copy_memory(monitor: Monitor, disks: int, connect: Connect, report: Report) -> None:
     """Send memory until little is left. QEMU then stops the guest, and waits for `send_rest`."""
     await control.set_capabilities(monitor, "pause-before-switchover", "auto-converge")
     limits = {"max-bandwidth": 1 << 40, "downtime-limit": (downtime := _FIRST_DOWNTIME)}
     throttle = {"cpu-throttle-initial": 30, "cpu-throttle-increment": 20}
     await monitor.execute("migrate-set-parameters", limits | throttle)
+    with connect(RAM_SOCKET) as sock:
+        await monitor.execute("getfd", {"fdname": "memory"}, fd=sock.fileno())
     with monitor.events() as events:
-        await monitor.execute("migrate", {"uri": f"unix:{launcher.TUNNELS}/{RAM_SOCKET}"})
+        await monitor.execute("migrate", {"uri": "fd:memory"})
         while (progress := await _progress(monitor))["status"] != "pre-switchover":
             await _mirrors(monitor, disks)
             if ram := progress.get("ram"):

@@ -7,12 +7,12 @@ import os
 import re
 import shutil
 import subprocess
-import warnings
 from pathlib import Path
 
 import attrs
 import trio
 
+from .. import _notices
 from .._model.errors import BootError, EmulationWarning
 from . import architectures, command
 
@@ -20,6 +20,14 @@ MIN_VERSION = (7, 2)
 KVM_DEVICE = "/dev/kvm"
 KERNEL_MODULES = Path("/sys/module")
 _PROBE_SECONDS = 20
+# Linux lists these too, but they are about power, counters or its own settings, and no guest's
+# program can come to need them. They differ between kernels and with the firmware's settings.
+_NOT_INSTRUCTIONS = re.compile(
+    r"hwp\w*|\w*_tsc\w*|tsc_known_freq|tsc_reliable|cpuid\w*|aperfmperf|arch_perfmon|pebs|bts|rapl"
+    r"|dtherm|ida|pln|pts|epb|est|tm2?|cpb|hw_pstate|cppc|hfi|ht|smx|intel_p\w+|amd_ppin|cqm\w*"
+    r"|cat_l\d|cdp_l\d|mba|rdt_a|pti|kaiser|retpoline\w*|rsb_ctxsw|\w*_enhanced|invpcid_single"
+    r"|eagerfpu|x?topology|rep_good|nopl|split_lock_detect|user_shstk|hypervisor|evtstrm"
+)
 
 
 @attrs.frozen(kw_only=True)
@@ -159,23 +167,28 @@ def choose_accel(wanted: str) -> str:
         return "kvm"
     if wanted == "kvm":
         raise BootError(f"KVM is required, but {problem[0]}", hint=problem[1])
-    _warn_of_emulation(problem[0])
+    message = f"{problem[0]}, so guests are emulated: that is slow, and not a security boundary"
+    _notices.warn(EmulationWarning(message))
     return "tcg"
 
 
-@functools.cache
-def _warn_of_emulation(why: str) -> None:
-    # No line of the caller's is to blame, so none is quoted.
-    message = f"{why}, so guests are emulated: that is slow, and not a security boundary"
-    warnings.warn_explicit(message, EmulationWarning, "qsbx", 0)
-
-
-@functools.cache
 def host_cpu() -> str:
-    """Return a digest of this CPU's model and features, on which a KVM guest comes to depend."""
+    """Return a digest of this CPU's model, and its flags: what a KVM guest comes to depend on."""
     wanted = (b"vendor_id", b"cpu family", b"model\t", b"CPU implementer", b"CPU part", b"Features")
     lines = [line for line in _cpuinfo().splitlines() if line.startswith(wanted)]
-    return hashlib.sha256(b"\n".join(lines)).hexdigest()[:16]
+    listed = b" ".join(re.findall(rb"^flags\s*:(.*)", _cpuinfo(), re.MULTILINE)).decode().split()
+    flags = sorted(flag for flag in listed if not _NOT_INSTRUCTIONS.fullmatch(flag))
+    return " ".join([hashlib.sha256(b"\n".join(lines)).hexdigest()[:16], *flags])
+
+
+def cpu_difference(saved_on: str) -> str | None:
+    """Return why a guest that ran on the CPU `saved_on` cannot go on here, or None if it can."""
+    (model, *needed), (own_model, *offered) = saved_on.split(" "), host_cpu().split(" ")
+    if model != own_model:
+        return "it was saved on another model of CPU"
+    if lacking := sorted(set(needed) - set(offered)):
+        return f"it was saved on a CPU with {', '.join(lacking[:20])}, which this one lacks"
+    return None
 
 
 @functools.cache

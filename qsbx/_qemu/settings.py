@@ -20,6 +20,7 @@ class Layer(enum.StrEnum):
     NO_NEW_PRIVILEGES = "no-new-privileges"
     UNPRIVILEGED = "unprivileged"
     NAMESPACES = "namespaces"
+    LANDLOCK = "landlock"
     CGROUP = "cgroup"
     DISK_THROTTLE = "disk-throttle"
 

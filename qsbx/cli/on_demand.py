@@ -17,6 +17,8 @@ import trio
 
 import qsbx
 
+from .. import _linux
+
 QSBX = (sys.executable, "-P", "-m", "qsbx")  # -P: never a `qsbx` in the current folder.
 TAKEN = 3  # How it exits when another server has the home.
 UNUSED_SECONDS = 60
@@ -114,10 +116,10 @@ async def stop(home: Path) -> bool:
     if (mark := _read_mark(home)) is None:
         return False
     with contextlib.suppress(ProcessLookupError):
-        process = os.pidfd_open(mark[0])
+        process = _linux.pidfd_open(mark[0])
         try:
             if _read_mark(home) == mark:  # So the pid had not passed to another process.
-                signal.pidfd_send_signal(process, signal.SIGTERM)
+                _linux.pidfd_send_signal(process, signal.SIGTERM)
                 await trio.lowlevel.wait_readable(process)
         finally:
             os.close(process)

@@ -1,0 +1,128 @@
+"""The seccomp filters that QEMU starts under, before it adds its own."""
+
+import ctypes
+import errno
+import os
+import struct
+
+from .._linux import syscall
+from . import architectures
+
+_AUDIT_ARCH = {"x86_64": 0xC000003E, "aarch64": 0xC00000B7}
+_Numbers = tuple[int, int | None]  # On x86-64, and on aarch64 if that has the call.
+_PRCTL, _KILL = (157, 167), (62, 129)
+_OPEN, _OPENAT, _FCNTL, _PRLIMIT = (2, None), (257, 56), (72, 25), (302, 261)
+_IO_URING_SETUP = (425, 425)
+_FIRST_RECENT, _CLOSE_RANGE = 424, 436
+
+# What namespaces would keep a process from, and Landlock does not.
+_BEYOND_LANDLOCK: dict[str, _Numbers] = {
+    # Any new socket. Landlock lets a process connect to a Unix socket, such as the server's.
+    "socket": (41, 198), "socketpair": (53, 199), "connect": (42, 203), "bind": (49, 200),
+    # Other processes.
+    "tkill": (200, 130), "rt_sigqueueinfo": (129, 138), "rt_tgsigqueueinfo": (297, 240),
+    "ptrace": (101, 117), "ioprio_set": (251, 30), "perf_event_open": (298, 241),
+    # Changing or watching a file without opening it.
+    "truncate": (76, 45), "creat": (85, None),
+    "chmod": (90, None), "fchmod": (91, 52), "fchmodat": (268, 53),
+    "chown": (92, None), "fchown": (93, 55), "lchown": (94, None), "fchownat": (260, 54),
+    "utime": (132, None), "utimes": (235, None), "futimesat": (261, None), "utimensat": (280, 88),
+    "setxattr": (188, 5), "lsetxattr": (189, 6), "fsetxattr": (190, 7),
+    "removexattr": (197, 14), "lremovexattr": (198, 15), "fremovexattr": (199, 16),
+    "getxattr": (191, 8), "lgetxattr": (192, 9),
+    "inotify_add_watch": (254, 27), "fanotify_mark": (301, 263),
+    # The user's shared memory, queues and keys.
+    "shmget": (29, 194), "shmat": (30, 196), "shmctl": (31, 195),
+    "semget": (64, 190), "semop": (65, 193), "semtimedop": (220, 192), "semctl": (66, 191),
+    "msgget": (68, 186), "msgsnd": (69, 189), "msgrcv": (70, 188), "msgctl": (71, 187),
+    "mq_open": (240, 180), "mq_unlink": (241, 181),
+    "add_key": (248, 217), "request_key": (249, 218), "keyctl": (250, 219),
+    "unshare": (272, 97), "setns": (308, 268), "bpf": (321, 280),
+}  # fmt: skip
+_F_SETOWN, _F_SETOWN_EX = 8, 15  # They have the kernel signal another process.
+
+_LOAD, _IF_EQUAL, _IF_AT_LEAST, _IF_ANY_BIT, _RETURN = 0x20, 0x15, 0x35, 0x45, 0x06
+_NUMBER_AT, _ARCH_AT, _ARGUMENTS_AT = 0, 4, 16
+_ALLOW, _FAIL = 0x7FFF0000, 0x00050000
+_PR_SET_SECCOMP, _PR_SET_NO_NEW_PRIVS, _MODE_FILTER = 22, 38, 2
+
+
+def for_every_qemu() -> bytes:
+    """Return the filter that takes away `kill`, which could end QEMU's keeper, and io_uring.
+
+    From 10.2 QEMU uses io_uring if its first ring can be made, and exits if a later one cannot.
+    Rings count against the user's limit on locked memory, which a few VMs reach.
+    """
+    return _program(_deny(_KILL), _deny(_IO_URING_SETUP, errno.ENOSYS))
+
+
+def beside_landlock() -> bytes:
+    """Return the filter that, with Landlock, stands in for namespaces."""
+    return _program(
+        _step(_IF_EQUAL, _CLOSE_RANGE, 0, 1) + _step(_RETURN, _ALLOW),
+        # Recent calls are other ways to do what is denied below. The C library does without them.
+        _step(_IF_AT_LEAST, _FIRST_RECENT, 0, 1) + _step(_RETURN, _FAIL | errno.ENOSYS),
+        *map(_deny, _BEYOND_LANDLOCK.values()),
+        # Before version 3, Landlock lets a file that may be read be opened with O_TRUNC.
+        _deny_if(_OPEN, 1, _IF_ANY_BIT, os.O_TRUNC),
+        _deny_if(_OPENAT, 2, _IF_ANY_BIT, os.O_TRUNC),
+        _deny_if(_FCNTL, 1, _IF_EQUAL, _F_SETOWN),
+        _deny_if(_FCNTL, 1, _IF_EQUAL, _F_SETOWN_EX),
+        _deny_if(_PRLIMIT, 0, _IF_AT_LEAST, 1),  # Of any process but its own.
+    )
+
+
+def forbid_new_privileges() -> None:
+    """Do so for this thread and what it starts. Filters and Landlock both need that first."""
+    syscall(_number(_PRCTL), _PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
+
+
+def restrict_thread(program: bytes) -> None:
+    """Put this thread, and what it starts, under a filter for good."""
+    steps = ctypes.create_string_buffer(program, len(program))
+    header = struct.pack("HP", len(program) // 8, ctypes.addressof(steps))
+    syscall(_number(_PRCTL), _PR_SET_SECCOMP, _MODE_FILTER, header, 0, 0)
+
+
+def _program(*rules: bytes) -> bytes:
+    """Join rules that each start and end with the call's number loaded."""
+    return b"".join(
+        [
+            _step(_LOAD, _ARCH_AT),
+            _step(_IF_EQUAL, _AUDIT_ARCH[architectures.native().name], 1, 0),
+            _step(_RETURN, _FAIL | errno.ENOSYS),
+            _step(_LOAD, _NUMBER_AT),
+            *rules,
+            _step(_RETURN, _ALLOW),
+        ]
+    )
+
+
+def _deny(call: _Numbers, error: int = errno.EPERM) -> bytes:
+    if (number := _number(call)) < 0:
+        return b""
+    return _step(_IF_EQUAL, number, 0, 1) + _step(_RETURN, _FAIL | error)
+
+
+def _deny_if(call: _Numbers, argument: int, test: int, value: int) -> bytes:
+    if (number := _number(call)) < 0:
+        return b""
+    return b"".join(
+        [
+            _step(_IF_EQUAL, number, 0, 4),
+            _step(_LOAD, _ARGUMENTS_AT + 8 * argument),
+            _step(test, value, 0, 1),
+            _step(_RETURN, _FAIL | errno.EPERM),
+            _step(_LOAD, _NUMBER_AT),
+        ]
+    )
+
+
+def _number(call: _Numbers) -> int:
+    """Return a call's number on this architecture, or -1."""
+    number = call[list(_AUDIT_ARCH).index(architectures.native().name)]
+    return -1 if number is None else number
+
+
+def _step(code: int, value: int, skip_if_true: int = 0, skip_if_false: int = 0) -> bytes:
+    return struct.pack("HBBI", code, skip_if_true, skip_if_false, value)

@@ -35,6 +35,7 @@ from ._model.errors import (
     SandboxGone,
     StaleHandle,
     StorageError,
+    UnflushedVolumeWarning,
     printable,
 )
 from ._model.events import (
@@ -172,6 +173,7 @@ __all__ = [
     "TokenInfo",
     "Tokens",
     "Transfer",
+    "UnflushedVolumeWarning",
     "UpdateOptions",
     "VolumeInfo",
     "Volumes",

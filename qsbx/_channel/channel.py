@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+import attrs
 import trio
 
 from qsbx_agent import wire
@@ -17,7 +18,7 @@ from .._model import codec, errors, packed
 from .._model.guest import Failure, Greeting
 from .._model.names import new_id
 from .._model.seam import R
-from .._tasks import Spawn
+from .._tasks import Spawn, open_nursery
 from .waste import WasteLimit
 
 _HELLO_AGAIN_SECONDS = 2.0
@@ -55,6 +56,7 @@ class Channel:
     Attributes:
         owner: Whom the agent is told that it serves. At a change it resets its connections.
         last_heard: When the agent last answered, by trio's clock.
+        agent: Its newest greeting.
     """
 
     def __init__(self, spawn: Spawn, owner: str, on_violation: Callable[[str], None]) -> None:
@@ -73,24 +75,39 @@ class Channel:
         self._greeting: Greeting | None = None
         self._session = self._epoch = ""
         self.last_heard = 0.0
+        self.agent = Greeting(configured="", disk_sizes={})
+        self._attached_at = self._seconds_before = 0.0
+
+    def seconds_attached(self) -> float:
+        """Read a clock that runs only while the guest does."""
+        attached = self._socket is not None
+        return self._seconds_before + attached * (trio.current_time() - self._attached_at)
 
     async def attach(self, connected: socket.socket, epoch: str) -> Greeting:
-        """Take over a socket, greet the agent, set its clock, and resume the waiting calls."""
+        """Take over a socket, greet the agent, set its clock, and resume the waiting calls.
+
+        If this is cancelled, all of that still happens once the agent answers.
+        """
         self.detach()
         self._socket = sock = trio.socket.from_stdlib_socket(connected)
         self._connection = scope = trio.CancelScope()
         self._epoch = epoch
-        began = trio.current_time()
+        began = self._attached_at = trio.current_time()
         self._start_session()
         self._spawn(lambda: self._pump(sock, scope))
-        while (greeting := self._greeting) is None:  # A loss may follow hard on a welcome.
-            await self._welcomed.wait()
+        try:
+            while (greeting := self._greeting) is None:  # A loss may follow hard on a welcome.
+                await self._welcomed.wait()
+        except trio.Cancelled:
+            self._clock_is_stale = True
+            raise
         if trio.current_time() - began > _CLOCK_TOLERANCE:
             await self.call("set_clock", {"now": time.time()}, type(None), own=True)
         return greeting
 
     def detach(self) -> None:
         if self._connection is not None and self._socket is not None:
+            self._seconds_before = self.seconds_attached()
             self._connection.cancel()
             self._socket.close()
         self._connection = self._socket = None
@@ -224,11 +241,15 @@ class Channel:
         self._to_send.set()
 
     async def _pump(self, sock: trio.socket.SocketType, scope: trio.CancelScope) -> None:
-        with scope:
-            async with trio.open_nursery() as nursery:
-                nursery.start_soon(self._send, sock)
-                await self._receive(sock)
-                scope.cancel()
+        try:
+            with scope:
+                async with open_nursery() as nursery:
+                    nursery.start_soon(self._send, sock)
+                    await self._receive(sock)
+                    scope.cancel()
+        except Exception as error:  # No call would ever be answered.
+            self.on_violation(f"what it sent made qsbx fail with {error!r}")
+            raise
 
     async def _send(self, sock: trio.socket.SocketType) -> None:
         outbox = self._caller.outbox
@@ -271,7 +292,7 @@ class Channel:
             return
         self.last_heard = trio.current_time()
         if isinstance(event, wire.Welcome):
-            self._greeting = _read_greeting(event.version, event.body)
+            self._greeting = self.agent = _read_greeting(event.version, event.body)
             self._welcomed.set()
             self._to_send.set()
             if self._clock_is_stale:
@@ -287,6 +308,6 @@ def _read_greeting(version: int, body: Any) -> Greeting:
     if version > wire.VERSION:
         raise wire.Violation(f"the agent speaks version {version}, so it needs a newer qsbx")
     try:
-        return codec.load(Greeting, body)
+        return attrs.evolve(codec.load(Greeting, body), version=version)
     except ValueError as error:
         raise wire.Violation(f"the agent's greeting is wrong: {error}") from None

@@ -78,11 +78,24 @@ class Creator:
             "network": network_settings.changed(Network(), options, self._context.world),
         }
         watch = Stopwatch()
-        async with contextlib.AsyncExitStack() as stack:
-            origin = await self._origin(options, stack)
-            watch.lap("find the source")
-            (machine,) = await self._clone(origin, inherited, options, names, watch)
-            return machine
+
+        async def attempt() -> Machine:
+            async with contextlib.AsyncExitStack() as stack:
+                origin = await self._origin(options, stack)
+                watch.lap("find the source")
+                try:
+                    return (await self._clone(origin, inherited, options, names, watch))[0]
+                except waking.MemoryUnusable:
+                    if options.checkpoint is None:
+                        await self._templates.discard(origin.snapshot)
+                    raise
+
+        try:
+            return await attempt()
+        except waking.MemoryUnusable:
+            if options.checkpoint is not None:
+                raise
+        return await attempt()  # With a new template, as is needed after a change of microcode.
 
     async def prepare(self, options: Options) -> None:
         shape = await self._templates.shape_of(options)
@@ -146,7 +159,7 @@ class Creator:
         limits = self._context.room
         tickets = [limits.promote(spare.ticket)] if spare else await limits.take(count, memory)
         try:
-            room.require_disk(self._home, count * memory)
+            room.require_disk(self._home, 0 if spare else count * memory)
             yield tickets
         finally:
             for ticket in tickets:
@@ -230,6 +243,9 @@ class Creator:
                 machine.ticket = origin.tickets.pop()
                 machine.gate.begin(options.secrets, secret_values or {})
                 async with lifecycle.in_use(machine):
+                    _require_taken(
+                        machine, options, is_clone=bool(snapshot.name or snapshot.sandbox)
+                    )
                     if options.volumes:
                         await machine.transition(
                             functools.partial(snapshots.shorten_chains, machine)
@@ -276,6 +292,14 @@ class Creator:
             self._registry.owned[id] = machine = Machine(self._context, manifest)
         self._context.emit(StateChanged(sandbox=id, state=State.CREATING, name=manifest.name))
         return machine
+
+
+def _require_taken(machine: Machine, options: Options, *, is_clone: bool) -> None:
+    """Raise InvalidOption for a refused option, unless the guest is only as its original was."""
+    for option, why in machine.refused.items():
+        asked = getattr(options, option, None) or (option == "ca_certs" and options.secrets)
+        if asked or not is_clone:
+            raise InvalidOption(why)
 
 
 def _publish(draft: Path, manifest: Manifest, target: Path, names: Path) -> None:

@@ -18,7 +18,7 @@ from .._machine import power, room, snapshots, waking
 from .._machine.context import Context
 from .._machine.machine import Machine
 from .._machine.templates import Shape, Templates
-from .._model.errors import AlreadyExists, Error, NotFound
+from .._model.errors import AlreadyExists, NotFound
 from .._model.names import new_id
 from .._model.options import Options
 from .._model.records import Manifest, Snapshot
@@ -130,7 +130,7 @@ class _Pool:
         self._starting = starting
         self._options = options
         self._count = count
-        self._failure: Error | None = None
+        self._failure: Exception | None = None
         self._changed, self._ended = trio.Event(), trio.Event()
         self._running = trio.CancelScope()
         self.ready: list[Spare] = []
@@ -156,7 +156,7 @@ class _Pool:
         with trio.CancelScope(shield=True):
             await self._ended.wait()
 
-    def _tell(self, failure: Error | None) -> None:
+    def _tell(self, failure: Exception | None) -> None:
         self._failure = failure
         self._changed.set()
         self._changed = trio.Event()
@@ -165,8 +165,11 @@ class _Pool:
         while True:
             try:
                 with storage_errors(), trio.CancelScope() as retire:
-                    await self._make_and_hold(retire)
-            except Error as error:
+                    try:
+                        await self._make_and_hold(retire)
+                    except waking.MemoryUnusable:  # Its template has been removed.
+                        await self._make_and_hold(retire)
+            except Exception as error:
                 if self._failure is None:
                     _log.warning("a pool cannot start a spare: %s", error)
                 self._tell(error)
@@ -185,7 +188,11 @@ class _Pool:
                 machine = self._new_machine(snapshot, source, folder)
                 spare = Spare(machine, shape, snapshot, ticket, retire)
                 stack.push_async_callback(_end, spare)
-                await waking.resume(machine)
+                try:
+                    await waking.resume(machine)
+                except waking.MemoryUnusable:
+                    await self._templates.discard(snapshot)
+                    raise
                 vm = machine.vm
                 assert vm is not None
                 async with vm.step("warm up a spare"):

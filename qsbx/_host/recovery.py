@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Container, Sequence
 from pathlib import Path
 
 from .. import _tasks
-from .._machine import teardown
+from .._machine import reservations, teardown
 from .._machine.context import Context
 from .._model.errors import Error
 from .._model.events import StateChanged
@@ -72,6 +72,7 @@ async def _clear(home: Home, dead: Sequence[Path], trash: dict[str, int]) -> Rem
             removed.append(f"sandbox {id}")
         except (Error, OSError) as error:
             _log.warning("cannot remove the remains of the sandbox %s yet: %s", id, error)
+    reservations.remove_stale(home)
     return Removal(removed=tuple(removed), freed=freed)
 
 

@@ -7,14 +7,17 @@ from collections.abc import Awaitable, Callable
 import trio
 
 from .._model.errors import Error, OutcomeUnknown
-from .._model.guest import Status
+from .._model.guest import Status, Work
 from .._model.states import State
+from . import configuring
 from .machine import Machine
 from .vm import Vm
 
 SILENCE_SECONDS = 30.0  # After this long without a word from the agent, waiting calls fail.
 BUSY_SHARE = 0.15  # Of one core, averaged between two looks at the guest.
+MAX_REASONS, _MAX_REASON = 8, 200
 _LONGEST_TICK, _SHORTEST_TICK = 5.0, 0.25
+_WORK_UNKNOWN = ("the guest has not said what its processes wait for",)
 
 Rest = Callable[[State, Callable[[], bool]], Awaitable[None]]
 
@@ -28,13 +31,16 @@ async def watch(machine: Machine, vm: Vm, rest: Rest) -> None:
         machine.settings_changed = trio.Event()
         with trio.move_on_after(tick):
             await machine.settings_changed.wait()
-        if machine.state is State.RUNNING and machine.settled:
+        if machine.state is State.RUNNING:
+            if not machine.settled:
+                continue
             status = await _ask(machine, vm)
             now = trio.current_time()
-            if status is not None and _in_use(previous, now, status):
+            machine.awake_for = () if status is None else _uses(previous, now, status)
+            if machine.awake_for:
                 machine.last_use = now
             measured, previous = previous is not None, None if status is None else (now, status)
-            if not measured:
+            if not measured or status is None:
                 continue
         for state in (State.ASLEEP, State.PAUSED):
 
@@ -43,6 +49,9 @@ async def watch(machine: Machine, vm: Vm, rest: Rest) -> None:
                 return machine.vm is vm and not machine.users and unused >= _limits(machine)[state]
 
             if machine.state is not state and due():
+                if machine.state is State.RUNNING and await work(machine, SILENCE_SECONDS):
+                    machine.last_use = trio.current_time()
+                    break
                 previous = None
                 try:
                     await rest(state, due)
@@ -51,24 +60,50 @@ async def watch(machine: Machine, vm: Vm, rest: Rest) -> None:
                 break
 
 
+async def work(machine: Machine, seconds: float) -> tuple[str, ...]:
+    """Ask a running guest what a sleep would hold up, though it uses no CPU now."""
+    if machine.channel.agent.version < 2:
+        return ()
+    with trio.move_on_after(seconds), contextlib.suppress(Error, OSError):
+        found = await machine.channel.call("work", {}, Work, own=True)
+        return tuple(reason[:_MAX_REASON] for reason in found.reasons[:MAX_REASONS])
+    return _WORK_UNKNOWN
+
+
+async def kept_awake_by(machine: Machine, seconds: float) -> tuple[str, ...]:
+    """Say what keeps a running guest from being idle. It is asked at most once in a tick."""
+    if machine.work is None or trio.current_time() - machine.work[0] > _LONGEST_TICK:
+        machine.work = trio.current_time(), await work(machine, seconds)
+    calls = "a call is waiting for it" if machine.users == 1 else "calls are waiting for it"
+    return (*[calls] * bool(machine.users), *machine.awake_for, *machine.work[1])
+
+
 def _limits(machine: Machine) -> dict[State, float]:
     manifest = machine.manifest
     return {State.ASLEEP: manifest.idle or math.inf, State.PAUSED: manifest.pause_after or math.inf}
 
 
-def _in_use(previous: tuple[float, Status] | None, now: float, status: Status) -> bool:
-    if previous is None:
-        return status.keep_awake
-    used = status.cpu_seconds - previous[1].cpu_seconds
-    return status.keep_awake or used > BUSY_SHARE * max(now - previous[0], _SHORTEST_TICK)
+def _uses(previous: tuple[float, Status] | None, now: float, status: Status) -> tuple[str, ...]:
+    then, before = previous or (now, status)
+    used = status.cpu_seconds - before.cpu_seconds
+    found = {
+        "a process was spawned with keep_awake": status.keep_awake,
+        "it is using CPU": used > BUSY_SHARE * max(now - then, _SHORTEST_TICK),
+        "a command is printing": status.output != before.output,
+    }
+    return tuple(use for use, holds in found.items() if holds)
 
 
 async def _ask(machine: Machine, vm: Vm) -> Status | None:
-    asked = trio.current_time()
+    asked, status = trio.current_time(), None
     with trio.move_on_after(SILENCE_SECONDS), contextlib.suppress(Error, OSError):
-        return await machine.channel.call("status", {}, Status, own=True)
+        status = await machine.channel.call("status", {}, Status, own=True)
+    if machine.state is not State.RUNNING or not machine.settled:
+        return status
     silent = trio.current_time() - max(asked, machine.channel.last_heard) >= SILENCE_SECONDS
-    if silent and machine.state is State.RUNNING and machine.settled:
+    if silent != machine.is_silent and (silent or status is not None):
+        await _tell_of_silence(machine, vm, silent)
+    if silent:
         machine.channel.fail_all(
             OutcomeUnknown(
                 f"the sandbox has not answered for {SILENCE_SECONDS:g} s",
@@ -76,4 +111,14 @@ async def _ask(machine: Machine, vm: Vm) -> Status | None:
                 **vm.evidence(),
             )
         )
-    return None
+    return status
+
+
+async def _tell_of_silence(machine: Machine, vm: Vm, silent: bool) -> None:
+    async def tell() -> None:
+        if machine.vm is vm and machine.state is State.RUNNING:
+            await (machine.report(silent=True) if silent else configuring.catch_up(machine))
+            machine.last_use = trio.current_time()
+
+    with contextlib.suppress(Error):
+        await machine.transition(tell)

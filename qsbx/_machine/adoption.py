@@ -19,9 +19,8 @@ async def adopt(machine: Machine) -> None:
     if launcher.is_running(machine.folder):
         plan = await machine.context.confiner.plan()
         if (process := await launcher.find(machine.folder)) is not None:
-            machine.vm = Vm(
-                machine.context, plan, process, machine.channel, machine.manifest.hardware
-            )
+            hardware, memory = machine.manifest.hardware, str(machine.manifest.memory)
+            machine.vm = Vm(machine.context, plan, process, machine.channel, hardware, memory)
     if not machine.state.has_process:
         await power.drop_vm(machine)
     elif machine.vm is None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
@@ -9,8 +10,9 @@ from typing import Any
 import attrs
 import trio
 
+from .. import _tasks
 from .._model.errors import Error, InvalidOption, OutcomeUnknown, StaleHandle
-from .._model.guest import FileRequest, GuestRequest
+from .._model.guest import Abandon, FileRequest, Forget, GuestRequest
 from .._model.options import NEVER, Options
 from .._model.records import Disk
 from .._model.seam import Done, R, Use
@@ -18,11 +20,13 @@ from .._model.states import State
 from .._model.traffic import Disconnect
 from .._model.units import format_size
 from .._net import settings as network_settings
-from . import activity, clients, egress, power, room, waking
+from . import activity, clients, configuring, egress, power, room, waking
 from .machine import Machine
 from .vm import Vm
 
 DISK_FULL = "the host's disk is full"
+
+_log = logging.getLogger("qsbx")
 
 
 async def run_transition(machine: Machine, work: Callable[[], Awaitable[R]], **options: Any) -> R:
@@ -42,11 +46,17 @@ async def run_transition(machine: Machine, work: Callable[[], Awaitable[R]], **o
 
 
 async def _supervise(machine: Machine, vm: Vm) -> None:
-    async with trio.open_nursery() as nursery:
-        nursery.start_soon(activity.watch, machine, vm, functools.partial(_rest, machine))
-        nursery.start_soon(egress.listen, machine, in_use)
+    try:
+        async with _tasks.open_nursery() as nursery:
+            nursery.start_soon(activity.watch, machine, vm, functools.partial(_rest, machine))
+            nursery.start_soon(egress.listen, machine, in_use)
+            await vm.ended.wait()
+            nursery.cancel_scope.cancel()
+    except Exception as error:  # Unwatched, it would leave its callers waiting for ever.
+        _log.exception("cannot watch over the sandbox %s", machine.manifest.name)
+        await vm.flush()
+        vm.abort(f"qsbx failed in watching over it, with {error!r}")
         await vm.ended.wait()
-        nursery.cancel_scope.cancel()
 
     async def record_loss() -> None:
         if machine.vm is vm:
@@ -88,6 +98,8 @@ async def call(machine: Machine, request: GuestRequest[R]) -> R:
     if request.use is Use.POSTED:
         if isinstance(request, Disconnect):
             machine.relayed.pop(request.id, None)
+        elif isinstance(request, Forget | Abandon):
+            machine.timeouts.forget(request.id)
         if machine.state.has_memory and request.epoch in (None, machine.manifest.epoch):
             machine.channel.post(request.op, args)
         return Done()  # type: ignore[return-value]
@@ -100,7 +112,7 @@ async def call(machine: Machine, request: GuestRequest[R]) -> R:
         if request.use is Use.PASSIVE:
             await stack.aclose()
         try:
-            return await machine.channel.call(request.op, args, request.reply, id=request.call_id)  # type: ignore[no-any-return]
+            return await machine.timeouts.call(request, args, machine.manifest.epoch)  # type: ignore[no-any-return]
         except OSError as error:
             if isinstance(request, FileRequest):
                 raise
@@ -218,6 +230,10 @@ async def update(machine: Machine, options: Options) -> None:
         before = machine.manifest.disks
         disks = grown(before, options.disk)
         network = network_settings.changed(machine.manifest.network, options, machine.gate.world)
+        running = machine.vm is not None and machine.state is State.RUNNING
+        if running:
+            wanted = attrs.evolve(machine.manifest, disks=disks, network=network)
+            await configuring.try_out(machine, wanted)
         if network != machine.manifest.network or options.secrets:
             clients.cut_relayed(machine)  # The host that carries them knows only the old policy.
         await machine.commit(disks=disks, network=network, **settings(options))
@@ -227,9 +243,9 @@ async def update(machine: Machine, options: Options) -> None:
         if machine.vm is not None:
             machine.vm.process.set_deadline(power.keeper_deadline(machine.manifest))
         new_trust = options.secrets is not None or options.ca_certs is not None
-        guest_must_know = new_trust or machine.manifest.disks != before
-        if machine.vm and machine.state is State.RUNNING and guest_must_know:
-            async with machine.vm.step("update the guest"):
-                await power.configure(machine)
+        if running and (new_trust or disks != before):
+            await configuring.catch_up(machine)
+        if running and disks != before and (why := machine.refused.get("disk")):
+            raise InvalidOption(why, hint="the disk has grown; its filesystem follows when it can")
 
     await run_transition(machine, work)

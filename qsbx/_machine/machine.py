@@ -28,9 +28,12 @@ from .._store.home import blocking, storage_errors
 from .context import Context
 from .room import Ticket
 from .stopwatch import Stopwatch
+from .timeouts import Timeouts
 from .vm import Vm
 
 T = TypeVar("T")
+
+SILENT = "the guest does not answer"
 
 _log = logging.getLogger("qsbx")
 
@@ -54,6 +57,10 @@ class Machine:
         relayed: For each connection that an earlier host carries, that host's client id.
         relay_client: The id under which this host would do so, after the move it last began.
         onward: The way to it, once it has migrated.
+        is_silent: Whether its guest runs and does not answer.
+        refused: Why, for each option that its guest could not take.
+        awake_for: What the last look at its guest found that counts as use.
+        flushing: Whether it is being woken, after `end`, to write out its volumes.
     """
 
     def __init__(self, context: Context, manifest: Manifest, draft: Path | None = None) -> None:
@@ -81,6 +88,11 @@ class Machine:
         self.relayed: dict[str, str] = {}
         self.relay_client = new_id()
         self.onward: Transport | None = None
+        self.is_silent = self.flushing = False
+        self.refused: dict[str, str] = {}
+        self.awake_for: tuple[str, ...] = ()
+        self.work: tuple[float, tuple[str, ...]] | None = None  # When it was asked, and its answer.
+        self.timeouts = Timeouts(self.channel)
         self.settings_changed = trio.Event()
         self._turn = trio.Semaphore(1)
         self._first_in_queue = trio.Lock()
@@ -105,7 +117,7 @@ class Machine:
         """Take over the VM of a spare whose folder has become this one's."""
         assert spare.vm is not None
         self.channel, self.vm, spare.vm = spare.channel, spare.vm, None
-        self.channel.on_violation = self._on_violation
+        self.channel.on_violation, self.timeouts = self._on_violation, spare.timeouts
         self.vm.process.folder = self.folder
 
     def info(self) -> SandboxInfo:
@@ -215,12 +227,25 @@ class Machine:
         except OSError:
             self._adopt(self._changed(changes))
 
+    async def report(self, *, silent: bool, refused: dict[str, str] | None = None) -> None:
+        """Record what is wrong with a guest. That is the sandbox's `reason` while it runs."""
+        self.is_silent, self.refused = silent, self.refused if refused is None else refused
+        if self.state is State.RUNNING and self.manifest.reason != self._troubles():
+            await self.note(state=State.RUNNING)
+
+    def _troubles(self) -> str:
+        refusals = (
+            f"the guest refused its {option}: {why}" for option, why in self.refused.items()
+        )
+        return "; ".join([*[SILENT] * self.is_silent, *refusals])
+
     def mark_destroyed(self) -> None:
         self._adopt(self._changed({"state": State.DESTROYED, "reason": self.ending}))
 
     def _changed(self, changes: dict[str, Any]) -> Manifest:
         if "state" in changes:
-            changes = {"reason": "", **changes}
+            reason = self._troubles() if changes["state"] is State.RUNNING else ""
+            changes = {"reason": reason, "flushed": None, **changes}
             if not states.can_become(self.state, changes["state"]):
                 raise AssertionError(f"a sandbox cannot go from {self.state} to {changes['state']}")
         return attrs.evolve(self.manifest, **changes)
@@ -230,6 +255,7 @@ class Machine:
         if old.epoch != new.epoch or not new.state.has_memory:
             self.gate.close_all("the sandbox was restored, stopped or destroyed")
             self.last_wish = 0
+            self.timeouts.clear()
         if (old.state, old.reason) != (new.state, new.reason):
             self.context.emit(
                 StateChanged(sandbox=new.id, state=new.state, reason=new.reason, name=new.name)

@@ -5,33 +5,47 @@ runs, and as saved only once it is complete.
 """
 
 import contextlib
-import hashlib
+import math
+import time
 from collections.abc import AsyncIterator
 from pathlib import Path
 
 import attrs
+import trio
 
 from .._model.errors import Error, NotRunning, OutcomeUnknown, StaleHandle
-from .._model.guest import Configuration, GuestDisk
 from .._model.names import new_id
 from .._model.records import Manifest
 from .._model.states import State
-from .._net.settings import guest_authorities, guest_defaults
 from .._qemu import launcher
 from .._store import files
 from .._store.home import blocking
-from . import bridging, hardware, room
+from . import bridging, configuring, hardware, room
 from .machine import Machine
 from .stopwatch import Stopwatch
 from .vm import BOOT_SECONDS, Vm, new_memory, verify_files
 
+GREETING_SECONDS = 60.0
+_SILENT_GREETING_SECONDS = 5.0  # For a guest that had already stopped answering.
 _KEEPER_GRACE, _KEEPER_GRACE_WITH_VOLUMES = 2, 30
+_UNSYNCED = "its guest did not write out its caches, so recent writes may be lost"
 
 
 def keeper_deadline(manifest: Manifest) -> float | None:
     """Return when the keeper kills the VM: late enough for a live owner to end it in good order."""
-    grace = _KEEPER_GRACE_WITH_VOLUMES if manifest.has_leases else _KEEPER_GRACE
-    return manifest.expires_at and manifest.expires_at + grace
+    if manifest.expires_at is None or not manifest.has_leases:
+        return manifest.expires_at and manifest.expires_at + _KEEPER_GRACE
+    # One that has expired asleep is woken to write out its volumes.
+    return max(manifest.expires_at, time.time()) + _KEEPER_GRACE_WITH_VOLUMES
+
+
+def is_flushed(manifest: Manifest, folder: Path) -> bool:
+    """Whether the disks of a sandbox with no QEMU have all that its guest wrote to its volumes."""
+    if manifest.state is State.ASLEEP:
+        return bool(manifest.flushed)
+    if manifest.state is State.STOPPED:
+        return not manifest.reason
+    return manifest.state is State.CREATING or launcher.was_flushed(folder)
 
 
 def not_running(manifest: Manifest) -> NotRunning:
@@ -50,6 +64,10 @@ async def unpause(machine: Machine) -> None:
 async def boot(machine: Machine) -> None:
     """Boot from the disk. Any saved memory is given up, once QEMU is known to start."""
     fitted = await hardware.for_reboot(machine.manifest.hardware, machine.manifest.accel)
+    await verify_files(machine.folder, fitted.files())
+    fitted = await blocking(hardware.with_current_agent, fitted, machine.folder)
+    if machine.manifest.durable:
+        await blocking(files.sync, machine.folder / fitted.initrd)
     memory = new_memory(machine.folder, fitted.memory)
     changes = {"hardware": fitted, "memory": memory, "saved": None, "memory_digest": None}
     try:
@@ -62,15 +80,13 @@ async def boot(machine: Machine) -> None:
         await drop_vm(machine)
         (machine.folder / memory).unlink()
         raise
-    await thaw(machine, "boot the guest", BOOT_SECONDS)
+    await thaw(machine, "boot the guest", BOOT_SECONDS, is_new=True)
 
 
 async def launch(machine: Machine, manifest: Manifest, *, incoming: bool) -> Vm:
     assert manifest.memory is not None
     layers = [layer for disk in manifest.disks for layer in disk.layers]
     await verify_files(machine.folder, [*manifest.hardware.files(), *layers])
-    in_use = files.allocated([machine.folder / manifest.memory])
-    room.require_disk(machine.context.home, manifest.hardware.memory - in_use)
     machine.vm = await launch_in(machine.folder, machine, manifest, incoming=incoming)
     return machine.vm
 
@@ -79,7 +95,7 @@ async def launch_in(folder: Path, machine: Machine, manifest: Manifest, *, incom
     assert manifest.memory is not None
     plan = await machine.context.confiner.plan()
     async with bridging.open_tap(manifest.network, machine.context.world) as tap:
-        if machine.ending is not None:
+        if machine.ending is not None and not machine.flushing:
             raise machine.gone()
         return Vm.launch(
             *(machine.context, plan, machine.channel, folder),
@@ -97,37 +113,31 @@ async def thaw(
     what: str = "resume the guest",
     seconds: float = 0,
     watch: Stopwatch | None = None,
+    *,
+    is_new: bool = False,
 ) -> None:
-    """Let the guest run and bring it up to date. A guest that does not answer has failed."""
+    """Let the guest run and bring it up to date.
+
+    One that `is_new` has failed if it does not answer. Any other lives on, and is told of.
+    """
     vm, manifest, watch = machine.vm, machine.manifest, watch or Stopwatch()
     assert vm is not None
+    patience = _SILENT_GREETING_SECONDS if machine.is_silent else GREETING_SECONDS
+    vm.process.set_flush(manifest.has_leases)
     try:
         async with vm.step(what, seconds):
-            await vm.thaw(manifest.epoch)
+            answers = await vm.thaw(manifest.epoch, math.inf if is_new else patience)
             watch.lap("greet the agent")
-            await configure(machine)
-            await bridging.plug(vm, manifest)
-            watch.lap("configure")
+            if is_new:
+                await configuring.set_up(machine)
+        if not is_new:
+            await (configuring.catch_up(machine) if answers else machine.report(silent=True))
+            async with vm.step(what):  # Which raises if QEMU has ended meanwhile.
+                await trio.lowlevel.checkpoint_if_cancelled()
+        watch.lap("configure")
     except Error as error:
         await fail(machine, error.message)
         raise
-
-
-async def configure(machine: Machine) -> None:
-    """Bring a running guest into line with the manifest, if it is not."""
-    manifest = machine.manifest
-    assert machine.vm is not None
-    wanted = Configuration(
-        hostname=manifest.name,
-        machine_id=hashlib.sha256(manifest.id.encode()).hexdigest()[:32],
-        defaults=guest_defaults(manifest.network, manifest.defaults),
-        authorities=guest_authorities(manifest.network, machine.context.world),
-        disks=tuple(
-            GuestDisk(slot=disk.slot, size=disk.size, path=disk.path, read_only=disk.read_only)
-            for disk in manifest.disks
-        ),
-    )
-    await machine.vm.configure(wanted, manifest.disks)
 
 
 @contextlib.asynccontextmanager
@@ -156,8 +166,11 @@ async def save(machine: Machine, reason: str = "") -> None:
     manifest = machine.manifest
     assert manifest.memory is not None and machine.vm is not None
     memory, digest, watch = machine.folder / manifest.memory, None, Stopwatch()
+    flushed = False
     if manifest.durable:
-        await flush(machine)
+        # Frozen, its volumes stay whole until it wakes, so it can be destroyed without a wake.
+        can_freeze = manifest.has_leases and machine.channel.agent.version >= 2
+        flushed = await flush(machine) and can_freeze and await flush(machine, "freeze_volumes")
         watch.lap("sync the guest")
     try:
         async with frozen(machine) as vm:
@@ -168,8 +181,13 @@ async def save(machine: Machine, reason: str = "") -> None:
             if manifest.persistent:
                 digest = await blocking(_make_durable, memory, machine.folder / saved)
                 watch.lap("sync memory")
+            vm.process.set_flush(False)  # Saved memory must never run on.
             await machine.commit(
-                state=State.ASLEEP, reason=reason, saved=saved, memory_digest=digest
+                state=State.ASLEEP,
+                reason=reason,
+                saved=saved,
+                memory_digest=digest,
+                flushed=flushed or None,
             )
     except BaseException:
         await _recover_paused(machine)
@@ -184,7 +202,7 @@ async def _recover_paused(machine: Machine) -> None:
     """After a save, QEMU takes no other until the guest has run again."""
     if machine.state is State.PAUSED and machine.vm and not machine.vm.ended.is_set():
         with contextlib.suppress(Error):
-            room.require_disk(machine.context.home, 0)
+            room.require_floor(machine.context.home)
             await unpause(machine)
 
 
@@ -206,14 +224,15 @@ async def flush(machine: Machine, op: str = "sync") -> bool:
 
 async def halt(machine: Machine) -> None:
     """End the guest's processes and memory in good order, and keep its disks."""
-    synced = await flush(machine, "shut_down") or machine.vm is None
+    if machine.vm is None:
+        synced = not machine.manifest.has_leases or is_flushed(machine.manifest, machine.folder)
+    else:
+        synced = await flush(machine, "shut_down")
     if machine.vm is not None:
         await machine.vm.quit()
         await drop_vm(machine)
     machine.channel.fail_all(StaleHandle("the sandbox was stopped"))
-    reason = (
-        "" if synced else "its guest did not write out its caches, so recent writes may be lost"
-    )
+    reason = "" if synced else _UNSYNCED
     without_memory = {"memory": None, "saved": None, "memory_digest": None}
     await machine.note(state=State.STOPPED, reason=reason, epoch=new_id(), **without_memory)
 
@@ -222,6 +241,7 @@ async def drop_vm(machine: Machine) -> None:
     if machine.vm is not None:
         await machine.vm.kill()
         machine.vm = None
+    machine.is_silent, machine.refused, machine.awake_for = False, {}, ()
 
 
 async def fail(machine: Machine, why: str, state: State = State.FAILED) -> None:

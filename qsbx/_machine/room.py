@@ -10,6 +10,7 @@ import trio
 from .._model.errors import CapacityError
 from .._model.units import MiB, format_size
 from .._store.home import Home
+from . import reservations
 
 # Guest memory is a sparse file, and QEMU dies if a page of it finds the disk full. So guests are
 # paused below this much free space, and start only with room for all their memory above it.
@@ -19,17 +20,27 @@ DISK_RESERVE = 16 * MiB
 
 
 def require_disk(home: Home, needed: int) -> None:
-    _require_free(home, needed + DISK_FLOOR)
+    """Raise CapacityError unless `needed` bytes are free, besides all that is reserved."""
+    free, needed = home.free_space(), needed + DISK_FLOOR
+    if free - reservations.at_most(home) < needed:
+        _require_free(free, needed, reservations.total(home))
+
+
+def require_floor(home: Home) -> None:
+    """Raise CapacityError unless a guest that has its reservation may run."""
+    _require_free(home.free_space(), DISK_FLOOR)
 
 
 def require_reserve(home: Home) -> None:
-    _require_free(home, DISK_RESERVE)
+    _require_free(home.free_space(), DISK_RESERVE)
 
 
-def _require_free(home: Home, size: int) -> None:
-    if (free := home.free_space()) < size:
+def _require_free(free: int, needed: int, reserved: int = 0) -> None:
+    if free - reserved < needed:
+        guests = f" besides {format_size(reserved)} for the memory of guests" * bool(reserved)
         raise CapacityError(
-            f"the host's disk has {format_size(free)} free, and this needs {format_size(size)}",
+            f"the host's disk has {format_size(free)} free, "
+            f"and this needs {format_size(needed)}{guests}",
             hint="free some space; `qsbx gc` may help",
         )
 

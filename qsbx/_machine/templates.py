@@ -101,6 +101,12 @@ class Templates:
         await trim(self._home, DEFAULT_LIMIT, spare=folder)
         return snapshot
 
+    async def discard(self, snapshot: Snapshot) -> None:
+        """Remove a template that no longer loads, unless it has been made again already."""
+        async with self._home.lock(f"template-{snapshot.id}"):
+            if folders.read(Snapshot, folder := self._home.templates / snapshot.id) == snapshot:
+                await self._home.discard(folder)
+
     async def _make(
         self, key: str, image: Image, hardware: Hardware, size: int, draft: Path
     ) -> None:
@@ -139,7 +145,8 @@ class Templates:
             async with vm.step(f"boot the image {image.name}", BOOT_SECONDS):
                 await vm.connect(disks)
                 await vm.thaw(new_id())
-                await vm.configure(wanted, disks)
+                for why in (await vm.configure(wanted, disks)).values():
+                    raise InvalidOption(why)
                 await vm.warm_up()
                 await channel.call("sync", {}, type(None))
                 await trio.sleep(_SETTLE_SECONDS)

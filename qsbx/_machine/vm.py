@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import math
 import signal
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from pathlib import Path
@@ -24,7 +25,7 @@ from .._qemu.qmp import Monitor, QemuError, QemuGone, QmpEvent
 from .._qemu.settings import Layer
 from .._store import files
 from .._store.home import blocking
-from . import scripts, stalls
+from . import reservations, room, scripts, stalls
 from .context import Context
 
 BOOT_SECONDS = 420  # A cold boot under emulation, on a busy host, with its services.
@@ -34,6 +35,7 @@ _EXIT_SECONDS = 10
 _SCRIPT_SECONDS = 60
 # A service that takes longer than this to start or stop is not waited for.
 _SERVICES_START_SECONDS, _SERVICES_STOP_SECONDS = 240, 45
+_UNKNOWN = Greeting(configured="", disk_sizes={})
 
 
 class Vm:
@@ -50,6 +52,7 @@ class Vm:
         process: launcher.Process,
         channel: Channel,
         hardware: Hardware,
+        memory: str,
     ) -> None:
         self.plan = plan
         self.process = process
@@ -62,9 +65,10 @@ class Vm:
         self._channel = channel
         self._spawn = context.spawn
         self._home = context.home
+        self._reservation = reservations.link_of(context.home, memory, hardware.memory)
         self._running = False
         self._save_unfinished = False
-        self._guest = Greeting(configured="", disk_sizes={})  # As it is now.
+        self._guest = _UNKNOWN  # As it is now.
         self._cause = ""
         self._shutdown = ""
         self._fault: Exception | None = None  # One of qsbx's own, in watching the process.
@@ -108,10 +112,17 @@ class Vm:
             writable=[memory, *(disk.layers[-1] for disk in disks)],
             devices=[probe.KVM_DEVICE] if hardware.accel == "kvm" else [],
         )
-        process = launcher.launch(
-            plan.jail, view, argv, lifeline=lifeline, deadline=deadline, more_fds=more
-        )
-        vm = cls(context, plan, process, channel, hardware)
+        with reservations.reserving(context.home, folder / memory, hardware.memory) as held:
+            # After reserving, so that two processes can never both take the last room.
+            room.require_disk(context.home, 0)
+            process = launcher.launch(
+                *(plan.jail, view, argv),
+                lifeline=lifeline,
+                deadline=deadline,
+                more_fds=more,
+                held_fds=[held],
+            )
+        vm = cls(context, plan, process, channel, hardware, memory)
         vm.monitor.capabilities = set()
         return vm
 
@@ -181,8 +192,8 @@ class Vm:
         """Whether it has just the layers that this host gives, as one that was adopted may not."""
         return set(self.confinement) == set(self.plan.layers)
 
-    async def thaw(self, epoch: str) -> None:
-        """Let the guest run, and greet its agent."""
+    async def thaw(self, epoch: str, seconds: float = math.inf) -> bool:
+        """Let the guest run, greet its agent, and return whether that answered within `seconds`."""
         if self._save_unfinished:
             await control.end_migration(self.monitor)
             self._save_unfinished = False
@@ -192,7 +203,10 @@ class Vm:
         # If QEMU stopped the guest itself, for a disk error or a move, its port missed the host's
         # leaving. What the guest then writes to nobody blocks the port until a connection closes.
         (await _sockets.connect_in_turn(path)).close()
-        self._guest = await self._channel.attach(await _sockets.connect_in_turn(path), epoch)
+        sock, self._guest = await _sockets.connect_in_turn(path), _UNKNOWN
+        with trio.move_on_after(seconds):
+            self._guest = await self._channel.attach(sock, epoch)
+        return self._guest is not _UNKNOWN
 
     async def freeze(self) -> None:
         """Stop the guest, such that nothing changes its memory or disks."""
@@ -210,12 +224,15 @@ class Vm:
         files.write_new(pending, state)
         return files.seal(pending, "state")
 
-    async def configure(self, wanted: Configuration, disks: Sequence[Disk]) -> None:
-        """Give the guest its identity, defaults and disks, unless it has them."""
+    async def configure(self, wanted: Configuration, disks: Sequence[Disk]) -> dict[str, str]:
+        """Give the guest its identity, defaults and disks, unless it has them.
+
+        Returns why, for each option that it refused. It has taken the others.
+        """
         args = codec.dump(wanted)
         token = hashlib.sha256(repr(args).encode()).hexdigest()[:16]
         if self._guest.configured == token:
-            return
+            return {}
         self._guest = attrs.evolve(self._guest, configured="")
         for disk in disks:
             if self._guest.disk_sizes.get(str(disk.slot)) != disk.size:
@@ -225,13 +242,15 @@ class Vm:
                 "configure", {"token": token, **args}, Configured, own=True
             )
             sizes = {str(disk.slot): disk.size for disk in disks}
-            self._guest = attrs.evolve(self._guest, configured=token, disk_sizes=sizes)
+            taken = "" if done.refused else token
+            self._guest = attrs.evolve(self._guest, configured=taken, disk_sizes=sizes)
             if done.needs_ssh_key:
                 await self.run_script(scripts.NEW_SSH_KEY, "root")
             if done.starting:
                 await self.run_script(scripts.WAIT_FOR_SERVICES, "root", _SERVICES_START_SECONDS)
         except OSError as error:
             raise BootError(f"cannot set up the guest: {error}", **self.evidence()) from None
+        return done.refused
 
     async def warm_up(self) -> None:
         """Have a first command's work done: paging in a shell and, if emulated, translating it."""
@@ -265,7 +284,7 @@ class Vm:
 
     async def flush(self, op: str = "sync") -> bool:
         """Ask the agent to write out all that is cached. Return whether it did, in time."""
-        if op == "shut_down" and self._guest.init:
+        if op == "shut_down" and self._channel.agent.init:
             with contextlib.suppress(Error, OSError):
                 async with self.step("stop the services", SYNC_SECONDS):
                     await self.run_script(scripts.STOP_SERVICES, "root", _SERVICES_STOP_SECONDS)
@@ -322,6 +341,8 @@ class Vm:
     async def _watch(self) -> None:
         try:
             await self.process.wait()
+            with contextlib.suppress(OSError):
+                self._reservation.unlink()
         except Exception as error:
             self._fault, self._cause = error, f"qsbx could not watch QEMU: {error!r}"
             self.process.kill_group()

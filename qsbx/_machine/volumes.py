@@ -10,8 +10,9 @@ from pathlib import Path
 
 import attrs
 
+from .. import _notices
 from .._images import debian
-from .._model.errors import AlreadyExists, InUse, InvalidOption, NotFound
+from .._model.errors import AlreadyExists, InUse, InvalidOption, NotFound, UnflushedVolumeWarning
 from .._model.info import VolumeInfo
 from .._model.names import check_name
 from .._model.options import MAX_DISK, MAX_VOLUMES, MIN_DISK, Options, check_size
@@ -44,6 +45,7 @@ def describe(home: Home, volume: Volume) -> VolumeInfo:
         sandbox=holder(home, volume),
         created_at=volume.created_at,
         tenant=volume.tenant,
+        unflushed=volume.unflushed,
     )
 
 
@@ -112,6 +114,13 @@ async def attach(
             raise InvalidOption(f"the checkpoint has a volume at {path} already")
         volume = require_free(home, mount.volume, options.tenant)
         folder = folder_of(home, mount.volume)
+        if volume.unflushed:
+            _notices.warn(
+                UnflushedVolumeWarning(
+                    f"the last writer of the volume {volume.name} ended without writing out its "
+                    "caches, so the newest files may be missing or incomplete"
+                )
+            )
         files.link_all(volume.layers, folder, draft)
         if not mount.read_only:
             leased = attrs.evolve(volume, lease=sandbox)
@@ -130,7 +139,9 @@ async def attach(
     return (*disks, *layers.with_new_tops(draft, added))
 
 
-async def hand_back(home: Home, manifest: Manifest, folder: Path) -> tuple[list[str], list[str]]:
+async def hand_back(
+    home: Home, manifest: Manifest, folder: Path, *, flushed: bool
+) -> tuple[list[str], list[str]]:
     """End the leases of a sandbox that has no process. Return the volumes removed, and kept."""
     removed: list[str] = []
     kept: list[str] = []
@@ -143,7 +154,8 @@ async def hand_back(home: Home, manifest: Manifest, folder: Path) -> tuple[list[
         if not disk.leased or volume is None or volume.lease != manifest.id:
             continue
         if disk.keep:
-            returned = attrs.evolve(volume, layers=disk.layers, lease=None)
+            returned = attrs.evolve(volume, layers=disk.layers, lease=None, unflushed=not flushed)
+            removed += [] if flushed else [f"unsynced writes to volume {disk.volume}"]
             await blocking(folders.replace, target, returned, folder)
         else:
             await home.discard(target)

@@ -9,7 +9,7 @@ from .._model.states import State
 from .._qemu import control
 from .._store import files
 from .._store.home import blocking
-from . import bridging, hardware, power, room
+from . import bridging, configuring, hardware, power, room
 from .machine import Machine
 from .stopwatch import Stopwatch
 from .vm import verify_files
@@ -22,7 +22,7 @@ class MemoryUnusable(BootError):
 async def resume(machine: Machine) -> None:
     """Make a guest that has memory run."""
     if machine.state is State.PAUSED:
-        room.require_disk(machine.context.home, 0)
+        room.require_floor(machine.context.home)
         await power.unpause(machine)
     elif machine.state in (State.ASLEEP, State.CREATING):
         watch = Stopwatch()
@@ -60,12 +60,13 @@ async def from_saved(
         except BootError as error:
             raise _unusable(manifest, error.message, stderr=error.stderr) from None
         watch.lap("load devices")
-        await machine.commit(state=State.RUNNING, saved=None)
+        resumed = hardware.as_resumed(manifest.hardware)
+        await machine.commit(state=State.RUNNING, saved=None, hardware=resumed)
         watch.lap("record")
     except BaseException:
         await power.drop_vm(machine)
         raise
-    await power.thaw(machine, watch=watch)
+    await power.thaw(machine, watch=watch, is_new=manifest.state is State.CREATING)
 
 
 async def from_spare(spare: Machine, machine: Machine, watch: Stopwatch) -> None:
@@ -77,7 +78,7 @@ async def from_spare(spare: Machine, machine: Machine, watch: Stopwatch) -> None
     await machine.commit(state=State.RUNNING)
     watch.lap("record")
     async with vm.step("set up the guest"):
-        await power.configure(machine)
+        await configuring.set_up(machine)
     watch.lap("configure")
 
 

@@ -11,6 +11,7 @@ from .._model.seam import R
 from .._model.watching import Peek, Stats
 from .._qemu import keeper
 from .._store import files
+from . import activity
 from .machine import Machine
 
 _ANSWER_SECONDS = 3.0
@@ -19,6 +20,7 @@ _CONSOLE_BYTES = 64 << 10
 
 async def stats(machine: Machine) -> Stats:
     status = await _ask(machine, "status", Status)
+    awake = await activity.kept_awake_by(machine, _ANSWER_SECONDS) if status else ()
     manifest, stored = machine.manifest, 0
     for name in manifest.own_files():
         with contextlib.suppress(FileNotFoundError):  # A transition is replacing it.
@@ -36,6 +38,7 @@ async def stats(machine: Machine) -> Stats:
         connections=connections,
         woke_at=machine.woke_at,
         wake_seconds=machine.wake_seconds,
+        kept_awake_by=awake,
     )
 
 

@@ -137,6 +137,7 @@ class Sending:
 
     async def _finish(self) -> None:
         if (vm := self._machine.vm) is not None:
+            vm.process.set_flush(False)  # From here on, only the outcome says who may run it.
             self._machine.channel.detach()
             async with vm.step("send the last of the guest"):
                 await control.wait_channel_closed(vm.monitor)

@@ -324,16 +324,28 @@ class Greeting:
     configured: str
     disk_sizes: dict[str, int]
     init: bool = False
+    version: int = 1
 
 
 @attrs.frozen(kw_only=True)
 class Status:
-    """`memory_used` leaves out what the kernel can reclaim. `disk_used` is of the root disk."""
+    """`memory_used` leaves out what the kernel can reclaim. `disk_used` is of the root disk.
+
+    `output` counts the bytes that commands have printed.
+    """
 
     cpu_seconds: float
     keep_awake: bool
     memory_used: int = 0
     disk_used: int = 0
+    output: int = 0
+
+
+@attrs.frozen(kw_only=True)
+class Work:
+    """What a sleep would hold up, in the guest's words."""
+
+    reasons: tuple[str, ...]
 
 
 @attrs.frozen(kw_only=True)
@@ -357,10 +369,14 @@ class Configuration:
 
 @attrs.frozen(kw_only=True)
 class Configured:
-    """`starting` is whether the image's init was waiting for this, and now starts."""
+    """`starting` is whether the image's init was waiting for this, and now starts.
+
+    `refused` says why, for each option that could not be applied.
+    """
 
     needs_ssh_key: bool
     starting: bool = False
+    refused: dict[str, str] = attrs.Factory(dict)
 
 
 @attrs.frozen(kw_only=True)

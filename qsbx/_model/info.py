@@ -22,7 +22,8 @@ class SandboxInfo:
     """A sandbox as it was at one moment.
 
     Attributes:
-        reason: Why it is in `state`, when nobody asked for that.
+        reason: Why it is in `state`, when nobody asked for that. While it runs, what is wrong
+            with it: that it does not answer, or has refused a setting.
         pid: The QEMU process, if there is one.
         confinement: The layers that are in force on that process.
         accel: "kvm" or "tcg".
@@ -97,7 +98,12 @@ class Checkpoint:
 
 @attrs.frozen(kw_only=True)
 class VolumeInfo:
-    """A volume. `used` is what it takes on the host, and `sandbox` the id of its writer."""
+    """A volume. `used` is what it takes on the host, and `sandbox` the id of its writer.
+
+    Attributes:
+        unflushed: Whether its last writer ended without writing out its caches, so that the
+            newest files may be missing or incomplete.
+    """
 
     name: str
     size: int
@@ -105,6 +111,7 @@ class VolumeInfo:
     sandbox: str | None
     created_at: float
     tenant: str | None
+    unflushed: bool = False
 
 
 @attrs.frozen(kw_only=True)

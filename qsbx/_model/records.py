@@ -237,6 +237,7 @@ class Manifest:
     """One sandbox. The last layer of each disk, and the memory, are its own and writable.
 
     Attributes:
+        flushed: Whether it is asleep with nothing in its memory that its volumes lack.
         leaving: A move that may have handed it over. Until that is known, it must not run here.
         arrived_by: The move that brought it, or its ancestor, to this host.
     """
@@ -267,6 +268,7 @@ class Manifest:
     leaving: Leaving | None = None
     arrived_by: str | None = attrs.field(default=None, validator=_WORD)
     tenant: str | None = attrs.field(default=None, validator=_name)
+    flushed: bool | None = None  # Not False, which a host of the first release would refuse.
 
     def __attrs_post_init__(self) -> None:
         _check_slots(self.disks)
@@ -294,7 +296,10 @@ class Manifest:
 
 @attrs.frozen(kw_only=True)
 class Volume:
-    """A named filesystem. While `lease` names a sandbox, the newest data is in that sandbox."""
+    """A named filesystem. While `lease` names a sandbox, the newest data is in that sandbox.
+
+    `unflushed` is whether its last writer ended without writing out its caches.
+    """
 
     name: str = attrs.field(validator=_name)
     size: int = attrs.field(validator=_between(1, MAX_DISK))
@@ -304,6 +309,7 @@ class Volume:
     created_at: float
     lease: str | None = attrs.field(default=None, validator=_name)
     tenant: str | None = attrs.field(default=None, validator=_name)
+    unflushed: bool = False
 
     def files(self) -> list[str]:
         return list(self.layers)

@@ -22,13 +22,15 @@ class Stats:
     """What a sandbox uses, at the time `at`. Counts start again when it changes owner.
 
     Attributes:
-        cpu_seconds: The guest's CPU time since it booted, or None unless it runs and answers.
+        cpu_seconds: The guest's CPU time since it was created, forked, restored or booted, or None
+            unless it runs and answers.
         memory_used: What the guest's programs and kernel hold, or None likewise.
         disk_used: What its root filesystem holds, or None likewise.
         stored: What its own memory and top disk layers take of the host's disk.
         sent: The bytes that it has sent over the connections that it made.
         woke_at: When it last woke from sleep or was created, if that was in this owner.
         wake_seconds: How long that took.
+        kept_awake_by: What keeps it from counting as idle. Show it through `printable`.
     """
 
     at: float
@@ -42,6 +44,7 @@ class Stats:
     connections: tuple[OpenConnection, ...]
     woke_at: float | None
     wake_seconds: float | None
+    kept_awake_by: tuple[str, ...] = ()
 
 
 @attrs.frozen(kw_only=True)

@@ -79,6 +79,7 @@ class Home:
         self.checkpoints = path / "checkpoints"
         self.volumes = path / "volumes"
         self.trash = path / "trash"
+        self.reserved = path / "reserved"
         self.tokens = path / "tokens"
         self.arrivals = path / "arrivals"
         self.departures = path / "departures"
@@ -125,7 +126,7 @@ class Home:
         for folder in (
             *(self.owners, self.locks, self.runtimes, self.images, self.templates),
             *(self.sandboxes, self.names, self.checkpoints, self.volumes, self.trash),
-            *(self.tokens, self.arrivals, self.departures),
+            *(self.tokens, self.arrivals, self.departures, self.reserved),
         ):
             folder.mkdir(0o700, exist_ok=True)
 

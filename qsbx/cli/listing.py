@@ -75,8 +75,11 @@ async def _inspect(args: argparse.Namespace) -> int:
         for name in args.sandbox:
             try:
                 sb = await host.get(name)
-                stats = {"stats": await sb.stats()} if args.stats else {}
-                found.append({**attrs.asdict(await sb.info()), **stats})
+                stats = await sb.stats()
+                more = {"kept_awake_by": stats.kept_awake_by} | (
+                    {"stats": stats} if args.stats else {}
+                )
+                found.append({**attrs.asdict(await sb.info()), **more})
             except qsbx.Error as error:
                 complain("error", str(error))
     print_json(found)

@@ -45,10 +45,11 @@ async def _list(args: argparse.Namespace) -> None:
         (
             *(each.name, qsbx.format_size(each.size), qsbx.format_size(each.used)),
             *(names.get(each.sandbox or "", each.sandbox or "-"), when(each.created_at)),
+            "not flushed: its newest files may be incomplete" if each.unflushed else "",
         )
         for each in volumes
     )
-    print_list(args, volumes, ("NAME", "SIZE", "USED", "WRITER", "CREATED"), rows)
+    print_list(args, volumes, ("NAME", "SIZE", "USED", "WRITER", "CREATED", "NOTE"), rows)
 
 
 async def _remove(args: argparse.Namespace) -> int:

@@ -5,7 +5,7 @@ import pytest
 import trio
 
 import qsbx
-from qsbx._machine import layers, power
+from qsbx._machine import configuring, layers
 from tests.support import guests, homes, processes
 from tests.support.guests import output, state
 
@@ -133,8 +133,8 @@ async def test_a_fork_that_fails_for_one_leaves_none(home, host, sb, monkeypatch
             raise qsbx.BootError("made to fail")
         await configure(machine, *args)
 
-    configure = power.configure
-    monkeypatch.setattr(power, "configure", fail_the_third)
+    configure = configuring.configure
+    monkeypatch.setattr(configuring, "configure", fail_the_third)
     with pytest.raises(qsbx.BootError, match="made to fail"):
         await sb.fork(3, name="try")
     assert [info.id for info in await host.list()] == [sb.id]

@@ -136,13 +136,7 @@ async def test_a_guest_goes_on_after_a_save_that_is_given_up_midway(sb, monkeypa
 
 async def test_a_stop_says_so_if_the_guest_did_not_sync(sb, monkeypatch):
     monkeypatch.setattr(vm, "SYNC_SECONDS", 0.5)
-    await sb.spawn("sleep 0.5; pkill -STOP qsbx-agent", user="root")
-    with trio.fail_after(60):
-        while True:
-            with trio.move_on_after(2) as silence:
-                await sb.files.stat("/")
-            if silence.cancelled_caught:
-                break
+    await guests.stop_agent(sb)
     await sb.stop()
     assert "did not write out its caches" in (await sb.info()).reason
 

@@ -162,7 +162,8 @@ async def test_layers_that_were_just_merged_survive_a_killed_qemu(home, host, da
     assert len(guests.manifest(home, sb)["disks"][1]["layers"]) < 4
     os.kill((await sb.info()).pid, signal.SIGKILL)
     await sb.destroy()
-    assert await contents(host) == "old"
+    with pytest.warns(qsbx.UnflushedVolumeWarning):
+        assert await contents(host) == "old"
 
 
 async def test_a_writer_that_is_paused_for_a_full_disk_still_syncs_as_it_goes(

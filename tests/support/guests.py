@@ -2,6 +2,8 @@
 
 import json
 
+import trio
+
 import qsbx
 
 SMALL = {"memory": "256M"}
@@ -57,3 +59,17 @@ def folder(home, sb):
 
 def manifest(home, sb):
     return json.loads((folder(home, sb) / "record.json").read_text())
+
+
+async def stop_agent(sb, *, seconds=None):
+    """Stop the guest's agent: for ever, or for some seconds of the guest's own running."""
+    script = "sleep 0.3; pkill -STOP qsbx-agent"
+    if seconds is not None:
+        script += f"; sleep {seconds}; pkill -CONT qsbx-agent"
+    await sb.spawn(script, user="root")
+    with trio.fail_after(60):
+        while True:
+            with trio.move_on_after(1.5) as silence:
+                await sb.files.stat("/")
+            if silence.cancelled_caught:
+                return

@@ -142,6 +142,7 @@ def _info(row: Row, now: float) -> Pane:
         "image": f"{info.image}, as {info.user} in {info.workdir}",
         "life": ", ".join(life),
         "when idle": ", ".join(f"{k} after {words.latency(v)}" for k, v in idling.items() if v),
+        "awake for": stats and "; ".join(stats.kept_awake_by),
         "last wake": stats
         and stats.woke_at
         and f"{words.span(now - stats.woke_at)} ago, in {words.latency(stats.wake_seconds)}",

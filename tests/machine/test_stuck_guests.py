@@ -88,8 +88,8 @@ async def test_a_file_call_on_a_frozen_filesystem_ends(sb, monkeypatch):
 
 async def test_the_state_says_that_the_guest_does_not_answer_while_that_lasts(sb, monkeypatch):
     alive = await witness(sb)
-    await guests.stop_agent(sb, seconds=20)
     monkeypatch.setattr(activity, "SILENCE_SECONDS", 2)
+    await guests.stop_agent(sb, seconds=20)
     await sb.update(idle=4)
     assert await eventually(lambda: reason(sb)) == "the guest does not answer"
     monkeypatch.setattr(activity, "SILENCE_SECONDS", 30)
@@ -147,7 +147,7 @@ async def test_an_update_that_the_guest_refuses_changes_nothing(home, sb, pem, c
 async def test_a_guest_cannot_veto_what_is_taken_from_it(host, pem):
     sb = await host.create(ca_certs=pem, allow=["example.test"])
     await sb.run(READ_ONLY_ROOT, user="root", check=True)
-    await sb.update(ca_certs="", allow=[])
+    await sb.update(ca_certs=[], allow=[])
     assert (await sb.info()).allow == ()
 
 

@@ -18,9 +18,10 @@ await sb.run({WRITE!r}, check=True)
 """
 
 
-@pytest.fixture(autouse=True)
-async def data(host):
-    return await host.volumes.create("data", size="64M")
+@pytest.fixture
+async def host(host):
+    await host.volumes.create("data", size="64M")
+    return host
 
 
 async def whole_files(host):

@@ -86,8 +86,9 @@ class Fence:
             if len(self._seen) >= _MAX_REMEMBERED:
                 self._seen.clear()
             # A token that came with a migration also has the forks of its sandbox.
-            is_fork = manifest is not None and manifest.arrived_by == token.migration
-            self._seen[id] = is_fork if token.sandbox else record.tenant == token.tenant
+            ours = token.migration if token.sandbox else token.tenant
+            its = (manifest and manifest.arrived_by) if token.sandbox else record.tenant
+            self._seen[id] = ours is not None and its == ours
         return self._seen[id]
 
     async def call(self, request: Request[Any]) -> object:

@@ -207,7 +207,7 @@ FIGURES = {
         *of("_migration/sending", "SILENCE_SECONDS"),
         *of("_migration/arrivals", "SILENCE_SECONDS"),
     ],
-    "The record of where a sandbox went": of("_migration/forwarding", "KEPT_SECONDS"),
+    "The record of where a sandbox went": of("_migration/next_hosts", "KEPT_SECONDS"),
     "Moves followed during one call": of("_remote/following", "_MAX_HOPS"),
     "`qsbx mcp`: sandboxes; checkpoints": of("cli/mcp", "--max-sandboxes --max-checkpoints"),
     "`qsbx mcp`: output in one reply": of("integrations/_mcp/session", "MAX_OUTPUT"),

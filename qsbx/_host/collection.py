@@ -5,16 +5,18 @@ import contextlib
 from .._audit import retention
 from .._images import runtime
 from .._machine import templates
-from .._migration import arrival, forwarding
+from .._migration import arrival, next_hosts
 from .._model.info import Removal
 from .._store.home import Home, blocking
 from . import tokens
 from .registry import Registry
+from .retirement import Retirement
 
 
 async def collect(
     home: Home,
     registry: Registry,
+    retirement: Retirement,
     template_limit: int | None,
     audit_older_than: float | None,
 ) -> Removal:
@@ -27,7 +29,8 @@ async def collect(
         if folder.name != runtime.current_key():
             freed += await home.discard(folder)
             removed.append("outdated runtime")
-    await forwarding.discard_old(home)
+    await next_hosts.discard_old(home)
+    await retirement.review()
     await tokens.discard_spent(home)
     await blocking(arrival.remove_old_receipts, home)
     if audit_older_than is not None:

@@ -26,7 +26,7 @@ from .._model.seam import Done, Migrated, Principal, R, Request, Use
 from .._model.tokens import CreateToken, ListTokens, RevokeToken
 from .._model.watching import ReadConsole, ReadStats, TakePeek
 from .._store import folders
-from .._store.home import blocking, storage_errors
+from .._store.home import storage_errors
 from . import checkpoints, collection, exposures, tokens, trail
 from .archives import Archives
 from .bus import Bus
@@ -262,15 +262,19 @@ class Dispatcher:
                 return volumes.describe(home, imported)
             case r.Collect():
                 return await collection.collect(
-                    home, self.registry, request.template_limit, request.audit_older_than
+                    home,
+                    self.registry,
+                    self.moves.retirement,
+                    request.template_limit,
+                    request.audit_older_than,
                 )
             case CreateToken():
                 within = request.within and await self.registry.find(request.within)
                 return await tokens.create(home, request, within.id if within else None)
             case ListTokens():
-                return tuple(await blocking(tokens.list_all, home))
+                return await self.moves.list_tokens()
             case RevokeToken():
-                await self.moves.forwarding.withdraw(await tokens.revoke(home, request.key))
+                await tokens.revoke(home, request.key, self.moves.forwarding.withdraw)
             case VerifyAudit():
                 return await verify(home.audit, request)
             case _:

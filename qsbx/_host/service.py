@@ -60,11 +60,13 @@ async def open_embedded(
                 gateway=gateway,
             )
             dispatcher = Dispatcher(context, bus)
+            bus.listeners.append(dispatcher.moves.retirement.note)
             with storage_errors():
                 await dispatcher.registry.sweep()
             spawn(dispatcher.registry.keep_sweeping)
             spawn(dispatcher.registry.keep_house)
             spawn(audit.keep_settled)
+            dispatcher.moves.start()
             try:
                 yield dispatcher
             finally:

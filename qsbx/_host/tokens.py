@@ -1,4 +1,9 @@
-"""The tokens of a home. Only a digest of each is stored."""
+"""The tokens of a home. Only a digest of each is stored.
+
+A token that was made for a move is retired when its sandbox has ended. It then reaches nothing and
+is not listed, but its record stays for a time: the move's source may have yet to learn the outcome,
+and a revocation may have to pass through here to a fork that has moved on.
+"""
 
 import contextlib
 import hashlib
@@ -7,19 +12,32 @@ import os
 import re
 import secrets
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from pathlib import Path
 
 import attrs
+import trio
 
-from .._model.errors import AlreadyExists, CapacityError, NotFound, PermissionDenied, StorageError
+from .._model.errors import (
+    AlreadyExists,
+    CapacityError,
+    NotFound,
+    PermissionDenied,
+    SandboxGone,
+    StorageError,
+)
 from .._model.names import check_name, new_id
 from .._model.seam import Scope
 from .._model.tokens import MAX_TOKENS, CreateToken, NewToken, Token, TokenInfo
 from .._store import files, folders
 from .._store.home import Home, blocking
 
+PassOn = Callable[[str], Awaitable[None]]
+"""Queues the revocation of what stands for a token, given by its id, at other hosts."""
+
+RETIRED_SECONDS = 30 * 86400  # For the record of a retired token.
 _ORPHAN_SECONDS = 30 * 86400
+_RETIRED = "retired"
 _MARK = "revoked-"
 _SECRET = re.compile(r"qsbx_([0-9a-f]{16})_[0-9a-f]{48}")
 
@@ -77,20 +95,62 @@ async def delegate(home: Home, invited: TokenInfo, holder: TokenInfo | None) -> 
     return await _add(home, info)
 
 
+async def retire(home: Home, moves: Collection[str]) -> None:
+    """Retire all the tokens of these moves."""
+
+    def mark_all() -> None:
+        found = [info for info in list_all(home) if info.migration in moves]
+        # Invitations last, so that whoever finds one retired knows that its stand-ins are.
+        for info in sorted(found, key=lambda info: info.id == info.migration):
+            with contextlib.suppress(FileNotFoundError):
+                (home.tokens / info.id / _RETIRED).touch(0o600)
+
+    if moves:
+        async with home.lock("tokens"):
+            await blocking(mark_all)
+
+
+def is_retired(home: Home, info: TokenInfo) -> bool:
+    return info.migration is not None and os.path.exists(f"{home.tokens}/{info.id}/{_RETIRED}")
+
+
+def require_in_force(home: Home, info: TokenInfo) -> None:
+    if is_retired(home, info):
+        raise SandboxGone(f"the sandbox {info.sandbox} is gone from this host, or never came")
+
+
 async def withdraw(home: Home, chosen: Callable[[TokenInfo], bool]) -> None:
-    """Revoke the tokens that are `chosen`."""
+    """Revoke the tokens that are `chosen`, retired or not."""
     async with home.lock("tokens"):
-        if found := list(filter(chosen, await blocking(list_all, home))):
+        if found := list(filter(chosen, await blocking(_unexpired, home))):
             await _remove(home, found)
 
 
-async def withdraw_stand_ins(home: Home, origin: str) -> int:
-    """Revoke the tokens that stand for one, make no more, and return how many there were."""
+async def withdraw_stand_ins(home: Home, origin: str, pass_on: PassOn) -> None:
+    """Revoke the tokens that stand for one, and make no more."""
     async with home.lock("tokens"):
-        found = [info for info in await blocking(list_all, home) if info.stands_for == origin]
-        _set_mark(home, origin, found)
-        await _remove(home, found)
-    return len(found)
+        found = [info for info in await blocking(_unexpired, home) if info.stands_for == origin]
+        if found:  # With none here, no later host was given one by this.
+            await _revoke(home, origin, found, found, pass_on)
+        else:
+            _set_mark(home, origin, found)
+            await blocking(files.sync, home.arrivals)
+
+
+async def _revoke(
+    home: Home,
+    origin: str,
+    copies: Sequence[TokenInfo],
+    doomed: Sequence[TokenInfo],
+    pass_on: PassOn,
+) -> None:
+    with trio.CancelScope(shield=True):
+        try:
+            # First, since after a crash a second try would find nothing left to pass on.
+            await pass_on(origin)
+            _set_mark(home, origin, copies)
+        finally:  # Even on a full disk.
+            await _remove(home, doomed)
 
 
 async def _remove(home: Home, infos: Sequence[TokenInfo]) -> None:
@@ -131,11 +191,14 @@ async def _add(home: Home, info: TokenInfo) -> NewToken:
         # Under the lock, so that a revocation either finds this token or is found by it.
         if info.stands_for is not None and _mark(home, info.stands_for).exists():
             raise PermissionDenied("the token has been revoked")
+        if info.migration is not None and info.migration != info.id:
+            require_in_force(home, invitation(home, info.migration))
         if info.name is not None or len(os.listdir(home.tokens)) >= MAX_TOKENS:
             await discard_spent(home)
             if len(others := await blocking(list_all, home)) >= MAX_TOKENS:
                 raise CapacityError(f"a home takes {MAX_TOKENS} tokens", hint="revoke some")
-            if info.name is not None and any(info.name in (o.name, o.id) for o in others):
+            taken = {*os.listdir(home.tokens), *(other.name for other in others)}
+            if info.name is not None and info.name in taken:
                 raise AlreadyExists(f"there is a token named {info.name!r} already")
         record = Token(info=info, digest=_digest(secret))
         await blocking(folders.publish, draft, record, home.tokens / info.id)
@@ -143,42 +206,51 @@ async def _add(home: Home, info: TokenInfo) -> NewToken:
 
 
 def list_all(home: Home) -> list[TokenInfo]:
-    """Return the tokens that have not expired, oldest first. This blocks."""
+    """Return the tokens that work, oldest first. This blocks."""
+    return [info for info in _unexpired(home) if not is_retired(home, info)]
+
+
+def _unexpired(home: Home) -> list[TokenInfo]:
     found = (token.info for _, token in folders.read_all(Token, home.tokens))
     return sorted((info for info in found if not _expired(info)), key=lambda i: i.created_at)
 
 
-async def revoke(home: Home, key: str) -> str:
-    """Revoke a token with all that derive from it, and return the id that those stand for."""
+async def revoke(home: Home, key: str, pass_on: PassOn) -> None:
+    """Revoke a token with all that derive from it. A `key` that is an id is not tried as a name."""
     check_name(key, "token")
     async with home.lock("tokens"):
-        listed = await blocking(list_all, home)
-        if (token := next((info for info in listed if key in (info.id, info.name)), None)) is None:
+        stored, is_id = await blocking(_unexpired, home), (home.tokens / key).exists()
+        token = next((info for info in stored if key == (info.id if is_id else info.name)), None)
+        if token is None or is_retired(home, token):
             raise NotFound(f"there is no token with the name or id {key!r}")
         origin = _origin(token)
-        copies = [info for info in listed if _origin(info) == origin]
-        derived = [info for info in listed if info.migration == token.id]
-        try:
-            _set_mark(home, origin, copies)
-        finally:  # Even on a full disk.
-            await _remove(home, [*copies, *derived])
-    return origin
+        copies = [info for info in stored if _origin(info) == origin]
+        derived = [info for info in stored if info.migration == token.id]
+        await _revoke(home, origin, copies, [*copies, *derived], pass_on)
 
 
 async def discard_spent(home: Home) -> None:
     """Remove the tokens and marks that have expired, and old tokens of sandboxes that have gone."""
     await blocking(_remove_spent_marks, home)
     for folder, token in await blocking(lambda: list(folders.read_all(Token, home.tokens))):
-        info = token.info
-        places = (home.sandboxes, home.departures)
-        orphaned = info.sandbox and not any((place / info.sandbox).exists() for place in places)
-        if _expired(info) or (orphaned and time.time() - info.created_at > _ORPHAN_SECONDS):
+        if _is_spent(home, token.info):
             await home.discard(folder)
-            (home.arrivals / info.id).unlink(missing_ok=True)
+
+
+def _is_spent(home: Home, info: TokenInfo) -> bool:
+    if _expired(info):
+        return True
+    if info.migration is not None:
+        with contextlib.suppress(FileNotFoundError):
+            retired_at = (home.tokens / info.id / _RETIRED).stat().st_mtime
+            return time.time() - retired_at > RETIRED_SECONDS
+    elif info.sandbox is not None and time.time() - info.created_at > _ORPHAN_SECONDS:
+        return not any((at / info.sandbox).exists() for at in (home.sandboxes, home.departures))
+    return False
 
 
 def verify(home: Home, secret: str) -> TokenInfo:
-    """Return the token that has this secret, or raise PermissionDenied."""
+    """Return the token that has this secret, even if retired, or raise PermissionDenied."""
     match, token = _SECRET.fullmatch(secret), None
     if match is not None:
         try:

@@ -29,7 +29,7 @@ from .._model.records import Disk, Manifest, Volume
 from .._qemu import moving
 from .._store import files, folders, locks, qcow2
 from .._store.home import Home, blocking
-from . import cargo
+from . import cargo, next_hosts
 from .registry import Registry
 
 FOLLOW_SECONDS = 120  # For the clients of the old host to show up here.
@@ -56,7 +56,7 @@ class Arrival:
         self._prepared = self._loaded = False
         self._interrupted = self._deciding = self._taken = False
         self._old_log = self._home.scratch / f"log-{offer.move}"
-        self.folder = self._home.trash / f"arriving-{offer.move}"
+        self.folder = folder_of(self._home, offer.move)
 
     async def begin(self) -> tuple[str, ...]:
         """Check that the sandbox can live here, and return the files that must be sent."""
@@ -272,6 +272,10 @@ async def _give_up_on_stragglers(machine: Machine, registry: Registry) -> None:
         await registry.destroy(machine, "its client did not follow it to this host")
 
 
+def folder_of(home: Home, move: str) -> Path:
+    return home.trash / f"arriving-{move}"
+
+
 def receipt(home: Home, move: str) -> Path:
     return home.arrivals / move
 
@@ -309,7 +313,7 @@ def complete(home: Home, manifest: Manifest) -> None:
         )
         files.link_all(volume.layers, home.sandboxes / manifest.id, draft)
         folders.publish(draft, volume, target)
-    folders.remove(home.departures / manifest.id)
+    next_hosts.close_departure(home, manifest.id)
     files.sync(home.sandboxes, home.names)
     receipt(home, manifest.arrived_by).touch(0o600)
     files.sync(home.arrivals)

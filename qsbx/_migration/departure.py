@@ -8,12 +8,10 @@ import contextlib
 import functools
 import logging
 import time
-from pathlib import Path
 
-import attrs
 import trio
 
-from .. import _sockets, _tasks
+from .. import _tasks
 from .._machine import lifecycle, power, teardown
 from .._machine.machine import Machine
 from .._model import migration as m
@@ -28,6 +26,7 @@ from .._qemu import moving
 from .._remote.remote import Remote, visit
 from .._remote.wire import Dialler
 from .._store.home import storage_errors
+from . import next_hosts
 from .forwarding import Forwarding
 from .registry import Registry
 from .sending import Handover, Sending
@@ -146,7 +145,7 @@ class Departures:
         machine.context.audit.divert(manifest.id, None)
         if manifest.leaving is not None:
             await machine.note(leaving=None, reason="")
-        self._forwarding.call_off(machine, leaving)
+        await self._forwarding.call_off(machine, leaving)
         if (vm := machine.vm) is not None:
             try:
                 async with vm.step("end the move"):
@@ -238,18 +237,8 @@ class _Attempt:
 
 async def _ask(machine: Machine, leaving: Leaving) -> bool | None:
     """Return whether the destination has the sandbox, or None if it does not say."""
-    for route in _ways_to(leaving.to):
+    for route in next_hosts.ways_to(leaving.to):
         with trio.move_on_after(_ASK_SECONDS), contextlib.suppress(Error):
             async with visit(route, machine.context.spawn) as remote:
                 return await remote.call(m.Settle(move=leaving.move))
     return None
-
-
-def _ways_to(route: Route) -> list[Route]:
-    """An embedded host's socket goes with its program. Any later owner of its home can answer."""
-    path = Path(route.url.removeprefix("unix://"))
-    with contextlib.suppress(OSError):
-        if route.is_embedded and not _sockets.is_listening(path):
-            others = path.parents[1].glob("*/socket")
-            return [attrs.evolve(route, url=f"unix://{other}") for other in others]
-    return [route]

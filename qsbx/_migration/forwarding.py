@@ -25,9 +25,10 @@ from .._remote.following import Following
 from .._remote.remote import Remote, visit
 from .._remote.wire import Dialler
 from .._store import folders
-from .._store.home import Home, blocking
+from .._store.home import blocking
+from . import next_hosts
+from .outbox import Outbox
 
-KEPT_SECONDS = 30 * 86400.0  # For the record of where a sandbox went.
 _TELLING_SECONDS = 2.0  # For connected clients to hear of a move, and follow it.
 _PATIENCE_SECONDS = 60.0
 _LOOK_SECONDS = 0.25
@@ -40,6 +41,7 @@ class Forwarding:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._home = context.home
+        self.outbox = Outbox(context)
         self._recent: dict[str, Departure] = {}  # Under way, or not yet on disk.
         self._routes: OrderedDict[tuple[str, str | None], Route] = OrderedDict()
         self._turns = weakref.WeakValueDictionary[object, trio.Lock]()
@@ -74,11 +76,10 @@ class Forwarding:
             with contextlib.suppress(trio.WouldBlock):
                 watcher.send_nowait(m.Move(sandbox=machine.manifest.id, done=done))
 
-    def call_off(self, machine: Machine, leaving: Leaving) -> None:
-        """Forget a move that has failed, and have its destination do so if it can be told."""
+    async def call_off(self, machine: Machine, leaving: Leaving) -> None:
+        """Forget a move that has failed, and have its destination do so once it can be told."""
         self._recent.pop(machine.manifest.id, None)
-        request = m.Withdraw(move=leaving.move, holder=None)
-        self._context.spawn(functools.partial(self._tell, leaving.to, request))
+        await self.outbox.add([leaving], None)
 
     def begin(self, machine: Machine, leaving: Leaving) -> None:
         """Start to relay for a sandbox that has just been handed over."""
@@ -106,6 +107,9 @@ class Forwarding:
         key = (leaving.move, holder.id if holder else None)
         async with self._turns.setdefault(key, trio.Lock()):
             if key not in self._routes:
+                # A move under way is on no other record that a revocation could go by.
+                with contextlib.suppress(OSError):  # Clients must follow even from a full disk.
+                    await blocking(next_hosts.keep, self._home, departure)
                 async with visit(leaving.to, self._context.spawn) as remote:
                     token = await remote.call(m.Delegate(move=leaving.move, holder=holder))
                 self._routes[key] = attrs.evolve(leaving.to, token=token)
@@ -126,15 +130,9 @@ class Forwarding:
             self._context.spawn(functools.partial(send, departure.leaving.to))
 
     async def withdraw(self, holder: str) -> None:
-        """Have the tokens that stand for one of this host's revoked, where that can be said."""
-        found = await blocking(lambda: list(folders.read_all(Departure, self._home.departures)))
-        departures = [*self._recent.values(), *(each for _, each in found)]
-
-        async def tell_all() -> None:
-            for leaving in (each.leaving for each in departures):
-                await self._tell(leaving.to, m.Withdraw(move=leaving.move, holder=holder))
-
-        self._context.spawn(tell_all)
+        """Queue the revocation of the tokens that stand for one of this host's."""
+        departures = [*self._recent.values(), *await blocking(next_hosts.list_all, self._home)]
+        await self.outbox.add((each.leaving for each in departures), holder)
 
     async def _tell(self, to: Route, request: Request[Any]) -> None:
         with trio.move_on_after(_PATIENCE_SECONDS), contextlib.suppress(Error):
@@ -153,14 +151,6 @@ class Forwarding:
         self._relaying.remove(machine)
         await onward.aclose()
         await remote.aclose()
-
-
-async def discard_old(home: Home) -> None:
-    for folder, departure in await blocking(
-        lambda: list(folders.read_all(Departure, home.departures))
-    ):
-        if time.time() - departure.at > KEPT_SECONDS:
-            await home.discard(folder)
 
 
 def _departure(manifest: Manifest, leaving: Leaving) -> Departure:

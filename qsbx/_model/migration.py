@@ -238,5 +238,33 @@ class Withdraw(MoveRequest[Done]):
     holder: str | None
 
 
+@request("is_alive", ADMIN)
+class IsAlive(MoveRequest[bool]):
+    """Ask whether the sandbox, or a fork of it, may still exist there or at a later host.
+
+    The destination waits up to `seconds` for the next host, and with no answer says that it may.
+    """
+
+    seconds: float
+
+
+@attrs.frozen(kw_only=True)
+class Withdrawal:
+    """A `Withdraw` that is stored until the host at `url` has answered it.
+
+    Attributes:
+        invitations: By move, the tokens for that host. Any one that it still takes will do.
+    """
+
+    url: str
+    ca_certs: str
+    invitations: dict[str, str] = attrs.field(repr=False)
+    holder: str | None
+    at: float
+
+    def files(self) -> list[str]:
+        return []
+
+
 TUNNELS = ("ram.sock", "disks.sock")
 """The sockets of the destination's QEMU, which the source reaches at /tunnel/MOVE/NAME."""

@@ -14,11 +14,12 @@ from .._host import tokens, trail
 from .._model import migration, traffic
 from .._model import requests as r
 from .._model.address import parse_endpoint
-from .._model.errors import Error, PermissionDenied
+from .._model.errors import Error, PermissionDenied, SandboxGone
 from .._model.events import RequestDenied
-from .._model.info import SandboxInfo
+from .._model.info import Removal, SandboxInfo
 from .._model.seam import Migrated, Principal, R, Request, Scope
-from .._model.tokens import ListTokens, TokenInfo
+from .._model.tokens import TokenInfo
+from .._store.home import blocking
 from .fence import Fence, Outside
 from .metrics import Metrics
 from .owner import Owner
@@ -26,6 +27,8 @@ from .quotas import Quotas
 
 # The audit log leaves these to the guest that causes them.
 _OWNERS_ONLY = (traffic.ConnectPeer, traffic.DisconnectPeer)
+# What a move's source must be able to ask even when the sandbox has ended.
+_LAST_WORDS = (migration.Settle, migration.Withdraw, migration.IsAlive)
 
 _log = logging.getLogger("qsbx")
 
@@ -45,6 +48,22 @@ class Pass:
     def check(self) -> None:
         if self.token is not None:
             tokens.require_valid(self.owner.context.home, self.token)
+
+    def check_retired(self, request: Request[Any]) -> None:
+        """Raise SandboxGone if the token is retired, and the request could reach anything."""
+        home = self.owner.context.home
+        if self.token is None or not tokens.is_retired(home, self.token):
+            return
+        if isinstance(request, _LAST_WORDS):
+            return
+        if isinstance(request, r.SandboxRequest):
+            id, places = request.sandbox, (home.sandboxes, home.departures)
+            if id != self.token.sandbox:
+                gone = SandboxGone(f"the sandbox {id} has been destroyed")
+                raise Outside(Removal() if isinstance(request, r.Destroy) else gone)
+            if not any((place / id).exists() for place in places):
+                return  # The host says why it has gone, and `destroy` succeeds.
+        tokens.require_in_force(home, self.token)
 
     def tunnel(self, move: str, name: str) -> trio.abc.Stream:
         token = self.token
@@ -115,7 +134,7 @@ class Guard:
             case migration.Tie() if Scope.MANAGE not in self._scopes:
                 raise PermissionDenied("the token may not destroy, which needs the scope manage")
             case migration.Offer() if (tenant := request.manifest.tenant) is not None:
-                listed = await self._router.call(ListTokens())
+                listed = await blocking(tokens.list_all, self._pass.owner.context.home)
                 own = (each for each in listed if each.tenant == tenant and not each.migration)
                 await self._pass.quotas.admit(tenant, [t.quota for t in own if t.quota], request)
         return request
@@ -142,6 +161,7 @@ class Guard:
     def _admitted(self, request: Request[Any]) -> Iterator[None]:
         try:
             self._pass.check()
+            self._pass.check_retired(request)
             if request.scope not in self._scopes:
                 message = f"the token may not {request.op}, which needs the scope {request.scope}"
                 raise PermissionDenied(message)

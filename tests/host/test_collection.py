@@ -72,7 +72,7 @@ async def test_a_revocation_is_remembered_until_the_token_would_have_expired(
     holder = tokens.verify(store, long.secret)
     for token in (brief, long, endless):
         await operator.tokens.revoke(token.id)
-    await tokens.withdraw_stand_ins(store, stranger := "d" * 16)
+    await tokens.withdraw_stand_ins(store, stranger := "d" * 16, pass_on=None)
     later = time.time() + 2 * DAY
     monkeypatch.setattr(time, "time", lambda: later)
     await operator.gc()

@@ -33,7 +33,7 @@ TABLE = {
         remove_image import_image commit upload import_checkpoint
         import_volume gc create_token list_tokens revoke_token invite migrate reclaim
         set_draining duties offer put prepare_arrival sum_memory take_over settle delegate
-        withdraw keep_pool wait_for_pool""",
+        withdraw is_alive keep_pool wait_for_pool""",
     ("nobody", "any"): "connect_peer disconnect_peer",
 }
 NEEDS = {op: need for need, ops in TABLE.items() for op in ops.split()}

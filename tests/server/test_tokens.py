@@ -5,6 +5,7 @@ import os
 import urllib.error
 import urllib.request
 
+import attrs
 import pytest
 import trio
 import trio_websocket
@@ -13,12 +14,15 @@ from hypothesis import strategies as st
 from prometheus_client.parser import text_string_to_metric_families
 
 import qsbx
+from qsbx._host import tokens as stored
 from qsbx._model.network import Network
 from qsbx._model.rules import parse_address, parse_rules
+from qsbx._model.seam import Scope
 from qsbx._net.policy import Denied, Policy
 from qsbx._remote import server as remote
 from qsbx._server import egress
-from tests.support import servers, serving
+from qsbx._store.home import open_home
+from tests.support import records, servers, serving
 
 
 @pytest.fixture
@@ -87,6 +91,30 @@ async def test_a_token_expires_and_is_revoked(server):
             await host.list()
     with pytest.raises(qsbx.NotFound):
         await tokens.revoke(kept.id)
+
+
+async def test_an_id_is_not_taken_for_another_tokens_name(server, monkeypatch):
+    tokens, id = server.host.tokens, "a" * 16
+    named = await tokens.create(id)
+    monkeypatch.setattr(stored, "new_id", lambda: id)
+    assert (await tokens.create()).id == id
+    await tokens.revoke(id)
+    assert [each.id for each in await tokens.list()] == [named.id]
+
+
+async def test_a_token_that_came_with_no_move_has_no_forks(server, tmp_path):
+    own = records.plant(home := tmp_path / "home")
+    other = records.plant(home, id="b" * 16, name="other")
+    await server.host.tokens.create(sandbox=own.id)
+    (narrow,) = await server.host.tokens.list()
+    # `create` gives no such token the scope manage, and the view must not depend on that.
+    wide = attrs.evolve(narrow, id="c" * 16, scopes=tuple(Scope))
+    async with open_home(home) as store:
+        token = await stored._add(store, wide)
+    async with qsbx.connect(server.urls[0], token.secret) as host:
+        assert [info.id for info in await host.list()] == [own.id]
+        with pytest.raises(qsbx.NotFound):
+            await host.get(other.id)
 
 
 @pytest.mark.parametrize(

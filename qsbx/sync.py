@@ -88,6 +88,7 @@ from . import (
     Timed,
     TokenInfo,
     Transfer,
+    UnflushedVolumeWarning,
     UpdateOptions,
     VolumeInfo,
     check_options,
@@ -224,6 +225,7 @@ __all__ = [
     "TokenInfo",
     "Tokens",
     "Transfer",
+    "UnflushedVolumeWarning",
     "UpdateOptions",
     "VolumeInfo",
     "Volumes",
@@ -384,7 +386,8 @@ class Audit(Facade[_Audit]):
     """What every owner of the home has recorded, about sandboxes that live or were destroyed.
 
     `sandbox` is an id, or a name, which stands for every sandbox that has had it; None is the
-    whole home. One that has no log raises NotFound. No call wakes a sandbox.
+    whole home. `TENANT/NAME` stands for a living sandbox.
+    One that has no log raises NotFound. No call wakes a sandbox.
     """
 
     def read(

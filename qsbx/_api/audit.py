@@ -8,7 +8,7 @@ from datetime import datetime, timedelta
 
 from .._model.audit import AuditEntry, AuditReport, ReadAudit, VerifyAudit
 from .._model.errors import InvalidOption
-from .._model.names import check_name
+from .._model.names import split_key
 from .._model.options import check_range
 from .._model.seam import Transport
 from .._model.units import parse_duration
@@ -22,7 +22,8 @@ class Audit:
     """What every owner of the home has recorded, about sandboxes that live or were destroyed.
 
     `sandbox` is an id, or a name, which stands for every sandbox that has had it; None is the
-    whole home. One that has no log raises NotFound. No call wakes a sandbox.
+    whole home. `TENANT/NAME` stands for a living sandbox.
+    One that has no log raises NotFound. No call wakes a sandbox.
     """
 
     def __init__(self, transport: Transport) -> None:
@@ -99,7 +100,9 @@ def _request(
 
 
 def _key(sandbox: str | None) -> str | None:
-    return None if sandbox is None else check_name(sandbox, "sandbox")
+    if sandbox is not None:
+        split_key(sandbox, "sandbox")
+    return sandbox
 
 
 def _types(types: object) -> tuple[str, ...]:

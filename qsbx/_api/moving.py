@@ -74,21 +74,21 @@ async def drain(
                 except Error as error:
                     reasons.append(error.message)
                     if isinstance(error, OutcomeUnknown) or len(reasons) == len(targets):
-                        failed[info.name] = "; ".join(reasons)
+                        failed[info.id] = "; ".join(reasons)
                         break
                 else:
                     load[index] += info.memory
                     break
-    still_here = {info.name for info in await _list(source)}
-    failed = {name: failed.get(name, f"{name} has come back") for name in sorted(still_here)}
+    here = sorted(await _list(source), key=lambda info: info.full_name)
+    failed = {info.full_name: failed.get(info.id, f"{info.name} has come back") for info in here}
     deadline = trio.current_time() + patience
     while (duties := await source.call(m.CountDuties())).telling or (
         duties.relayed and trio.current_time() < deadline
     ):
         await trio.sleep(_LOOK_SECONDS)
     checkpoints = await source.call(requests.ListCheckpoints(sandbox=None))
-    kept = [f"checkpoint {each.name}" for each in checkpoints if each.name]
-    kept += [f"volume {each.name}" for each in await source.call(requests.ListVolumes())]
+    kept = [f"checkpoint {each.full_name}" for each in checkpoints if each.name]
+    kept += [f"volume {each.full_name}" for each in await source.call(requests.ListVolumes())]
     return m.Drained(moved=tuple(moved), failed=failed, relayed=duties.relayed, kept=tuple(kept))
 
 

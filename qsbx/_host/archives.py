@@ -12,7 +12,7 @@ import trio
 from .._images.catalogue import Catalogue
 from .._machine import room, snapshots, volumes
 from .._model.errors import InvalidOption, NotFound, StorageError
-from .._model.names import check_name, new_id
+from .._model.names import check_name, new_checkpoint_id, new_id
 from .._model.records import MAX_LAYERS, Image, Snapshot, Volume
 from .._store import archive, files, folders
 from .._store.folders import R
@@ -78,7 +78,12 @@ class Archives:
             snapshot = snapshots.without_leases(snapshot)
             disks = tuple(attrs.evolve(disk, volume=None) for disk in snapshot.disks)
             snapshot = attrs.evolve(
-                snapshot, id=new_id(), name=name, sandbox=None, tenant=None, disks=disks
+                snapshot,
+                id=new_checkpoint_id(new_id()),
+                name=name,
+                sandbox=None,
+                tenant=None,
+                disks=disks,
             )
             return await checkpoints.publish(self._home, draft, snapshot, name)
 
@@ -110,14 +115,14 @@ class Archives:
     async def _borrow(self, kind: str, key: str, into: Path) -> folders.Record:
         record: folders.Record | None = None
         if kind == "checkpoint":
-            record = checkpoints.borrow(self._home, key, into)
+            record = checkpoints.borrow(checkpoints.locate(self._home, key), key, into)
         elif kind == "image":
             await self._images.get(key)
             record = folders.borrow(Image, self._images.folder(key), into)
         elif kind == "volume":
             async with self._home.lock():
-                volumes.require_free(self._home, key)
-                record = folders.borrow(Volume, volumes.folder_of(self._home, key), into)
+                volumes.require_free(self._home, folder := volumes.locate_anywhere(self._home, key))
+                record = folders.borrow(Volume, folder, into)
         if record is None:
             raise NotFound(f"there is no {kind} named {key!r}")
         return record

@@ -3,7 +3,7 @@
 import contextlib
 import logging
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import trio
 
@@ -15,14 +15,14 @@ _log = logging.getLogger("qsbx")
 
 
 class Subscription:
-    def __init__(self, sandbox: str | None) -> None:
-        self._sandbox = sandbox
+    def __init__(self, wants: Callable[[Event], bool]) -> None:
+        self._wants = wants
         self._queue: deque[Event] = deque(maxlen=_MAX_QUEUED)
         self._lost = 0
         self._arrived = trio.Event()
 
     def offer(self, event: Event) -> None:
-        if self._sandbox in (None, event.sandbox):
+        if self._wants(event):
             self._lost += len(self._queue) == _MAX_QUEUED
             self._queue.append(event)
             self._arrived.set()
@@ -55,8 +55,9 @@ class Bus:
             subscription.offer(event)
 
     @contextlib.contextmanager
-    def subscribe(self, sandbox: str | None) -> Iterator[Subscription]:
-        self._subscriptions.add(subscription := Subscription(sandbox))
+    def subscribe(self, wants: Callable[[Event], bool]) -> Iterator[Subscription]:
+        """Yield the events that `wants`, which must not raise, chooses."""
+        self._subscriptions.add(subscription := Subscription(wants))
         try:
             yield subscription
         finally:

@@ -63,9 +63,9 @@ class Creator:
         self.pools = Pools(context, self._templates, self._starting)
 
     async def create(self, options: Options) -> Machine:
-        names = await self._free_names(options, 1)
+        names = await self._free_names(options, 1, options.tenant)
         for mount in (options.volumes or {}).values():
-            await self._require_volume(mount.volume)
+            await self._require_volume(mount.volume, options.tenant)
         inherited: dict[str, Any] = {
             "persistent": bool(options.persistent),
             "expires_at": None if options.persistent else time.time() + defaults.DEFAULT_TTL,
@@ -121,7 +121,8 @@ class Creator:
 
     async def fork(self, parent: Machine, count: int, options: Options) -> list[Machine]:
         check_range("count", count, 1, MAX_FORKS)
-        names, manifest = await self._free_names(options, count), parent.manifest
+        names = await self._free_names(options, count, parent.manifest.tenant)
+        manifest = parent.manifest
         lifecycle.grown(manifest.disks, options.disk)
         fields = ("persistent", "expires_at", "idle", "pause_after", "labels", "accel")
         inherited = {name: getattr(manifest, name) for name in (*fields, *_ALSO_INHERITED)}
@@ -165,31 +166,33 @@ class Creator:
             for ticket in tickets:
                 ticket.give_back()
 
-    async def _free_names(self, options: Options, count: int) -> Sequence[str | None]:
+    async def _free_names(
+        self, options: Options, count: int, tenant: str | None
+    ) -> Sequence[str | None]:
         if options.name is None:
             return [None] * count
         names = [f"{options.name}-{n + 1}" for n in range(count)] if count > 1 else [options.name]
-        if any(self._registry.resolve(check_name(name, "sandbox")) for name in names):
+        if any(self._registry.resolve_for(tenant, check_name(name, "sandbox")) for name in names):
             await self._registry.sweep()  # Its owner may have died.
         for name in names:
-            self._require_free_name(name)
+            self._require_free_name(name, tenant)
         return names
 
-    def _require_free_name(self, name: str) -> None:
-        if self._registry.resolve(name) is not None:
+    def _require_free_name(self, name: str, tenant: str | None) -> None:
+        if self._registry.resolve_for(tenant, name) is not None:
             raise AlreadyExists(
                 f"there is a sandbox named {name!r} already", hint="`get` it, or destroy it first"
             )
 
-    async def _require_volume(self, name: str) -> None:
+    async def _require_volume(self, key: str, tenant: str | None) -> None:
         try:
-            volumes.require_free(self._home, name)
+            volumes.require_free(self._home, volumes.locate(self._home, key, tenant))
         except InUse:
             await self._registry.sweep()  # Its writer's owner may have died.
-            volumes.require_free(self._home, name)
+            volumes.require_free(self._home, volumes.locate(self._home, key, tenant))
 
     async def _from_checkpoint(self, options: Options, key: str, into: Path) -> Snapshot:
-        snapshot = checkpoints.borrow(self._home, key, into)
+        snapshot = checkpoints.borrow(checkpoints.locate_own(self._home, key), key, into)
         hardware = snapshot.hardware
         fixed = {"image": snapshot.image, "cpus": hardware.cpus, "memory": hardware.memory}
         for name, value in {
@@ -272,7 +275,7 @@ class Creator:
         """Turn a draft into a sandbox. No other task sees it before the caller's next await."""
         home = self._home
         async with home.lock():
-            self._require_free_name(name)
+            self._require_free_name(name, fields["tenant"])
             fields["disks"] = await volumes.attach(home, id, fields["disks"], options, draft)
             manifest = Manifest(
                 id=id,
@@ -282,9 +285,7 @@ class Creator:
                 created_at=time.time(),
                 **fields,
             )
-            if name != id:
-                (home.names / name).unlink(missing_ok=True)
-                (home.names / name).symlink_to(id)
+            home.sandbox_names.link(manifest)
             if manifest.durable:
                 await blocking(_publish, draft, manifest, home.sandboxes / id, home.names)
             else:

@@ -33,7 +33,7 @@ from .bus import Bus
 from .creation import Creator
 from .imaging import Imaging
 from .moves import Moves
-from .registry import Registry
+from .registry import Registry, no_sandbox
 
 
 class Dispatcher:
@@ -80,7 +80,8 @@ class Dispatcher:
             if id := request.sandbox and self.registry.resolve(request.sandbox):
                 with contextlib.suppress(SandboxGone):
                     await self.registry.machine(id)  # Its owner has its events.
-            with self.bus.subscribe(id or request.sandbox) as subscription:
+            only = id or request.sandbox
+            with self.bus.subscribe(lambda event: only in (None, event.sandbox)) as subscription:
                 yield subscription
         elif isinstance(request, r.KeepPool):
             async with self._creator.pools.keep(request.id, request.count, request.options):
@@ -92,9 +93,19 @@ class Dispatcher:
             with self.moves.forwarding.watch() as moves:
                 yield moves
         elif isinstance(request, ReadAudit):
-            yield await Reading(self._home.audit, request).start()
+            yield await Reading(
+                self._home.audit, request.but(key=self._log_key(request.key))
+            ).start()
         else:
             raise InvalidOption(f"{request.op} is not a stream")
+
+    def _log_key(self, key: str | None) -> str | None:
+        """The log knows no tenants, so `TENANT/NAME` becomes an id."""
+        if key is not None and "/" in key:
+            if (id := self.registry.resolve(key)) is None:
+                raise no_sandbox(key)
+            return id
+        return key
 
     async def release(self, principal: Principal) -> None:
         """Let go of all that a client holds open in the guests."""
@@ -201,7 +212,9 @@ class Dispatcher:
                 return checkpoint_info(await checkpoints.take(self._home, machine, request.name))
             case r.Restore():
                 async with self._home.draft() as source:
-                    snapshot = checkpoints.borrow(self._home, request.checkpoint, source)
+                    key, tenant = request.checkpoint, machine.manifest.tenant
+                    folder = checkpoints.locate_own(self._home, key, tenant)
+                    snapshot = checkpoints.borrow(folder, key, source)
                     await snapshots.restore(machine, snapshot, source)
             case migration.Migrate():
                 return await self.moves.departures.migrate(machine, request)
@@ -240,7 +253,7 @@ class Dispatcher:
                 id = request.sandbox and (self.registry.resolve(request.sandbox) or request.sandbox)
                 return tuple(map(checkpoint_info, checkpoints.list_all(home, id)))
             case r.RemoveCheckpoint():
-                await home.discard(checkpoints.locate(home, request.key))
+                await checkpoints.remove(home, request.key)
             case ImageRequest():
                 return await self._imaging.call(request)
             case r.CreateVolume():
@@ -276,7 +289,7 @@ class Dispatcher:
             case RevokeToken():
                 await tokens.revoke(home, request.key, self.moves.forwarding.withdraw)
             case VerifyAudit():
-                return await verify(home.audit, request)
+                return await verify(home.audit, request.but(key=self._log_key(request.key)))
             case _:
                 return await self.moves.call(request)
         return None

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import logging
-import os
 import time
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Mapping, Sequence
@@ -15,9 +14,9 @@ from .. import _tasks
 from .._machine import adoption, lifecycle, power, room, teardown
 from .._machine.context import Context
 from .._machine.machine import Machine
-from .._model.errors import Error, NotFound, SandboxGone
+from .._model.errors import Error, InvalidOption, NotFound, SandboxGone, StorageError
 from .._model.info import Removal, SandboxInfo, sandbox_info
-from .._model.names import check_name
+from .._model.names import check_name, split_key
 from .._model.records import Departure, Manifest
 from .._model.seam import Migrated, Moved
 from .._model.states import State
@@ -47,13 +46,51 @@ class Registry:
         self.before_adopting: Callable[[Machine], Awaitable[None]] = lambda _: trio.sleep(0)
 
     def resolve(self, key: str) -> str | None:
-        """Return the id of the sandbox that has `key` as its id or name."""
-        if (self._home.sandboxes / check_name(key, "sandbox")).exists():
-            return key
-        with contextlib.suppress(FileNotFoundError):
-            if (self._home.sandboxes / (id := os.readlink(self._home.names / key))).exists():
-                return id
+        """Return the id of the sandbox that the operator means by `key`."""
+        if (id := self._as_id(key)) is not None:
+            return id
+        folder = self._home.sandbox_names.look_up_anywhere(key)
+        return folder.name if folder else None
+
+    def resolve_for(self, tenant: str | None, key: str) -> str | None:
+        """Return the id of the sandbox that has `key` as its id, or as its name for one tenant.
+
+        To a tenant, the ids of others' sandboxes are no more than names that it has not used.
+        """
+        if (id := self._as_id(key)) is not None:
+            with contextlib.suppress(StorageError):
+                if tenant is None or self._tenant_of(id) == tenant:
+                    return id
+        folder = self._home.sandbox_names.look_up(key, tenant)
+        return folder.name if folder else None
+
+    def find_peer(self, asker: str, network: str, name: str) -> str | None:
+        """Return the id of the sandbox on a private network that has a lower-case name or id.
+
+        Each tenant has its own networks. A guest can ask at will, so this reads no other sandbox.
+        """
+        with contextlib.suppress(InvalidOption, StorageError):
+            if (own := self._manifest(asker)) is None:
+                return None
+            named = self._home.sandbox_names.in_any_case(own.tenant, check_name(name, "sandbox"))
+            by_name = filter(None, (self._manifest(folder.name) for folder in named))
+            for peer in (self._manifest(name), *sorted(by_name, key=lambda each: each.created_at)):
+                if peer and (peer.tenant, peer.network.private_network) == (own.tenant, network):
+                    return peer.id
         return None
+
+    def _as_id(self, key: str) -> str | None:
+        _, id = split_key(key, "sandbox")
+        return id if id == key and (self._home.sandboxes / id).exists() else None
+
+    def _manifest(self, id: str) -> Manifest | None:
+        if id in self.owned:
+            return self.owned[id].manifest
+        return folders.read(Manifest, self._home.sandboxes / id)
+
+    def _tenant_of(self, id: str) -> str | None:
+        manifest = self._manifest(id)
+        return manifest.tenant if manifest else None
 
     async def find(self, key: str) -> SandboxInfo:
         """Describe a sandbox, claiming it if its owner is dead."""

@@ -10,7 +10,7 @@ from typing import Any
 import attrs
 
 from .._model.errors import InvalidOption, StaleHandle
-from .._model.names import new_id
+from .._model.names import new_checkpoint_id, new_id
 from .._model.records import Disk, Snapshot
 from .._model.seam import Migrated
 from .._model.states import State
@@ -134,7 +134,7 @@ async def _capture(machine: Machine, draft: Path, name: str | None, watch: Stopw
         watch.lap("resume")
         watch.paused = watch.seconds - stopped_at
     snapshot = Snapshot(
-        id=f"{before.id}.{new_id()[:8]}",
+        id=new_checkpoint_id(before.id),
         name=name,
         sandbox=before.id,
         created_at=time.time(),

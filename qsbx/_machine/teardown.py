@@ -5,13 +5,12 @@ lock on a folder in the trash finishes the job, and any process takes up one tha
 """
 
 import contextlib
-import os
 from pathlib import Path
 
 from .. import _tasks
 from .._model.errors import Error, StorageError
 from .._model.info import Removal
-from .._model.records import Manifest, Snapshot, Volume
+from .._model.records import Manifest, Snapshot
 from .._model.states import State
 from .._qemu import launcher
 from .._store import files, folders, locks
@@ -72,14 +71,11 @@ async def leave(machine: Machine, name: str) -> None:
     home, manifest = machine.context.home, machine.manifest
     async with home.lock():
         for disk in manifest.disks:
-            if disk.leased and disk.volume is not None:
-                volume = folders.read(Volume, place := volumes.folder_of(home, disk.volume))
-                if volume is not None and volume.lease == manifest.id:
-                    await home.discard(place)
+            if (leased := volumes.leased_by(home, manifest, disk)) is not None:
+                await home.discard(leased[0])
         held = locks.try_lock(machine.folder)
         machine.folder.rename(home.trash / name)
-        if manifest.name != manifest.id:
-            (home.names / manifest.name).unlink(missing_ok=True)
+        home.sandbox_names.unlink(manifest)
     await finish(home, name, held)
     await blocking(files.sync, home.sandboxes, home.volumes)
 
@@ -137,9 +133,7 @@ async def _finish(home: Home, folder: Path, had_process: bool) -> Removal:
         named = folders.read_all(Snapshot, home.checkpoints)
         kept += [f"checkpoint {each.name}" for _, each in named if each.sandbox == manifest.id]
         async with home.lock():
-            with contextlib.suppress(FileNotFoundError):
-                if os.readlink(home.names / manifest.name) == manifest.id:
-                    (home.names / manifest.name).unlink()
+            home.sandbox_names.unlink(manifest)
     freed += await home.discard(folder)
     if folder.exists() or (home.sandboxes / folder.name).exists():
         raise StorageError(f"the files of the sandbox {folder.name} could not be removed")

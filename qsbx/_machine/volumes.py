@@ -5,6 +5,7 @@ writer hands that layer back when it is destroyed. So no layer changes under a r
 checkpoint or saved memory, and QEMU's own locks, which end with its process, are not relied on.
 """
 
+import contextlib
 import time
 from pathlib import Path
 
@@ -22,8 +23,33 @@ from .._store.home import Home, blocking
 from . import layers
 
 
-def folder_of(home: Home, name: str) -> Path:
-    return home.volumes / check_name(name, "volume")
+def locate(home: Home, key: str, tenant: str | None) -> Path:
+    """Return the folder of one of a tenant's volumes, or the operator's own or `TENANT/NAME`."""
+    if (folder := home.volume_names.look_up(key, tenant)) is None:
+        raise not_found(key)
+    return folder
+
+
+def locate_anywhere(home: Home, key: str) -> Path:
+    """Return the folder of the volume that the operator means, to export or remove it."""
+    if (folder := home.volume_names.look_up_anywhere(key)) is None:
+        raise not_found(key)
+    return folder
+
+
+def leased_by(home: Home, manifest: Manifest, disk: Disk) -> tuple[Path, Volume] | None:
+    """Return the volume that a disk is the writable copy of. It may be another tenant's."""
+    if not disk.leased or disk.volume is None:
+        return None
+    for folder in home.volume_names.of_all_tenants(disk.volume):
+        volume = folders.read_if_whole(Volume, folder)
+        # An operator's sandbox can have two tenants' volumes of one name.
+        if volume is not None and (volume.lease, volume.lease_slot or disk.slot) == (
+            manifest.id,
+            disk.slot,
+        ):
+            return folder, volume
+    return None
 
 
 def holder(home: Home, volume: Volume) -> str | None:
@@ -34,10 +60,10 @@ def holder(home: Home, volume: Volume) -> str | None:
 
 
 def describe(home: Home, volume: Volume) -> VolumeInfo:
-    try:
-        used = files.allocated(folder_of(home, volume.name) / name for name in volume.layers)
-    except FileNotFoundError:
-        used = 0
+    used = 0
+    if (folder := home.volume_names.find(volume.tenant, volume.name)) is not None:
+        with contextlib.suppress(FileNotFoundError):
+            used = files.allocated(folder / name for name in volume.layers)
     return VolumeInfo(
         name=volume.name,
         size=volume.size,
@@ -53,17 +79,13 @@ def not_found(name: str) -> NotFound:
     return NotFound(f"there is no volume named {name!r}", hint="host.volumes.create makes one")
 
 
-def require_free(home: Home, name: str, tenant: str | None = None) -> Volume:
-    """Return a volume that no sandbox is writing to. Call this under the home's lock.
-
-    For a `tenant`, only its own exist.
-    """
-    volume = folders.read(Volume, folder_of(home, name))
-    if volume is None or tenant not in (None, volume.tenant):
-        raise not_found(name)
+def require_free(home: Home, folder: Path) -> Volume:
+    """Return a volume that no sandbox is writing to. Call this under the home's lock."""
+    if (volume := folders.read(Volume, folder)) is None:
+        raise not_found(folder.name.partition("@")[0])
     if sandbox := holder(home, volume):
         raise InUse(
-            f"the volume {name} is attached, writable, to the sandbox {sandbox}",
+            f"the volume {volume.name} is attached, writable, to the sandbox {sandbox}",
             hint="it is free again once that sandbox is destroyed",
         )
     return volume
@@ -82,19 +104,19 @@ async def create(home: Home, name: str, size: int, tenant: str | None) -> Volume
 
 
 async def publish(home: Home, draft: Path, volume: Volume) -> Volume:
-    try:
-        await blocking(files.sync, *(draft / layer for layer in volume.layers))
-        async with home.lock():  # An arriving sandbox may be about to bring this name.
-            await blocking(folders.publish, draft, volume, folder_of(home, volume.name))
-    except FileExistsError:
-        raise AlreadyExists(f"there is a volume named {volume.name!r} already") from None
+    await blocking(files.sync, *(draft / layer for layer in volume.layers))
+    async with home.lock():
+        if home.volume_names.find(volume.tenant, volume.name) is not None:
+            raise AlreadyExists(f"there is a volume named {volume.name!r} already")
+        place = home.volume_names.place(volume.tenant, volume.name)
+        await blocking(folders.publish, draft, volume, place)
     return volume
 
 
-async def remove(home: Home, name: str) -> None:
+async def remove(home: Home, key: str) -> None:
     async with home.lock():
-        require_free(home, name)
-        await home.discard(folder_of(home, name))
+        require_free(home, folder := locate_anywhere(home, key))
+        await home.discard(folder)
 
 
 async def attach(
@@ -108,12 +130,14 @@ async def attach(
     slots = sorted(set(range(1, MAX_VOLUMES + 1)) - {disk.slot for disk in disks})
     if len(mounts) > len(slots):
         raise InvalidOption(f"a sandbox takes {MAX_VOLUMES} volumes, counting the checkpoint's")
-    added = []
+    added, attached = [], dict[Path, bool]()
     for slot, (path, mount) in zip(slots, mounts.items(), strict=False):
         if any(disk.path == path for disk in disks):
             raise InvalidOption(f"the checkpoint has a volume at {path} already")
-        volume = require_free(home, mount.volume, options.tenant)
-        folder = folder_of(home, mount.volume)
+        volume = require_free(home, folder := locate(home, mount.volume, options.tenant))
+        if folder in attached and not (mount.read_only and attached[folder]):
+            raise InvalidOption(f"the volume {volume.name} is attached twice")
+        attached[folder] = mount.read_only
         if volume.unflushed:
             _notices.warn(
                 UnflushedVolumeWarning(
@@ -123,7 +147,7 @@ async def attach(
             )
         files.link_all(volume.layers, folder, draft)
         if not mount.read_only:
-            leased = attrs.evolve(volume, lease=sandbox)
+            leased = attrs.evolve(volume, lease=sandbox, lease_slot=slot)
             await blocking(lambda: folders.commit(folder, leased, durable=True))  # noqa: B023
         added.append(
             Disk(
@@ -149,12 +173,13 @@ async def hand_back(
         if disk.volume is None:
             continue
         (kept if disk.keep else removed).append(f"volume {disk.volume}")
-        target = folder_of(home, disk.volume)
-        volume = folders.read(Volume, target)
-        if not disk.leased or volume is None or volume.lease != manifest.id:
+        if (leased := leased_by(home, manifest, disk)) is None:
             continue
+        target, volume = leased
         if disk.keep:
-            returned = attrs.evolve(volume, layers=disk.layers, lease=None, unflushed=not flushed)
+            returned = attrs.evolve(
+                volume, layers=disk.layers, lease=None, lease_slot=None, unflushed=not flushed
+            )
             removed += [] if flushed else [f"unsynced writes to volume {disk.volume}"]
             await blocking(folders.replace, target, returned, folder)
         else:

@@ -84,7 +84,7 @@ class Arrival:
         return tuple(missing)
 
     async def put(self, pieces: Sequence[Piece], *, audit: bool) -> None:
-        room.require_disk(self._home, 0)
+        room.require_floor(self._home)
         if audit:
             await blocking(cargo.write_log, self.folder / _LOG, pieces)
         elif pieces:
@@ -199,11 +199,13 @@ class Arrival:
 
     def _require_free_names(self) -> None:
         manifest = self._machine.manifest
-        if any(map(self._registry.resolve, (manifest.id, manifest.name))):
+        is_here = (self._home.sandboxes / manifest.id).exists()
+        if is_here or self._registry.resolve_for(manifest.tenant, manifest.name):
             raise AlreadyExists(f"the destination has a sandbox named {manifest.name!r} already")
-        for disk in _leased(manifest):
-            if volumes.folder_of(self._home, disk.volume or "").exists():
-                raise AlreadyExists(f"the destination has a volume named {disk.volume!r} already")
+        names = [disk.volume or "" for disk in _leased(manifest)]
+        for name in names:
+            if names.count(name) > 1 or self._home.volume_names.find(manifest.tenant, name):
+                raise AlreadyExists(f"the destination has a volume named {name!r} already")
 
     def _lay_out(self) -> None:
         """Make the folder all that a sandbox's is, so that the handover has little left to do."""
@@ -235,9 +237,7 @@ class Arrival:
         with contextlib.suppress(FileNotFoundError):
             (home.audit / manifest.id).rename(self._old_log)
         log.rename(home.audit / manifest.id)
-        if manifest.name != manifest.id:
-            (home.names / manifest.name).unlink(missing_ok=True)
-            (home.names / manifest.name).symlink_to(manifest.id)
+        home.sandbox_names.link(manifest)
         self.folder.rename(home.sandboxes / manifest.id)
         self._taken = True
 
@@ -255,6 +255,8 @@ class Arrival:
         self._context.audit.divert(machine.manifest.id, None)
         for id, command in carried.commands.items():
             clients.follow_command(machine, id, command)
+        for id, seconds in (carried.timeouts or {}).items():
+            machine.timeouts.start(id, seconds)
         if machine.expected:
             machine.in_background(
                 functools.partial(_give_up_on_stragglers, machine, self._registry)
@@ -295,13 +297,12 @@ def complete(home: Home, manifest: Manifest) -> None:
     if manifest.arrived_by is None or receipt(home, manifest.arrived_by).exists():
         return
     for disk in _leased(manifest):
-        target = volumes.folder_of(home, disk.volume or "")
-        if (found := folders.read(Volume, target)) is not None:
-            if found.lease != manifest.id:
-                raise StorageError(f"another volume has taken the name {disk.volume!r}")
+        if volumes.leased_by(home, manifest, disk) is not None:
             continue
+        if home.volume_names.find(manifest.tenant, name := disk.volume or "") is not None:
+            raise StorageError(f"another volume has taken the name {name!r}")
         volume = Volume(
-            name=target.name,
+            name=name,
             size=disk.size,
             layers=disk.layers[:-1],
             created_at=time.time(),
@@ -312,7 +313,7 @@ def complete(home: Home, manifest: Manifest) -> None:
             0o700, exist_ok=True
         )
         files.link_all(volume.layers, home.sandboxes / manifest.id, draft)
-        folders.publish(draft, volume, target)
+        folders.publish(draft, volume, home.volume_names.place(manifest.tenant, name))
     next_hosts.close_departure(home, manifest.id)
     files.sync(home.sandboxes, home.names)
     receipt(home, manifest.arrived_by).touch(0o600)

@@ -226,6 +226,7 @@ class _Attempt:
             relayed=machine.relayed
             | dict.fromkeys(machine.gate.connection_ids(), machine.relay_client),
             commands=machine.commands,
+            timeouts=machine.timeouts.remaining() or None,
         )
         request = m.TakeOver(
             move=leaving.move, carried=carried, audit=rest[0], audit_files=self._sending.log.files

@@ -66,6 +66,11 @@ class SandboxInfo:
     ssh_keys: tuple[str, ...] = ()
     tenant: str | None = None
 
+    @property
+    def full_name(self) -> str:
+        """Its name as the operator gives it: `TENANT/NAME` if it is a tenant's."""
+        return self.name if self.tenant is None else f"{self.tenant}/{self.name}"
+
 
 @attrs.frozen(kw_only=True)
 class ImageInfo:
@@ -95,6 +100,12 @@ class Checkpoint:
     disk: int
     tenant: str | None
 
+    @property
+    def full_name(self) -> str:
+        """Its name as the operator gives it: `TENANT/NAME` if it is a tenant's. Or else its id."""
+        prefix = "" if self.tenant is None else f"{self.tenant}/"
+        return self.id if self.name is None else prefix + self.name
+
 
 @attrs.frozen(kw_only=True)
 class VolumeInfo:
@@ -112,6 +123,11 @@ class VolumeInfo:
     created_at: float
     tenant: str | None
     unflushed: bool = False
+
+    @property
+    def full_name(self) -> str:
+        """Its name as the operator gives it: `TENANT/NAME` if it is a tenant's."""
+        return self.name if self.tenant is None else f"{self.tenant}/{self.name}"
 
 
 @attrs.frozen(kw_only=True)

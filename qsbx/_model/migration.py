@@ -199,6 +199,7 @@ class Carried:
         tied_to: The one with which the sandbox is to end.
         relayed: For each connection that an earlier host carries, that host's client id.
         commands: The text of each command whose end the audit log has yet to tell, by id.
+        timeouts: The seconds that are left to each command that has a timeout, if any has.
     """
 
     secrets: dict[str, str] = attrs.field(repr=False)
@@ -208,6 +209,7 @@ class Carried:
     tied_to: str | None
     relayed: dict[str, str] = attrs.field(validator=attrs.validators.max_len(4 * MAX_CONNECTIONS))
     commands: dict[str, str]
+    timeouts: dict[str, float] | None = None
 
 
 @request("take_over", ADMIN)

@@ -12,7 +12,7 @@ import attrs
 from . import network
 from .errors import InvalidOption, quoted
 from .keys import parse_keys
-from .names import check_name
+from .names import check_name, split_key
 from .network import Bridge, Secret
 from .units import Duration, GiB, KiB, MiB, TiB, format_size, parse_duration, parse_size
 from .userdata import parse_user_data
@@ -48,7 +48,7 @@ class Mount:
         keep: Whether the volume outlives the sandbox.
     """
 
-    volume: str = attrs.field(validator=lambda _, __, value: check_name(value, "volume"))
+    volume: str = attrs.field(validator=lambda _, __, value: split_key(value, "volume"))
     read_only: bool = attrs.field(default=False, kw_only=True)
     keep: bool = attrs.field(default=True, kw_only=True)
 
@@ -163,7 +163,9 @@ class Options:
                 f"{quoted(self.image)} is not a valid image name",
                 hint="images are local: `qsbx image import` adds one from a file or a registry",
             )
-        for what in ("image", "checkpoint", "name", "private_network", "cpu_model", "tenant"):
+        if self.checkpoint is not None:
+            split_key(self.checkpoint, "checkpoint")
+        for what in ("image", "name", "private_network", "cpu_model", "tenant"):
             if (value := getattr(self, what)) is not None:
                 check_name(value, "sandbox" if what == "name" else what)
         check_range("cpus", self.cpus, 1, MAX_CPUS)

@@ -298,7 +298,9 @@ class Manifest:
 class Volume:
     """A named filesystem. While `lease` names a sandbox, the newest data is in that sandbox.
 
-    `unflushed` is whether its last writer ended without writing out its caches.
+    Attributes:
+        lease_slot: Which of that sandbox's disks it is.
+        unflushed: Whether its last writer ended without writing out its caches.
     """
 
     name: str = attrs.field(validator=_name)
@@ -309,6 +311,7 @@ class Volume:
     created_at: float
     lease: str | None = attrs.field(default=None, validator=_name)
     tenant: str | None = attrs.field(default=None, validator=_name)
+    lease_slot: int | None = None
     unflushed: bool = False
 
     def files(self) -> list[str]:

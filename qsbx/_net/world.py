@@ -3,11 +3,11 @@
 import contextlib
 import functools
 import ssl
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from .._model import requests, traffic
+from .._model import traffic
 from .._model.errors import Error, InvalidOption, PermissionDenied
 from .._model.guest import GuestRequest
 from .._model.names import new_id
@@ -24,13 +24,14 @@ PRIVATE_SUFFIX = ".internal"
 
 
 class World:
-    """`transport` leads to every sandbox of the home, whoever owns it, once the host is open."""
+    """Once the host is open, `peer_named` finds, and `transport` reaches, any of its sandboxes."""
 
     def __init__(self, home: Path, proxy: Proxy | None, bridges: Collection[str] = ()) -> None:
         self._bridges = bridges
         self._home = home
         self.proxy = proxy
         self.transport: Transport | None = None
+        self.peer_named: Callable[[str, str, str], str | None] = lambda *_: None
 
     def require_permitted(self, bridge: str) -> None:
         if bridge not in self._bridges:
@@ -65,15 +66,9 @@ class World:
 
         Each tenant has its own networks, whatever their names.
         """
-        if network is None or self.transport is None or not host.endswith(PRIVATE_SUFFIX):
+        if network is None or not host.endswith(PRIVATE_SUFFIX):
             return None
-        name = host.removesuffix(PRIVATE_SUFFIX)
-        listed = await self.transport.call(requests.ListSandboxes(labels={}, state=None))
-        own = [(info.tenant, network) for info in listed if info.id == asker]
-        for info in listed:
-            if (info.tenant, info.private_network) in own and name in (info.name.lower(), info.id):
-                return info.id
-        return None
+        return self.peer_named(asker, network, host.removesuffix(PRIVATE_SUFFIX))
 
     async def connect_peer(self, id: str, port: int) -> Connection:
         transport = self.transport

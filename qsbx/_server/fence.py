@@ -7,6 +7,7 @@ import contextlib
 import functools
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
+from pathlib import Path
 from typing import Any
 
 import attrs
@@ -17,15 +18,16 @@ from .._machine import volumes
 from .._model import exposure, imaging, migration
 from .._model import requests as r
 from .._model.audit import ReadAudit, VerifyAudit
-from .._model.errors import NotFound, PermissionDenied, SandboxGone, StorageError
+from .._model.errors import PermissionDenied, SandboxGone, StorageError
 from .._model.events import Event, EventsLost
 from .._model.info import Checkpoint, Removal, SandboxInfo, checkpoint_info
-from .._model.names import check_name
+from .._model.names import check_name, new_id, split_key
 from .._model.options import MAX_FORKS, Options, check_range
-from .._model.records import Departure, Manifest, Snapshot, Volume
+from .._model.records import Departure, Manifest, Snapshot
 from .._model.seam import Request, Scope, Transport
 from .._model.tokens import Quota, TokenInfo
 from .._store import folders
+from .._store.namespaces import Namespaces
 from . import tenancy
 from .owner import Owner
 from .quotas import Quotas
@@ -64,7 +66,7 @@ class Fence:
         self._tenant = token.tenant or ""
         self._quota = token.quota or Quota()
         self._home = owner.context.home
-        self._registry = owner.dispatcher.registry
+        self._bus = owner.dispatcher.bus
         self._quotas = quotas
         self._seen: dict[str, bool] = {}
 
@@ -117,7 +119,8 @@ class Fence:
             case r.ListSandboxes():
                 return tuple(info for info in await call(request) if self.sees(info.id))
             case r.ListCheckpoints():
-                return tuple(filter(self._has_checkpoint, await call(request)))
+                id = request.sandbox and self._id_of(request.sandbox)
+                return tuple(filter(self._has_checkpoint, await call(request.but(sandbox=id))))
             case r.RemoveCheckpoint():
                 return await call(r.RemoveCheckpoint(key=self._checkpoint(request.key).id))
             case r.ListVolumes():
@@ -127,8 +130,7 @@ class Fence:
                 async with self._reserve(Usage(disk=request.size)):
                     return await call(request.but(tenant=self._tenant))
             case r.RemoveVolume():
-                async with self._own_volume(request.name):
-                    return await call(request)
+                return await call(request.but(name=self._volume(request.name)))
             case imaging.ListImages():
                 return await call(request)
             case VerifyAudit():
@@ -145,10 +147,13 @@ class Fence:
             match request:
                 case r.Events():
                     await self.call(r.ListSandboxes(labels={}, state=None))  # To see them go.
-                    id = (key := request.sandbox) and (self._registry.resolve(key) or key)
-                    own = id if self.sees(id) else self._token.sandbox
+                    items: AsyncIterator[Any]
+                    id = self._id_of(request.sandbox) if request.sandbox else self._token.sandbox
                     shown = functools.partial(self._shows, id)
-                    items: AsyncIterator[Any] = _Filtered(await enter(r.Events(sandbox=own)), shown)
+                    if self.sees(id):  # Its owner has its events.
+                        items = _Filtered(await enter(r.Events(sandbox=id)), shown)
+                    else:  # Chosen before they queue, so that others' can push out none of these.
+                        items = stack.enter_context(self._bus.subscribe(shown))
                 case migration.Moves():
                     items = _Filtered(await enter(request), lambda move: self.sees(move.sandbox))
                 case ReadAudit():
@@ -156,23 +161,41 @@ class Fence:
                 case r.Export(kind="checkpoint"):
                     items = await enter(request.but(key=self._checkpoint(request.key).id))
                 case r.Export(kind="volume") if not self._token.sandbox:
-                    async with self._own_volume(request.key):
-                        items = await enter(request)
+                    items = await enter(request.but(key=self._volume(request.key)))
                 case _:
                     raise _refused(request.op)
             yield items
 
     async def _find(self, key: str) -> SandboxInfo:
-        id = self._registry.resolve(key)
-        if id is None or not self.sees(id):
-            raise Outside(no_sandbox(key))
-        return await self._transport.call(r.Find(key=id))
+        if self.sees(id := self._id_of(key)) and (self._home.sandboxes / id).exists():
+            info = await self._transport.call(r.Find(key=id))
+            if info.id == id:
+                return info
+        raise Outside(no_sandbox(key))
+
+    def _id_of(self, key: str) -> str:
+        """Return the id that `key` stands for in the view, or else an id that nothing has."""
+        tenant, name = split_key(key, "sandbox")
+        is_own = tenant is None and self.sees(name)
+        if is_own and (self._home.sandboxes / name).exists():
+            return name
+        if (folder := self._named(self._home.sandbox_names, key)) and self.sees(folder.name):
+            return folder.name
+        return name if is_own else new_id()
+
+    def _named(self, names: Namespaces, key: str) -> Path | None:
+        """Look a name up among those of the token's tenant, or of its sandbox's."""
+        tenant = self._token.tenant
+        if tenant is None and self._token.sandbox is not None:
+            manifest = folders.read_if_whole(Manifest, self._home.sandboxes / self._token.sandbox)
+            tenant = manifest.tenant if manifest else None
+        return names.look_up(key, tenant)
 
     async def _log_of(self, key: str | None) -> str:
         if (key := key or self._token.sandbox) is None:
             raise PermissionDenied("a tenant's token reads the audit log one sandbox at a time")
-        if not self.sees(id := self._registry.resolve(key) or key):
-            raise Outside(no_sandbox(key))
+        if not self.sees(id := self._id_of(key)) or not (self._home.audit / id).exists():
+            raise Outside(no_sandbox(key))  # With no log, the id would be tried as a name.
         return id
 
     def _has_checkpoint(self, checkpoint: Checkpoint) -> bool:
@@ -182,26 +205,23 @@ class Fence:
 
     def _checkpoint(self, key: str) -> Checkpoint:
         """Return one of its own, whose id no other checkpoint can ever come to have."""
-        with contextlib.suppress(NotFound):
-            snapshot = folders.read(Snapshot, checkpoints.locate(self._home, key))
+        named = self._named(self._home.checkpoint_names, key)
+        for folder in filter(None, (checkpoints.with_id(self._home, key), named)):
+            snapshot = folders.read_if_whole(Snapshot, folder)
             if snapshot and self._has_checkpoint(found := checkpoint_info(snapshot)):
                 return found
         raise Outside(checkpoints.not_found(key))
 
-    @contextlib.asynccontextmanager
-    async def _own_volume(self, name: str) -> AsyncIterator[None]:
-        """During the block the tenant cannot remove it, and so free its name for another's."""
-        async with self._quotas.turn(f"volumes of {self._tenant}"):
-            volume = folders.read(Volume, volumes.folder_of(self._home, name))
-            if volume is None or volume.tenant != self._tenant:
-                raise Outside(volumes.not_found(name))
-            yield
+    def _volume(self, key: str) -> str:
+        """Return the key of one of its own, which no other tenant's can ever come to have."""
+        if self._home.volume_names.look_up(key, self._tenant) is None:
+            raise Outside(volumes.not_found(key))
+        return f"{self._tenant}/{split_key(key, 'volume')[1]}"
 
     async def _create(self, options: Options) -> SandboxInfo:
         checkpoint = None if options.checkpoint is None else self._checkpoint(options.checkpoint)
         for mount in (options.volumes or {}).values():
-            async with self._own_volume(mount.volume):  # And again as it is attached.
-                pass
+            self._volume(mount.volume)  # And again as it is attached.
         options = attrs.evolve(
             tenancy.checked(self._quota, options, new_deadline=True),
             checkpoint=checkpoint.id if checkpoint else None,
@@ -245,8 +265,10 @@ class Fence:
         return self._quotas.reserve(self._tenant, self._quota, more)
 
     def _shows(self, only: str | None, event: Event) -> bool:
-        wanted = only in (None, event.sandbox) and self.sees(event.sandbox)
-        return wanted or isinstance(event, EventsLost)
+        with contextlib.suppress(OSError):
+            if only in (None, event.sandbox) and self.sees(event.sandbox):
+                return True
+        return isinstance(event, EventsLost)
 
 
 class _Filtered:

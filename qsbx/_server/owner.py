@@ -74,6 +74,7 @@ async def open_owner(
     async with opening as dispatcher:
         owner = Owner(dispatcher)
         world.transport = owner.router("its private network")
+        world.peer_named = owner.dispatcher.registry.find_peer
         gateway.start(owner.router("the HTTP gateway"), owner.context.spawn)
         plain = _sockets.listen(owner.context.home.scratch / SOCKET)
         with trio.socket.from_stdlib_socket(plain) as sock:

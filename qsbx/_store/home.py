@@ -14,7 +14,9 @@ import trio
 from .. import _tasks
 from .._model.errors import CapacityError, InvalidOption, StorageError
 from .._model.names import new_id
+from .._model.records import Manifest, Snapshot, Volume
 from . import folders, locks
+from .namespaces import Namespaces
 
 T = TypeVar("T")
 
@@ -85,6 +87,9 @@ class Home:
         self.departures = path / "departures"
         self.draining = path / "draining"
         self.audit = path / "audit"
+        self.sandbox_names = Namespaces("sandbox", Manifest, self.names, self.sandboxes)
+        self.checkpoint_names = Namespaces("checkpoint", Snapshot, self.checkpoints)
+        self.volume_names = Namespaces("volume", Volume, self.volumes)
         self.scratch = self.owners / self.owner
 
     def lock(

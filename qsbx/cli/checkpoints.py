@@ -6,7 +6,7 @@ import qsbx
 
 from . import archives
 from .hosts import open_host, open_named
-from .output import add_list_flags, for_each, print_list, when
+from .output import add_list_flags, for_each, namer, print_list, when
 from .parsing import Commands, add_command, add_group, add_sandbox, completes
 from .progress import working
 
@@ -58,14 +58,16 @@ async def _create(args: argparse.Namespace) -> None:
 
 async def _list(args: argparse.Namespace) -> None:
     async with open_host(args, progress=False) as host:
-        names = {info.id: info.name for info in await host.list()}
-        ids = {**{name: id for id, name in names.items()}, **{id: id for id in names}}
-        if args.sandbox is not None and args.sandbox not in ids:
-            raise qsbx.NotFound(f"there is no sandbox with the name or id {args.sandbox!r}")
-        checkpoints = await host.checkpoints.list(sandbox=ids.get(args.sandbox))
+        sandboxes = await host.list()
+        everything = checkpoints = await host.checkpoints.list()
+        if args.sandbox is not None:
+            if not any(args.sandbox in (i.id, i.name, i.full_name) for i in sandboxes):
+                raise qsbx.NotFound(f"there is no sandbox with the name or id {args.sandbox!r}")
+            checkpoints = await host.checkpoints.list(sandbox=args.sandbox)
+    names, name_of = {info.id: info.name for info in sandboxes}, namer(everything)
     rows = (
         (
-            *(each.name or each.id, names.get(each.sandbox or "", "-"), each.image),
+            *(name_of(each), names.get(each.sandbox or "", "-"), each.image),
             *(qsbx.format_size(each.memory), when(each.created_at)),
         )
         for each in checkpoints

@@ -67,7 +67,7 @@ async def _export(args: argparse.Namespace) -> None:
 async def _import(args: argparse.Namespace) -> None:
     settings = options.sandbox_options(args)
     async with open_host(args, server=True, progress=False) as host, working("importing"):
-        if (name := settings.get("name")) in [info.name for info in await host.list()]:
+        if (name := settings.get("name")) in [info.full_name for info in await host.list()]:
             raise qsbx.AlreadyExists(f"a sandbox named {name!r} exists")  # Before the long part.
         interim = f"import-{os.urandom(6).hex()}"
         checkpoint = await host.checkpoints.import_(archives.source(args), name=interim)

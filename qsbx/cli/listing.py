@@ -8,7 +8,7 @@ import qsbx
 
 from . import options
 from .hosts import fleet_address, open_fleet, open_host
-from .output import add_list_flags, complain, print_json, print_list, when
+from .output import add_list_flags, complain, namer, print_json, print_list, when
 from .parsing import Commands, add_command, add_sandbox
 
 
@@ -48,14 +48,17 @@ async def _list(args: argparse.Namespace) -> None:
             lists = await fleet.list_by_node(labels=valued, state=args.state)
         nodes = {info.id: url for url, each in lists.items() for info in each}
         by_id = {info.id: info for each in lists.values() for info in each}
-        listed = sorted(by_id.values(), key=lambda info: info.created_at)
+        listed = everything = sorted(by_id.values(), key=lambda info: info.created_at)
     else:
         async with open_host(args, progress=False) as host:
             listed = await host.list(labels=valued, state=args.state)
+            is_partial = (valued or args.state) and any(info.tenant for info in listed)
+            everything = await host.list() if is_partial else listed
+    name_of = namer(everything)
     infos = [info for info in listed if present <= info.labels.keys()]
     rows = (
         (
-            *(info.name, str(info.state), info.image, str(info.cpus)),
+            *(name_of(info), str(info.state), info.image, str(info.cpus)),
             *(qsbx.format_size(info.memory), when(info.created_at), when(info.expires_at)),
             *([nodes[info.id]] if in_fleet else []),
         )

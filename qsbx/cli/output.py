@@ -2,8 +2,10 @@
 
 import argparse
 import json
+import re
 import sys
 import time
+from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import TYPE_CHECKING
 
@@ -17,6 +19,10 @@ if TYPE_CHECKING:
 
 def add_json_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+Named = qsbx.SandboxInfo | qsbx.Checkpoint | qsbx.VolumeInfo
+_ID = re.compile("[0-9a-f]{16}")
 
 
 def add_list_flags(parser: argparse.ArgumentParser) -> None:
@@ -98,3 +104,15 @@ async def for_each(names: Iterable[str], act: Callable[[str], Awaitable[object]]
         else:
             print(one_line(name), flush=True)
     return status
+
+
+def namer(everything: Iterable[Named]) -> Callable[[Named], str]:
+    """Return what to call each of some things, such that another command can be given that."""
+    counts = Counter(each.name for each in everything)
+
+    def name_of(each: Named) -> str:
+        is_unnamed = each.name is None or each.name == getattr(each, "id", None)
+        is_plain = counts[each.name] == 1 and not _ID.fullmatch(each.name or "")
+        return str(each.name or each.full_name) if is_unnamed or is_plain else each.full_name
+
+    return name_of

@@ -6,7 +6,7 @@ import qsbx
 
 from . import archives
 from .hosts import open_host
-from .output import add_list_flags, for_each, print_list, when
+from .output import add_list_flags, for_each, namer, print_list, when
 from .parsing import Commands, add_command, add_group, completes
 
 
@@ -41,9 +41,10 @@ async def _list(args: argparse.Namespace) -> None:
     async with open_host(args, progress=False) as host:
         volumes = await host.volumes.list()
         names = {info.id: info.name for info in await host.list()}
+    name_of = namer(volumes)
     rows = (
         (
-            *(each.name, qsbx.format_size(each.size), qsbx.format_size(each.used)),
+            *(name_of(each), qsbx.format_size(each.size), qsbx.format_size(each.used)),
             *(names.get(each.sandbox or "", each.sandbox or "-"), when(each.created_at)),
             "not flushed: its newest files may be incomplete" if each.unflushed else "",
         )

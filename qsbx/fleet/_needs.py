@@ -1,14 +1,16 @@
 """What a sandbox needs of a node, and which nodes have it."""
 
 import hashlib
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import attrs
 
 import qsbx
 
 from ._members import Member, Members
+
+Stored = TypeVar("Stored", qsbx.Checkpoint, qsbx.VolumeInfo)
 
 _DEFAULTS: dict[str, Any] = {"image": "base", "cpus": 1, "memory": 1 << 30}
 _BUILT_IN = ("base", "full")  # Any node can build these.
@@ -53,7 +55,7 @@ async def need_of(members: Members, checked: dict[str, Any]) -> Need:
 
     if key := options.get("checkpoint"):
         saved = await members.ask(everyone, lambda host: host.checkpoints.list())
-        found = {m: each for m in saved for each in saved[m] if key in (each.id, each.name)}
+        found = _named(saved, lambda each: each.id, key) or _own(saved, key)
         allowed = require(f"checkpoint {key!r}", list(found))
         cpus, memory = max(c.cpus for c in found.values()), max(c.memory for c in found.values())
     else:
@@ -64,7 +66,7 @@ async def need_of(members: Members, checked: dict[str, Any]) -> Need:
     if mounts := options.get("volumes"):
         volumes = await members.ask(everyone, lambda host: host.volumes.list())
         for mount in mounts.values():
-            holders = [m for m in volumes if any(v.name == mount.volume for v in volumes[m])]
+            holders = list(_own(volumes, mount.volume))
             if len(holders) > 1 and not mount.read_only:
                 raise qsbx.InvalidOption(
                     f"several nodes have a volume named {mount.volume!r}",
@@ -85,3 +87,15 @@ def absence(members: Members, what: str) -> qsbx.Error:
         return qsbx.HostUnreachable(f"found no {what}, but had no answer from {', '.join(silent)}")
     dead = [member.obituary for member in members.all.values() if member.info.state == "dead"]
     return qsbx.NotFound(f"the fleet has no {what}", hint="; ".join(dead[:3]))
+
+
+def _own(lists: Mapping[Member, Sequence[Stored]], key: str) -> dict[Member, Stored]:
+    """Return what has a name on each node. A tenant, which lists only its own, gives bare ones."""
+    by_full_name = _named(lists, lambda each: each.full_name, key)
+    return by_full_name or _named(lists, lambda each: each.name, key)
+
+
+def _named(
+    lists: Mapping[Member, Sequence[Stored]], name_of: Callable[[Stored], str | None], key: str
+) -> dict[Member, Stored]:
+    return {member: each for member in lists for each in lists[member] if name_of(each) == key}

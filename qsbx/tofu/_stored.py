@@ -48,7 +48,8 @@ class Volume(Resource):
         return {**planned, "id": info.name, "size": size_text(info.size), **size}
 
     async def refresh(self, host: qsbx.Host, state: Values) -> Values | None:
-        for info in await host.volumes.list():
+        # The operator's own comes before a tenant's of the same name.
+        for info in sorted(await host.volumes.list(), key=lambda info: info.tenant is not None):
             if info.name == state["id"]:
                 same = whole_mib(state["size"]) == info.size >> 20
                 return state if same else {**state, "size": size_text(info.size)}

@@ -11,6 +11,7 @@ import attrs
 import pytest
 
 import qsbx
+from qsbx._host.bus import Bus
 from qsbx._host.dispatch import Dispatcher
 from qsbx._model.seam import REQUESTS, Use
 from tests.support import guests, network
@@ -137,6 +138,11 @@ async def test_each_token_reaches_the_host_with_just_what_it_may(server, owners,
         stop_here(request)
         return real(self, principal, request)
 
+    def subscribe(self, wants, real=Bus.subscribe):
+        stop_here(REQUESTS["events"])
+        return real(self, wants)
+
+    monkeypatch.setattr(Bus, "subscribe", subscribe)
     monkeypatch.setattr(Dispatcher, "call", call)
     monkeypatch.setattr(Dispatcher, "open_stream", open_stream)
 

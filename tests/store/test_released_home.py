@@ -1,0 +1,89 @@
+"""A home that the first release made, with real guests, opens whole."""
+
+import json
+
+import pytest
+
+import qsbx
+from tests.support import guests, released
+from tests.support.guests import output, state
+from tests.support.processes import eventually
+
+pytestmark = pytest.mark.slow
+
+MAKE = """
+import json, sys, trio, qsbx
+from qsbx_agent import wire
+from tests.support import guests
+
+async def main():
+    assert wire.VERSION == 1
+    async with qsbx.open_server(sys.argv[1], listen="ws://127.0.0.1:0") as server:
+        tokens = {}
+        for name in ("ann", "bob"):
+            tokens[name] = (await server.host.tokens.create(tenant=name, scopes="manage")).secret
+        async with qsbx.connect(server.urls[0], tokens["ann"]) as ann:
+            await ann.volumes.create("data", size="64M")
+            options = {"persistent": True, "volumes": {"/v": "data"}, **guests.SMALL}
+            sb = await ann.create(name="web", **options)
+            await guests.start_counter(sb)
+            await sb.run("echo first | tee note >/v/note", check=True)
+            checkpoint = await sb.checkpoint("ready")
+            await sb.run("echo second | tee note >/v/note", check=True)
+        async with qsbx.connect(server.urls[0], tokens["bob"]) as bob:
+            his = await bob.create(name="db", persistent=True, **guests.SMALL)
+            await his.checkpoint(checkpoint.id)
+            await his.stop()
+        await server.host.checkpoints.export("ready", sys.argv[2])
+    print(json.dumps({**tokens, "checkpoint": checkpoint.id}))
+
+trio.run(main)
+"""
+
+
+async def test_it_opens_whole_with_its_tenants_names(home, scratch):
+    made = json.loads(await released.run(MAKE, home, scratch / "export"))
+    async with (
+        qsbx.open_server(home, listen="ws://127.0.0.1:0") as server,
+        qsbx.connect(server.urls[0], made["ann"]) as ann,
+        qsbx.connect(server.urls[0], made["bob"]) as bob,
+    ):
+        operator, sb = server.host, await ann.get("web")
+        assert ((await operator.get("web")).id, await state(sb)) == (sb.id, "asleep")
+        assert await guests.count(sb)
+        assert await output(sb, "cat note /v/note") == "second\nsecond"
+        assert (await sb.stats()).cpu_seconds is not None
+
+        for host in (bob, operator):  # The names are now each one's own, and still hers too.
+            await host.volumes.create("data", size="64M")
+            async with await host.create(name="web", volumes={"/v": "data"}, **guests.SMALL) as own:
+                assert (await host.get("web")).id == own.id
+                assert await output(own, "ls /v") == ""
+                await own.checkpoint("ready")
+        with pytest.raises(qsbx.AlreadyExists):
+            await ann.create(name="web")
+        await sb.restore(made["checkpoint"])
+        assert await output(sb, "cat note /v/note") == "first\nfirst"
+        await bob.checkpoints.remove(made["checkpoint"])
+        assert [each.name for each in await ann.checkpoints.list()] == ["ready"]
+
+        await operator.checkpoints.import_(scratch / "export", name="imported")
+        async with await operator.create(checkpoint="imported") as copy:
+            assert await guests.count(copy)
+            await copy.reboot()  # Which gives it today's agent.
+            await copy.spawn(["sleep", "1000"])
+
+            async def is_at_work():
+                return "sleep" in str((await copy.stats()).kept_awake_by)
+
+            await eventually(is_at_work)
+
+        await sb.run("echo last >/v/note", check=True)
+        await sb.sleep()
+        await sb.destroy()
+        async with await ann.create(volumes={"/v": "data"}, **guests.SMALL) as reader:
+            assert await reader.files.read_text("/v/note") == "last\n"
+        async with await bob.get("db") as stopped:
+            await stopped.start()
+            await stopped.run("true", check=True)
+        assert all(report.ok for report in await operator.audit.verify())

@@ -1,0 +1,33 @@
+"""Running the first release, from the repository's history."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import trio
+
+from tests.support import homes
+
+COMMIT = "191acbe"
+
+
+def source():
+    if not (folder := homes.CACHE / f"release-{COMMIT}").exists():
+        draft, root = tempfile.mkdtemp(dir=homes.CACHE), Path(__file__).parents[2]
+        archive = subprocess.run(
+            ["git", "archive", COMMIT], cwd=root, capture_output=True, check=True
+        )
+        subprocess.run(["tar", "-x"], cwd=draft, input=archive.stdout, check=True)
+        os.rename(draft, folder)
+    return folder
+
+
+async def run(program, *args):
+    """Run a program with the release as its qsbx, and return what it printed."""
+    folder = source()
+    path = os.pathsep.join(str(folder / part) for part in (".", "guest-agent", "images"))
+    argv = [sys.executable, "-Wignore", "-c", program, *map(str, args)]
+    env = {**os.environ, "PYTHONPATH": path}
+    return (await trio.run_process(argv, cwd=folder, env=env, capture_stdout=True)).stdout.decode()

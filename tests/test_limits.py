@@ -85,7 +85,21 @@ FIGURES = {
     "Services starting; stopping": of(
         "_machine/vm", "_SERVICES_START_SECONDS _SERVICES_STOP_SECONDS"
     ),
-    "Silence of a guest": of("_machine/activity", "SILENCE_SECONDS"),
+    "Silence of a guest": [
+        *of("_machine/activity", "SILENCE_SECONDS"),
+        *of("_machine/power", "GREETING_SECONDS"),
+    ],
+    "A guest taking its settings at a wake or update": of(
+        "_machine/configuring", "CONFIGURE_SECONDS"
+    ),
+    "A guest flushing its volumes at its end": [
+        *of("_machine/vm", "SYNC_SECONDS"),
+        *of("_qemu/keeper", "FLUSH_SECONDS"),
+    ],
+    "A call that waits for no program, such as a file's `stat`": of(
+        "_machine/timeouts", "CALL_SECONDS TREE_SECONDS"
+    ),
+    "What a guest says keeps it awake": of("_machine/activity", "MAX_REASONS _MAX_REASON"),
     "A sandbox's disk traffic in a second": of(
         "_qemu/settings", "DEFAULT_DISK_BANDWIDTH DEFAULT_DISK_IOPS"
     ),
@@ -109,6 +123,8 @@ FIGURES = {
     "[Useless frames](protocol.md#a-guest-that-lies) from a guest": of(
         "_channel/waste", "MAX_WASTE MAX_WASTE_PER_SECOND"
     ),
+    "A guest's delay in enforcing that": of("_machine/timeouts", "ALLOWANCE_SECONDS LATE_SECONDS"),
+    "Commands whose timeouts the host watches": of("_machine/timeouts", "MAX_TIMED"),
     "A command's text": of("_api/running", "MAX_COMMAND"),
     "One word of a command that is a list": [128 * KiB],  # MAX_ARG_STRLEN
     "Each stream in a result": of("_api/running", "DEFAULT_MAX_OUTPUT"),
@@ -208,6 +224,12 @@ FIGURES = {
         *of("_migration/arrivals", "SILENCE_SECONDS"),
     ],
     "The record of where a sandbox went": of("_migration/next_hosts", "KEPT_SECONDS"),
+    "An invitation that is not used": of("_host/retirement", "INVITATION_SECONDS"),
+    "The record of a retired token": of("_host/tokens", "RETIRED_SECONDS"),
+    "Asking next hosts whether sandboxes have ended": of(
+        "_host/retirement", "WAIT_SECONDS REVIEW_SECONDS"
+    ),
+    "Retrying a revocation at another host": of("_migration/outbox", "RETRY_FOR_SECONDS"),
     "Moves followed during one call": of("_remote/following", "_MAX_HOPS"),
     "`qsbx mcp`: sandboxes; checkpoints": of("cli/mcp", "--max-sandboxes --max-checkpoints"),
     "`qsbx mcp`: output in one reply": of("integrations/_mcp/session", "MAX_OUTPUT"),

@@ -24,7 +24,7 @@ async def piped(*args):
 @pytest.mark.parametrize("host", ["embedded"], indirect=True)
 async def test_looking_changes_nothing_and_keys_act(home, host, scratch):
     sb = await host.create(name="web")
-    script = f"{HOSTILE} | tee /dev/console; getent hosts denied.test; exec sleep 999"
+    script = f"{HOSTILE} | tee /dev/console; getent hosts denied.test; exec sleep 999d"
     await sb.spawn(script, name="job", user="root")
     async with serving.process(home), tmux.shell(scratch) as terminal:
         before = terminal.state()
@@ -34,6 +34,12 @@ async def test_looking_changes_nothing_and_keys_act(home, host, scratch):
             terminal.press(key)
             await terminal.until(f"[{key} ", wanted)
         assert terminal.show("#{pane_title}") != "taken"
+
+        await sb.spawn(["sleep", "60"], name="nap")
+        terminal.press("6")
+        await terminal.until("awake for", "waits on a timer")
+        await (await sb.attach("nap")).kill()
+        terminal.press("2")
 
         # The guest is asked for its figures and its commands more often than this.
         await sb.update(idle=3)

@@ -24,12 +24,12 @@ async def piped(*args):
 @pytest.mark.parametrize("host", ["embedded"], indirect=True)
 async def test_looking_changes_nothing_and_keys_act(home, host, scratch):
     sb = await host.create(name="web")
-    script = f"{HOSTILE} | tee /dev/console; getent hosts denied.test; exec sleep 999d"
+    script = f"{HOSTILE} | tee /dev/console; getent hosts denied.test; exec sleep inf"
     await sb.spawn(script, name="job", user="root")
     async with serving.process(home), tmux.shell(scratch) as terminal:
         before = terminal.state()
         terminal.press(shlex.join([*cli.QSBX, "top"]), "Enter")
-        await terminal.until("▸ web", "1 running", "sleep 999")
+        await terminal.until("▸ web", "1 running", "sleep inf")
         for key, wanted in (("5", SPELLED), ("3", "denied.test"), ("4", "spawn"), ("2", SPELLED)):
             terminal.press(key)
             await terminal.until(f"[{key} ", wanted)

@@ -54,8 +54,8 @@ async def open_host(
             By default $QSBX_SYSLOG; "" for nowhere.
         proxy: The URL of an HTTP proxy through which its sandboxes reach public addresses.
         bridges: The Linux bridges that its sandboxes may join. By default $QSBX_BRIDGES.
-        confinement: "auto" confines QEMU as far as this host allows, "strict" refuses to run
-            without every layer, and "off" leaves only seccomp. By default $QSBX_CONFINEMENT.
+        confinement: "auto" jails QEMU by bubblewrap or else Landlock, or refuses to start it.
+            "strict" needs every layer, and "off" leaves only seccomp. By default $QSBX_CONFINEMENT.
         cgroup: The path of a delegated cgroup, under which each QEMU gets its own. By default
             $QSBX_CGROUP, else one that systemd has delegated.
         disk_bandwidth: The most that one sandbox reads and writes in a second; by default "1G".

@@ -22,7 +22,7 @@ _ALLOW_NAMESPACES = (
     "apparmor_parser -r /usr/share/apparmor/extra-profiles/bwrap-userns-restrict; elsewhere, sudo "
     "sysctl user.max_user_namespaces=15000; in a container, see docs/security.md"
 )
-_trials: dict[tuple[Jail, str], str | None] = {}
+_working: set[tuple[Jail, str]] = set()  # A failure is tried again: the host may have been mended.
 
 
 @attrs.frozen
@@ -169,9 +169,11 @@ def _stuck_as_root(why: str) -> BootError:
 
 async def _try(jail: Jail, qemu: str) -> str | None:
     """Return what went wrong in running QEMU that way, if anything did."""
-    if (jail, qemu) not in _trials:
-        _trials[jail, qemu] = await trio.to_thread.run_sync(_run_once, jail, qemu)
-    return _trials[jail, qemu]
+    if (jail, qemu) not in _working:
+        if said := await trio.to_thread.run_sync(_run_once, jail, qemu):
+            return said
+        _working.add((jail, qemu))
+    return None
 
 
 def _run_once(jail: Jail, qemu: str) -> str | None:

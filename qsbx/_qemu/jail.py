@@ -114,6 +114,9 @@ class Jail:
     def _landlock_rules(self, view: View) -> Iterator[tuple[str | Path, int]]:
         for path in self.system:
             yield from ((part, landlock.RUN) for part in _all_but(self.home, Path(path).resolve()))
+        # A Python without close_range lists its descriptors there before it runs a program. If it
+        # cannot, it closes every possible one, and a container may allow a billion.
+        yield "/proc", landlock.LIST
         yield from ((device, landlock.WRITE) for device in (*_DEVICES, *view.devices))
         yield from ((view.folder / name, landlock.READ) for name in view.readable)
         yield from ((view.folder / name, landlock.WRITE) for name in view.writable)

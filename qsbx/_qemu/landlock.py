@@ -17,6 +17,7 @@ _TCP, _TCP_VERSION = 0b11, 4  # To bind, and to connect.
 _SCOPES, _SCOPES_VERSION = 0b11, 6  # Abstract sockets, and signals.
 
 RUN = _READ_FILE | _READ_DIR | _EXECUTE
+LIST = _READ_DIR
 READ = _READ_FILE
 WRITE = _READ_FILE | _WRITE_FILE | _TRUNCATE | _IOCTL_DEV
 

@@ -9,6 +9,7 @@ import pytest
 import trio
 
 import qsbx
+from qsbx import _linux
 from qsbx._host import registry
 from qsbx._qemu import launcher
 from qsbx._qemu.command import DEFAULT_DEVICES
@@ -118,7 +119,7 @@ async def test_after_a_power_loss_the_error_says_so_and_reboot_boots_the_disk(ho
     async with owners.running(PERSISTENT + "    await sb.files.write('synced', 'kept')\n") as owner:
         await owners.kill(owner)
     (pid,) = processes.vms_in(home)
-    pidfd = os.pidfd_open(pid)
+    pidfd = _linux.pidfd_open(pid)
     os.killpg(os.getpgid(pid), signal.SIGKILL)
     await trio.lowlevel.wait_readable(pidfd)
     os.close(pidfd)

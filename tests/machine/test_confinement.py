@@ -10,12 +10,14 @@ import pytest
 import trio
 
 import qsbx
-from qsbx._qemu import cgroups, confinement, jail, launcher
+from qsbx._qemu import cgroups, confinement, jail, landlock, launcher
 from qsbx._qemu.settings import read_settings
-from tests.support import homes, owners, processes
+from tests.support import bubblewrap, owners, processes, users
 from tests.support.guests import output
 
 USUAL = {"seccomp", "no-new-privileges", "unprivileged", "namespaces", "disk-throttle"}
+LANDLOCKED = USUAL - {"namespaces"} | {"landlock"}
+BWRAP = shutil.which("bwrap")
 
 
 @pytest.fixture(autouse=True)
@@ -97,21 +99,45 @@ async def test_a_vm_that_was_less_confined_is_started_again_when_adopted(home, m
         assert not processes.is_alive(before)
 
 
-async def test_without_namespaces_it_warns_and_is_still_not_root(
-    home, monkeypatch, caplog, tmp_path
-):
-    (broken := tmp_path / "bwrap").write_text("#!/bin/sh\necho 'No permissions' >&2; exit 1\n")
-    broken.chmod(0o755)
-    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+async def test_without_namespaces_landlock_takes_their_place(home, monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", bubblewrap.path_with_broken(tmp_path / "bin"))
     async with qsbx.open_sandbox(home=home) as sb:
         info = await sb.info()
-        assert set(info.confinement) == USUAL - {"namespaces"}
+        assert set(info.confinement) == LANDLOCKED
         assert "0" not in status(info.pid)["Uid"]
-        (fork,) = await sb.fork()
-        assert await output(fork, "echo fine") == "fine"
-    assert "No permissions" in caplog.text
-    gaps = [c.detail for c in await qsbx.diagnose(home) if c.name == "Confinement" and c.fix]
+    held, *gaps = [c.detail for c in await qsbx.diagnose(home) if c.name == "Confinement"]
+    assert "landlock" in held and "No permissions" in gaps[0]
     assert [gap.partition(":")[0] for gap in gaps] == ["no namespaces", "no cgroup"]
+
+
+async def test_a_host_with_no_jail_is_refused_until_it_is_mended(home, monkeypatch, tmp_path):
+    monkeypatch.setattr(landlock, "version", lambda: 0)
+    monkeypatch.setenv("PATH", bubblewrap.path_without(tmp_path / "missing"))
+    with pytest.raises(qsbx.BootError, match="cannot be jailed.*\\nhint: sudo apt-get install bub"):
+        async with qsbx.open_sandbox(home=home):
+            pass
+    assert ("Confinement", "error") in [(c.name, c.status) for c in await qsbx.diagnose(home)]
+    async with qsbx.open_host(home, confinement="off") as host:
+        assert not {"landlock", "namespaces"} & set(
+            (await (await host.create()).info()).confinement
+        )
+
+    monkeypatch.setenv("PATH", bubblewrap.path_with_broken(tmp_path / "broken"))
+    async with qsbx.open_host(home) as host:
+        with pytest.raises(qsbx.BootError, match="No permissions.*\\nhint: .*sysctl"):
+            await host.create()
+        (tmp_path / "broken/bwrap").write_text(f'#!/bin/sh\nexec {BWRAP} "$@"\n')
+        assert "namespaces" in (await (await host.create()).info()).confinement
+
+
+async def test_a_vm_under_landlock_is_adopted_as_it_runs(home, monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", bubblewrap.path_without(tmp_path / "bin"))
+    async with owners.running("await host.create(name='kept', persistent=True)") as owner:
+        await owners.kill(owner)
+    (before,) = processes.vms_in(home)
+    async with qsbx.open_host(home) as host, await host.get("kept") as sb:
+        assert await output(sb, "echo fine") == "fine"
+        assert ((info := await sb.info()).pid, set(info.confinement)) == (before, LANDLOCKED)
 
 
 async def test_an_owner_that_dies_as_bubblewrap_starts_leaves_a_vm_that_can_be_adopted(home):
@@ -119,7 +145,7 @@ async def test_an_owner_that_dies_as_bubblewrap_starts_leaves_a_vm_that_can_be_a
         from qsbx._qemu import launcher
         sb = await host.create(name="kept", persistent=True)
         await sb.sleep()
-        launcher.Process = lambda folder, children, info_fd: (os.close(info_fd), os._exit(0))
+        launcher.Process = lambda folder, children, info_fd, _: (os.close(info_fd), os._exit(0))
         await sb.wake()
     """
     await trio.run_process(owners.argv(body))
@@ -141,43 +167,53 @@ async def test_a_vm_is_found_by_its_keeper_where_it_cannot_be_looked_into(home, 
     assert found.pid == pid
 
 
-def test_an_ordinary_user_gets_the_same_layers(cached_home, scratch):
-    home = homes.stock(scratch / "home", copy=_sparse_copy)
-    program = """
-import os, sys, trio, qsbx
-async def main(home):
-    async with qsbx.open_sandbox(home=home) as sb:
-        await sb.checkpoint()
+LIFE = """
+import sys, trio, qsbx
+
+async def main(home, other):
+    async with (
+        qsbx.open_host(home) as host,
+        qsbx.open_server(other),
+        qsbx.connect(qsbx.local_url(other)) as there,
+    ):
+        async def check(sb):
+            assert (await sb.run("cat file /dev/shm/file /data/file")).stdout == "a\\n" * 3
+            print(*sorted((await sb.info()).confinement))
+
+        await host.volumes.create("data", size="64M")
+        sb = await host.create(memory="256M", volumes={"/data": "data"})
+        await sb.run("echo a | tee file /dev/shm/file /data/file", check=True)
+        saved = await sb.checkpoint()
+        await sb.run("rm file /dev/shm/file")
+        await sb.restore(saved)
+        await check(sb)
+        await sb.update(disk="11G")
         await sb.sleep()
-        await sb.run("true", check=True)
-        print(*(await sb.info()).confinement)
-trio.run(main, sys.argv[1])
+        await check(sb)
+        async with (await sb.fork())[0] as fork:
+            await check(fork)
+        assert (await sb.migrate(there)).live
+        await check(sb)
+
+trio.run(main, *sys.argv[1:])
 """
-    argv = [sys.executable, "-Wignore", "-c", program, home]
-    if os.geteuid() == 0:
-        subprocess.run(["chown", "-R", "65534:65534", scratch], check=True)
-        groups = os.stat("/dev/kvm").st_gid if os.path.exists("/dev/kvm") else 65534
-        argv = ["setpriv", "--reuid=65534", "--regid=65534", f"--groups={groups}", *argv]
-        argv = [*_opening(sys.base_prefix, sys.prefix, Path(qsbx.__file__).parents[1]), *argv]
+
+
+@pytest.mark.parametrize(
+    ("ordinary", "layers"),
+    [(True, USUAL), (True, LANDLOCKED), (False, LANDLOCKED)],
+    ids=["ordinary-bwrap", "ordinary-landlock", "own-landlock"],
+)
+def test_it_is_jailed_through_a_restore_a_sleep_a_fork_and_a_move(
+    cached_home, scratch, ordinary, layers
+):
+    path = os.environ["PATH"] if layers is USUAL else bubblewrap.path_without(scratch / "bin")
+    places = [users.stock(scratch / name) for name in ("home", "other")]
+    prefix = users.ordinary(scratch) if ordinary else []
+    argv = [*prefix, "env", f"PATH={path}", sys.executable, "-Wignore", "-c", LIFE, *places]
     done = subprocess.run(argv, capture_output=True, text=True)
-    assert set(done.stdout.split()) >= USUAL, done.stderr
-
-
-def _opening(*needed):
-    """Return a prefix for a command whose user must reach paths that may be under /root."""
-    paths = [Path(path).resolve() for path in needed]
-    closed = {up for path in paths for up in path.parents if not up.stat().st_mode & 0o001}
-    words = ["bwrap", "--dev-bind", "/", "/"]
-    for folder in sorted(closed):
-        words += ["--tmpfs", folder]
-    for path in paths:
-        words += ["--dir", path, "--bind", path, path]
-    return words
-
-
-def _sparse_copy(source, target):
-    if Path(source).is_file():
-        subprocess.run(["cp", "-p", "--sparse=always", source, target], check=True)
+    found = [set(line.split()) - {"cgroup"} for line in done.stdout.splitlines()]
+    assert found == [layers] * 4, done.stderr
 
 
 async def test_strict_refuses_a_host_that_lacks_a_layer(scratch, monkeypatch):
@@ -227,12 +263,14 @@ def test_qemus_get_users_that_the_namespace_has(uid_map, first):
     assert getattr(jail.spare_ids(uid_map), "start", None) == first
 
 
-def test_a_home_beside_qemu_is_hidden_from_it(tmp_path):
+@pytest.mark.parametrize("bwrap", [BWRAP, None], ids=["bwrap", "landlock"])
+def test_a_home_beside_qemu_is_hidden_from_it(tmp_path, bwrap):
     (home := tmp_path / "home").mkdir()
-    (home / "record").touch()
-    (tmp_path / "firmware").touch()
-    system = jail.system_view(tmp_path / "qemu", home)
+    (home / "record").write_text("private")
+    (tmp_path / "firmware").write_text("public")
+    system = jail.system_files(tmp_path / "qemu")
+    jailed = jail.Jail(bwrap=bwrap, uses_landlock=not bwrap, system=system, home=home)
     view = jail.View(folder=home, readable=(), writable=())
-    prefix = jail.Jail(bwrap=shutil.which("bwrap"), system=system).prefix(view, os.geteuid())
-    seen = subprocess.check_output([*prefix, "find", tmp_path, "-type", "f"], text=True)
-    assert seen.split() == [str(tmp_path / "firmware")]
+    argv = ["/bin/cat", str(home / "record"), str(tmp_path / "firmware")]
+    with jailed.start(view, argv, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+        assert process.stdout.read() == b"public"

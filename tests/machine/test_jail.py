@@ -1,4 +1,4 @@
-"""What a program can do in QEMU's place. The host starts it, through QSBX_QEMU, as it would QEMU."""
+"""What a program can do that the host starts in QEMU's place, through QSBX_QEMU."""
 
 import errno
 import json

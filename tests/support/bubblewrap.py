@@ -4,12 +4,12 @@ import os
 from pathlib import Path
 
 
-def path_without(folder):
-    """Return a PATH that has all the programs of this one but bwrap, as links in `folder`."""
+def path_without(folder, names=("bwrap",)):
+    """Return a PATH that has all the programs of this one but `names`, as links in `folder`."""
     folder.mkdir()
     for place in os.get_exec_path():
         for program in Path(place).absolute().glob("*"):
-            if program.name != "bwrap" and not (folder / program.name).is_symlink():
+            if program.name not in names and not (folder / program.name).is_symlink():
                 (folder / program.name).symlink_to(program)
     return str(folder)
 

@@ -93,6 +93,7 @@ class World:
 def verifying_context(ca_certs: str) -> ssl.SSLContext:
     """Return a client's context that trusts the system's authorities and `ca_certs`. It blocks."""
     context = ssl.create_default_context()
+    context.verify_flags &= ~ssl.VERIFY_X509_STRICT  # Python 3.13 asks more than OpenSSL does.
     context.set_alpn_protocols(["http/1.1"])
     if ca_certs:
         context.load_verify_locations(cadata=ca_certs)

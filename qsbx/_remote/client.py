@@ -10,7 +10,7 @@ from typing import Any
 import trio
 import trio_websocket
 
-from .. import _tasks
+from .. import _notices, _tasks
 from .._model import codec
 from .._model.errors import CapacityError, Error, InvalidOption, ProtocolError
 from .._model.guest import FileRequest
@@ -137,7 +137,12 @@ class Client:
         return why
 
     async def _greet(self, connection: trio_websocket.WebSocketConnection) -> None:
-        body = {"client": self.client, "waiting": self._ledger.hello(), "name": self._name}
+        body = {
+            "client": self.client,
+            "waiting": self._ledger.hello(),
+            "name": self._name,
+            "warnings": True,
+        }
         with trio.fail_after(messages.HANDSHAKE_SECONDS):
             await connection.send_message(messages.pack(messages.HELLO, messages.VERSION, body))
             welcome = messages.unpack(await connection.get_message())
@@ -257,9 +262,13 @@ class Translated:
 
 def _value(call: Call, load: Callable[[Any], Any], of_a_file: bool = False) -> Any:
     match call.outcome:
-        case [messages.RESULT, _, value]:
+        case [messages.RESULT | messages.ERROR, _, _, [*warnings]]:
+            for warning in warnings:
+                _notices.warn(_checked(messages.load_warning, warning))
+    match call.outcome:
+        case [messages.RESULT, _, value, *_]:
             return _checked(load, value)
-        case [messages.ERROR, _, error]:
+        case [messages.ERROR, _, error, *_]:
             failure = _checked(messages.load_error, error)
             if isinstance(failure, OSError) and not of_a_file:
                 raise ProtocolError(f"the server failed: {failure}")

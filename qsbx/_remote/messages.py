@@ -20,6 +20,7 @@ HANDSHAKE_SECONDS = 30
 SOCKET_OPTIONS: dict[str, Any] = {"max_message_size": MAX_MESSAGE, "receive_buffer_size": 1 << 18}
 
 _MAX_ERROR_TEXT = 64 << 10  # An error may quote its request, and must still fit in a message.
+_MAX_WARNING_TEXT = 2000
 
 
 @attrs.frozen
@@ -33,6 +34,12 @@ class _Error:
     hint: str
     stderr: str
     console: str
+
+
+@attrs.frozen
+class _Warning:
+    type: str
+    message: str
 
 
 @attrs.frozen
@@ -89,3 +96,15 @@ def load_error(data: object) -> errors.Error | OSError:
         kind = errors.Error
     told = codec.load(_Error, data)
     return kind(told.message, hint=told.hint, stderr=told.stderr, console=told.console)
+
+
+def dump_warning(warning: Warning) -> dict[str, str]:
+    return {"type": type(warning).__name__, "message": str(warning)[:_MAX_WARNING_TEXT]}
+
+
+def load_warning(data: object) -> Warning:
+    """Raise ValueError for a wrong one. One of a later release comes out as a `UserWarning`."""
+    told = codec.load(_Warning, data)
+    kind = getattr(errors, told.type, None)
+    text = errors.printable(told.message[:_MAX_WARNING_TEXT])
+    return kind(text) if isinstance(kind, type) and issubclass(kind, Warning) else UserWarning(text)

@@ -178,13 +178,15 @@ class Server:
         admitted: Pass,
         hello: Any,
     ) -> None:
-        client, waiting, name = _read_hello(hello)
+        client, waiting, name, takes_warnings = _read_hello(hello)
         visit = await self._visit(sessions, admitted, client, name)
         visit.connections += 1
         visit.scope.deadline = math.inf
         try:
             await visit.ready.wait()
-            if visit.session is not None and await visit.session.attach(connection, waiting):
+            if visit.session is not None and await visit.session.attach(
+                connection, waiting, takes_warnings=takes_warnings
+            ):
                 visit.scope.cancel()
                 await visit.ended.wait()
         finally:
@@ -275,7 +277,7 @@ def _identify(sock: trio.socket.SocketType, request: h11.Request) -> Caller:
         raise trio.BrokenResourceError from None
 
 
-def _read_hello(message: Any) -> tuple[str, set[int], str | None]:
+def _read_hello(message: Any) -> tuple[str, set[int], str | None, bool]:
     match message:
         case [messages.HELLO, int(version), {"client": str(client)} as body] if version >= 1:
             waiting, name = body.get("waiting", []), body.get("name")
@@ -285,5 +287,5 @@ def _read_hello(message: Any) -> tuple[str, set[int], str | None]:
                 and isinstance(waiting, list)
                 and all(type(number) is int for number in waiting)
             ):
-                return client, set(waiting), name
+                return client, set(waiting), name, body.get("warnings") is True
     raise ProtocolError("the first message is not a hello with a client's id of 16 hex digits")

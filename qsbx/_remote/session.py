@@ -1,14 +1,16 @@
 """The server's side of one client: its calls and streams, which outlast its connections."""
 
+import contextlib
 import logging
 from collections import OrderedDict, deque
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Awaitable, Callable, Collection, Iterator
 from typing import Any
 
 import attrs
 import trio
 import trio_websocket
 
+from .. import _notices
 from .._model import codec
 from .._model.errors import CapacityError, Error, InvalidOption, OutcomeUnknown, ProtocolError
 from .._model.names import new_id
@@ -47,12 +49,18 @@ class Session:
         self._kept_bytes = self._unsent_bytes = self._request_bytes = 0
         self._id, self._received = new_id(), 0
         self._attached: trio.CancelScope | None = None
+        self._takes_warnings = False
 
     async def attach(
-        self, connection: trio_websocket.WebSocketConnection, waiting: Collection[int]
+        self,
+        connection: trio_websocket.WebSocketConnection,
+        waiting: Collection[int],
+        *,
+        takes_warnings: bool,
     ) -> bool:
         """Serve a connection in place of any other. Return whether the client said goodbye."""
         self.detach()
+        self._takes_warnings = takes_warnings
         self._attached = scope = trio.CancelScope()
         try:
             with scope:
@@ -131,37 +139,58 @@ class Session:
         self._nursery.start_soon(run)
 
     async def _call(self, number: int, request: Request[Any]) -> None:
+        warned: list[object] = []
         try:
-            result = codec.dump(await self._transport.call(request))
-            reply = messages.pack(messages.RESULT, number, result)
+            with self._collecting(warned):
+                result = codec.dump(await self._transport.call(request))
+            reply = messages.pack(messages.RESULT, number, result, *warned)
             if len(reply) > messages.MAX_MESSAGE:
                 raise CapacityError(f"the reply to {request.op} is too large: ask for less")
         except Exception as error:
-            reply = _failure(number, error)
+            reply = _failure(number, error, *warned)
         if request.audited is not None or not request.repeatable:
             self._keep(number, reply)
         self._post(reply)
 
     async def _open(self, number: int, request: Request[Any]) -> None:
         sender, receiver = trio.open_memory_channel[object](1 if request.reply is bytes else _BATCH)
-        stream = _Stream(receiver)
+        stream, warned = _Stream(receiver), list[object]()
         try:
             with sender:
-                async with self._transport.open_stream(request) as items:
+                async with contextlib.AsyncExitStack() as stack:
+                    with self._collecting(warned):
+                        opening = self._transport.open_stream(request)
+                        items = await stack.enter_async_context(opening)
                     if len(self._streams) >= _MAX_STREAMS:
                         raise CapacityError(f"a client can have {_MAX_STREAMS} streams open")
                     self._streams[number] = stream
-                    self._post(messages.pack(messages.RESULT, number, None))
+                    self._post(messages.pack(messages.RESULT, number, None, *warned))
                     async for item in items:
                         await sender.send(messages.dump_item(item))
             await trio.sleep_forever()
         except Exception as error:
             if number not in self._streams:
-                return self._post(_failure(number, error))
+                return self._post(_failure(number, error, *warned))
             stream.failure = error
             await trio.sleep_forever()
         finally:
             self._streams.pop(number, None)
+
+    @contextlib.contextmanager
+    def _collecting(self, extra: list[object]) -> Iterator[None]:
+        """Add the block's warnings to `extra`, if it has any, as the last item for a reply.
+
+        A client that did not ask for them would refuse that reply, so its warnings stay here.
+        """
+        if not self._takes_warnings:
+            yield
+            return
+        with _notices.collecting() as warnings:
+            try:
+                yield
+            finally:
+                if warnings:
+                    extra.append([messages.dump_warning(each) for each in warnings])
 
     def _stream_for(self, args: Any) -> _Stream:
         match args:
@@ -211,11 +240,11 @@ class Session:
                 await self._to_send.wait()
 
 
-def _failure(number: int, error: Exception) -> bytes:
+def _failure(number: int, error: Exception, *extra: object) -> bytes:
     if not isinstance(error, Error | OSError):  # A fault in one request must not end this host.
         _log.error("a client's request failed", exc_info=error)
         error = Error(f"the host failed: {error!r}")
-    return messages.pack(messages.ERROR, number, messages.dump_error(error))
+    return messages.pack(messages.ERROR, number, messages.dump_error(error), *extra)
 
 
 def _load_request(op: str, args: object) -> Request[Any]:

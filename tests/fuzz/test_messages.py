@@ -90,7 +90,7 @@ async def converse(sent, host):
     connection = Connection(sent)
     async with trio.open_nursery() as nursery:
         try:
-            await Session(host, nursery).attach(connection, ())
+            await Session(host, nursery).attach(connection, (), takes_warnings=True)
         except* qsbx.ProtocolError:
             pass
         nursery.cancel_scope.cancel()

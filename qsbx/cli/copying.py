@@ -7,6 +7,7 @@ import re
 
 import qsbx
 
+from . import tilde
 from .hosts import open_named
 from .output import complain
 from .parsing import Commands, add_command
@@ -23,7 +24,7 @@ def register(commands: Commands) -> None:
         _copy,
         "Copy a file or a tree into or out of a sandbox. It goes inside a destination that is a "
         "folder; a source that ends in /. gives only its contents. A relative path in a sandbox "
-        "starts at its workdir.",
+        "starts at its workdir, and ~ is its user's home.",
         ["cp ./project web:", "cp web:project/dist ./out", "cp -u root hosts web:/etc/hosts"],
     )
     add = parser.add_argument
@@ -57,6 +58,7 @@ async def _copy(args: argparse.Namespace) -> None:
         open_named(args, guest[1]) as sb,
         working("copying", lambda: f"{qsbx.format_size(done[0].bytes)}, files: {done[0].files}"),
     ):
+        path = await tilde.expand(sb, path, user=args.user)
         if outward:
             target = args.destination
             if os.path.isdir(target):

@@ -5,9 +5,10 @@ from typing import Any
 
 import qsbx
 
-from . import options
+from .. import _notices
+from . import options, tilde
 from .hosts import open_host, open_named
-from .output import add_json_flag, complain, print_json
+from .output import add_json_flag, print_json
 from .parsing import Commands, add_command, add_sandbox
 from .progress import working
 
@@ -90,10 +91,13 @@ def _settings(args: argparse.Namespace) -> dict[str, Any]:
 async def _create(args: argparse.Namespace) -> None:
     settings = _settings(args)
     async with open_host(args, server=True) as host:
+        settings = await tilde.for_create(host, settings)
         sb = await host.create(**{**settings, "persistent": True})
         info = await sb.info()
     if info.accel == "tcg" and settings.get("accel") != "tcg":
-        complain("warning", f"{sb.name} is emulated, which is slow and no security boundary")
+        # Unless the host has said so. It does not for a checkpoint, nor does an older server.
+        text = f"{sb.name} is emulated, which is slow and no security boundary"
+        _notices.warn(qsbx.EmulationWarning(text))
     if args.json:
         print_json(info)
     else:
@@ -103,6 +107,9 @@ async def _create(args: argparse.Namespace) -> None:
 async def _fork(args: argparse.Namespace) -> None:
     settings = _settings(args)
     async with open_named(args, args.sandbox) as sb:
+        if "workdir" in settings:
+            whose = {name: settings.get(name) for name in ("user", "env")}
+            settings["workdir"] = await tilde.expand(sb, settings["workdir"], **whose)
         async with working(f"forking {sb.name}"):
             made = await sb.fork(args.count, **{**settings, "persistent": True})
         if args.json:

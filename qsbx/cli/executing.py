@@ -4,7 +4,9 @@ import argparse
 import os
 from typing import Any
 
-from . import attached, options
+import qsbx
+
+from . import attached, options, tilde
 from .hosts import open_named
 from .parsing import Commands, add_command, add_sandbox
 
@@ -53,11 +55,17 @@ def _setting(args: argparse.Namespace) -> dict[str, Any]:
     return {"env": options.variables(args), "cwd": args.workdir, "user": args.user}
 
 
+async def _expand_cwd(sb: qsbx.Sandbox, setting: dict[str, Any]) -> None:
+    if cwd := setting["cwd"]:
+        setting["cwd"] = await tilde.expand(sb, cwd, user=setting["user"], env=setting["env"])
+
+
 async def _exec(args: argparse.Namespace) -> int:
     command, setting = attached.command_line(args), {**_setting(args), "timeout": args.timeout}
     if not args.detach and (args.name or args.keep_awake):
         args.usage_error("--name and --keep-awake go with --detach")
     async with open_named(args, args.sandbox) as sb:
+        await _expand_cwd(sb, setting)
         if args.detach:
             job = await sb.spawn(
                 command, pty=args.tty, name=args.name, keep_awake=args.keep_awake, **setting
@@ -81,5 +89,6 @@ async def _exec(args: argparse.Namespace) -> int:
 async def _shell(args: argparse.Namespace) -> int:
     setting = _setting(args)
     async with open_named(args, args.sandbox) as sb:
+        await _expand_cwd(sb, setting)
         ended = await attached.shell(sb, **setting)
     return attached.status_of(ended)

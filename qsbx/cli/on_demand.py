@@ -10,7 +10,7 @@ import signal
 import subprocess
 import sys
 import warnings
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
 
 import trio
@@ -27,6 +27,17 @@ _START_SECONDS = 120  # The last server may still be putting its sandboxes to sl
 _RETRY_SECONDS = 0.2
 _LOOK_SECONDS = 5
 _MAX_LOG = 1 << 20
+
+# The server long outlives its command, so of that command's variables it gets only these.
+_SETTINGS = ("QSBX_BRIDGES", "QSBX_CGROUP", "QSBX_DEBIAN_MIRROR", "QSBX_QEMU", "QSBX_SYSLOG")
+_PATHS = (
+    *("PATH", "HOME", "TMPDIR", "LD_LIBRARY_PATH", "SSL_CERT_FILE", "SSL_CERT_DIR", "OPENSSL_CONF"),
+    *("PYTHONPATH", "PYTHONHOME", "PYTHONUSERBASE", "QSBX_CGROUP"),
+)
+_KEPT = (
+    *(*_SETTINGS, *_PATHS, "QSBX_CONFINEMENT", "LANG", "TZ", "PYTHONNOUSERSITE", "PYTHONUTF8"),
+    *("http_proxy", "https_proxy", "no_proxy"),  # For apt, when an image is built.
+)
 
 
 def home_path(home: str | None) -> Path:
@@ -47,31 +58,59 @@ async def connect(home: str | None, proxy: str | None) -> AsyncIterator[qsbx.Hos
                     raise
             with trio.move_on_at(deadline):
                 await _start(path, proxy)
-        if proxy and (mark := _read_mark(path)) and mark[1] != _digest(proxy):
+        for name in _unheeded(path, proxy):
             warnings.warn(
-                "the home's server was started with another proxy, or none, and keeps to that; "
-                "after `qsbx serve --stop`, the next one takes this proxy",
+                f"the home's server was started with another {name}, or none, and keeps to that; "
+                f"after `qsbx serve --stop`, the next one takes this {name}",
                 stacklevel=1,
             )
         yield host
 
 
+def _environment() -> dict[str, str]:
+    """Return the variables for a server, whose working folder is not this command's."""
+    env = {n: value for n, value in os.environ.items() if n in _KEPT or n.startswith("LC_")}
+    for name in filter(env.get, _PATHS):
+        env[name] = os.pathsep.join(map(os.path.abspath, env[name].split(os.pathsep)))
+    if "/" in env.get("QSBX_QEMU", ""):
+        env["QSBX_QEMU"] = os.path.abspath(env["QSBX_QEMU"])
+    return env
+
+
+def _unheeded(home: Path, proxy: str | None) -> Iterator[str]:
+    """Name this command's settings that the server of an earlier command does not have."""
+    if (mark := _read_mark(home)) is None:
+        return
+    if proxy and mark[1] != _digest(proxy):
+        yield "proxy"
+    try:
+        entries = os.fsdecode(Path(f"/proc/{mark[0]}/environ").read_bytes()).split("\0")
+    except OSError:
+        return
+    ours, theirs = _environment(), dict(entry.partition("=")[::2] for entry in entries)
+    yield from (name for name in _SETTINGS if ours.get(name) and ours[name] != theirs.get(name))
+    # Here the default is a wish too: it is not met by a server that runs QEMU bare.
+    wanted, given = (e.get("QSBX_CONFINEMENT", "").strip().lower() for e in (ours, theirs))
+    if (wanted or "auto") != (given or "auto") and (wanted or given == "off"):
+        yield "QSBX_CONFINEMENT"
+
+
 async def _start(home: Path, proxy: str | None) -> None:
     """Return when a new server listens, or has found that another has the home."""
-    env = {name: value for name, value in os.environ.items() if name != "QSBX_TOKEN"}
     process = await trio.lowlevel.open_process(
         [*QSBX, "--home", str(home), "serve", "--on-demand"],
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         cwd="/",
-        env={**env, "QSBX_PROXY": proxy or ""},  # Not a flag, since it may hold a password.
+        env={**_environment(), "QSBX_PROXY": proxy or ""},  # No flag: it may hold a password.
         start_new_session=True,
     )
     assert process.stdout is not None
     async with process.stdout:
         said = b"".join([data async for data in process.stdout]).decode(errors="replace")
     if said.endswith("ready\n"):
+        sys.stderr.write(qsbx.printable(said.removesuffix("ready\n")))  # Its warnings.
         return
     if await process.wait() != TAKEN:
         message = said.strip().removeprefix("qsbx: error: ") or "it ended without a word"

@@ -1,7 +1,9 @@
 """The flags that describe a sandbox."""
 
 import argparse
+import io
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -40,7 +42,7 @@ def add_command_flags(parser: argparse.ArgumentParser, whose: str) -> None:
     add("-w", "--workdir", metavar="PATH", help=f"default: {whose}")
     text = "set a variable; without a value, to this shell's"
     add("-e", "--env", action="append", default=[], metavar="NAME[=VALUE]", help=text)
-    add("--env-file", action="append", default=[], metavar="FILE", help="the same, one to a line")
+    add("--env-file", action="append", default=[], metavar="FILE", help="set those of a .env file")
 
 
 def add_changeable_flags(parser: argparse.ArgumentParser, *, new: bool = True) -> None:
@@ -101,8 +103,21 @@ def labels(texts: list[str]) -> dict[str, str]:
 
 
 def variables(args: argparse.Namespace) -> dict[str, str]:
-    lines = (line.lstrip() for file in args.env_file for line in read_text(file).split("\n"))
-    return dict(map(variable, [*(x for x in lines if x[:1] not in ("", "#")), *args.env]))
+    return dict([*(p for file in args.env_file for p in _env_file(file)), *map(variable, args.env)])
+
+
+def _env_file(file: str) -> Iterator[tuple[str, str]]:
+    """Read a dotenv file, expanding nothing. A bare name has this shell's value, if any."""
+    from dotenv.parser import parse_stream  # `dotenv_values` would pass over a faulty line.
+
+    for name, value, (text, line), is_faulty in parse_stream(io.StringIO(read_text(file))):
+        if is_faulty:
+            line += text[: len(text) - len(text.lstrip())].count("\n")  # Blank lines before it.
+            raise qsbx.InvalidOption(  # The line is not quoted, since it may hold a password.
+                f"{file}, line {line}: this is not NAME=VALUE", hint="check its spaces and quotes"
+            )
+        if name is not None and (value is not None or name in os.environ):
+            yield name, os.environ[name] if value is None else value
 
 
 def variable(text: str) -> tuple[str, str]:

@@ -2,7 +2,7 @@
 
 import argparse
 
-from . import attached, options
+from . import attached, options, tilde
 from .denials import listing_denials
 from .hosts import open_host
 from .parsing import Commands, add_command
@@ -29,7 +29,7 @@ async def _run(args: argparse.Namespace) -> int:
     start = attached.on_terminal if args.tty else attached.on_pipes
     async with (
         open_host(args) as host,
-        await host.create(**settings) as sb,
+        await host.create(**await tilde.for_create(host, settings)) as sb,
         listing_denials(host, sb),
     ):
         ended = await start(sb, command, timeout=args.timeout)

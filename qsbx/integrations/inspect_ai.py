@@ -23,7 +23,7 @@ from pydantic import BaseModel
 
 import qsbx
 import qsbx.aio
-from qsbx.cli import description
+from qsbx.cli import description, tilde
 
 from . import _inspect_run
 from ._output import transcript
@@ -123,6 +123,7 @@ class QsbxSandboxEnvironment(SandboxEnvironment):
         limit = f"{SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE} B"
         try:
             with _translating():
+                cwd = cwd and await tilde.expand(self.sandbox, cwd, user=user, env=env)
                 result = await self.sandbox.run(
                     cmd, stdin=input, cwd=cwd, env=env, user=user, timeout=timeout, max_output=limit
                 )
@@ -142,7 +143,8 @@ class QsbxSandboxEnvironment(SandboxEnvironment):
         self, file: str, contents: str | bytes, *, user: str | None = None
     ) -> None:
         with _translating(file):
-            await self.sandbox.files.write(file, contents, user=user)
+            path = await tilde.expand(self.sandbox, file, user=user)
+            await self.sandbox.files.write(path, contents, user=user)
 
     @overload
     async def read_file(
@@ -159,7 +161,8 @@ class QsbxSandboxEnvironment(SandboxEnvironment):
     ) -> str | bytes:
         limit = f"{SandboxEnvironmentLimits.MAX_READ_FILE_SIZE} B"
         with _translating(file):
-            data = await self.sandbox.files.read_bytes(file, max_size=limit, user=user)
+            path = await tilde.expand(self.sandbox, file, user=user)
+            data = await self.sandbox.files.read_bytes(path, max_size=limit, user=user)
         return data.decode() if text else data
 
     async def connection(self, *, user: str | None = None) -> SandboxConnection:

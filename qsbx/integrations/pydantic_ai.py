@@ -24,6 +24,7 @@ from pydantic_ai.workspaces import (
 import qsbx
 import qsbx.aio
 import qsbx.sync
+from qsbx.cli import tilde
 
 from . import _paths
 
@@ -130,7 +131,7 @@ class QsbxWorkspaceBackend:
         async with self._using() as sb:
             result = await sb.run(
                 command,
-                cwd=cwd,
+                cwd=await self._expand(cwd),
                 env=env,
                 timeout=timeout,
                 max_output="1K",
@@ -143,42 +144,46 @@ class QsbxWorkspaceBackend:
 
     async def read_bytes(self, path: str) -> bytes:
         async with self._using() as sb:
-            return await sb.files.read_bytes(path)
+            return await sb.files.read_bytes(await self._expand(path))
 
     async def write_bytes(self, path: str, data: bytes) -> None:
         async with self._using() as sb:
-            await sb.files.write(path, data)
+            await sb.files.write(await self._expand(path), data)
 
     async def stat(self, path: str) -> FileEntry:
         async with self._using() as sb:
-            return _entry(path, await sb.files.stat(path))
+            return _entry(path, await sb.files.stat(await self._expand(path)))
 
     async def list_dir(self, path: str) -> list[FileEntry]:
         entries = []
         async with self._using() as sb:
-            for info in await sb.files.list(path):
+            folder = await self._expand(path)
+            for info in await sb.files.list(folder):
                 child = posixpath.join(path, info.name)
                 if info.kind == "symlink":
                     with contextlib.suppress(OSError):  # It leads nowhere.
-                        info = await sb.files.stat(child)
+                        info = await sb.files.stat(posixpath.join(folder, info.name))
                 entries.append(_entry(child, info))
         return entries
 
     async def make_dir(self, path: str) -> None:
         async with self._using() as sb:
-            await sb.files.mkdir(path)
+            await sb.files.mkdir(await self._expand(path))
 
     async def exists(self, path: str) -> bool:
         async with self._using() as sb:
-            return await sb.files.exists(path)
+            return await sb.files.exists(await self._expand(path))
 
     async def realpath(self, path: str) -> str:
         async with self._using() as sb:
-            return await _paths.realpath(sb.files, path)
+            return await _paths.realpath(sb.files, await self._expand(path))
 
     async def remove(self, path: str) -> None:
         working_dir = await self.working_dir()
-        parent, name = posixpath.split(posixpath.join(working_dir, path).rstrip("/"))
+        whole = posixpath.join(working_dir, path)
+        parent, name = posixpath.split(whole.rstrip("/"))
+        if (parent, name) == (working_dir, "~"):
+            raise ValueError(f"cannot remove {path!r}: it is the home directory")
         entry = posixpath.normpath(posixpath.join(await self.realpath(parent), name))
         if PurePosixPath(working_dir).is_relative_to(entry):
             raise ValueError(f"cannot remove {path!r}: it is or holds the working directory")
@@ -187,12 +192,13 @@ class QsbxWorkspaceBackend:
 
     async def move(self, src: str, dst: str) -> None:
         async with self._using() as sb:
-            await sb.files.move(src, dst)
+            await sb.files.move(await self._expand(src), await self._expand(dst))
 
     async def copy(self, src: str, dst: str) -> None:
         """Replace `dst` in one step. A link at either end is not followed."""
-        beside = posixpath.join(posixpath.dirname(dst), f".qsbx-{secrets.token_hex(8)}")
         async with self._using() as sb:
+            src, dst = await self._expand(src), await self._expand(dst)
+            beside = posixpath.join(posixpath.dirname(dst), f".qsbx-{secrets.token_hex(8)}")
             target = (await sb.files.stat(src, follow_symlinks=False)).target
             try:
                 await (sb.files.symlink(target, beside) if target else sb.files.copy(src, beside))
@@ -201,6 +207,15 @@ class QsbxWorkspaceBackend:
                 with contextlib.suppress(OSError, qsbx.Error):
                     await asyncio.shield(sb.files.remove(beside, recursive=True, missing_ok=True))
                 raise
+
+    async def _expand(self, path: str) -> str:
+        """Read `~` as the home, though Pydantic AI has put the working directory before it."""
+        if "~" not in path:
+            return path
+        relative = path.removeprefix((await self.working_dir()).rstrip("/") + "/")
+        if not tilde.starts_at_home(relative):
+            return path
+        return await tilde.expand(await self.get_sandbox(), relative)
 
     async def _open(self) -> qsbx.aio.Sandbox:
         if self._ref is None:

@@ -151,6 +151,48 @@ def test_a_fault_in_a_file_is_named(tmp_path, text, cause):
     assert str(file) in str(caught.value) and "hunter2" not in str(caught.value)
 
 
+DOTENV = """\
+export A=1
+B="x y"
+C=8080 # web
+
+D='$HOME ${A}'
+E=${A}
+F="two
+lines"
+SET
+UNSET
+EMPTY=
+"""
+
+
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n")])
+def test_an_env_file_is_read_as_dotenv_with_nothing_expanded(
+    tmp_path, monkeypatch, encoding, newline
+):
+    monkeypatch.setenv("SET", "here")
+    monkeypatch.delenv("UNSET", raising=False)
+    (file := tmp_path / ".env").write_text(DOTENV, encoding, newline=newline)
+    assert given_options("--env-file", file)["env"] == {
+        "A": "1",
+        "B": "x y",
+        "C": "8080",
+        "D": "$HOME ${A}",
+        "E": "${A}",
+        "F": "two\nlines",
+        "SET": "here",
+        "EMPTY": "",
+    }
+
+
+@pytest.mark.parametrize("line", ['A="hunter2', "A hunter2", "=hunter2"])
+def test_a_faulty_line_of_an_env_file_is_named_and_not_quoted(tmp_path, line):
+    (file := tmp_path / ".env").write_text(f"GOOD=1\n\n\n{line}\n")
+    with pytest.raises(qsbx.InvalidOption, match=r"\.env, line 4") as caught:
+        given_options("--env-file", file)
+    assert "hunter2" not in str(caught.value)
+
+
 def test_the_manuals_file_is_one_that_works(tmp_path, monkeypatch):
     monkeypatch.setenv("API_KEY", "value")
     text = (ROOT / "docs/cli.md").read_text().split("```toml")[1].split("```")[0]

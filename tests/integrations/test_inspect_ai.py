@@ -8,6 +8,7 @@ import pytest
 from inspect_ai.log import read_eval_log
 from inspect_ai.util import OutputLimitExceededError, SandboxUnavailableError
 
+import qsbx.aio
 import qsbx.sync
 from qsbx.integrations.inspect_ai import QsbxConfig
 from qsbx.integrations.inspect_ai import QsbxSandboxEnvironment as Provider
@@ -140,3 +141,13 @@ async def test_a_bad_configuration_fails_before_any_sample(tmp_path, name, text,
     (tmp_path / name).write_text(text)
     with pytest.raises(qsbx.InvalidOption, match=cause):
         await Provider.task_init("t", str(tmp_path / name))
+
+
+async def test_a_tilde_is_the_users_home(embedded):
+    with embedded.create() as sandbox:
+        environment = Provider(qsbx.aio.Sandbox(sandbox))
+        await environment.write_file("~/notes", "own")
+        await environment.write_file("~/notes", "root's", user="root")
+        assert sandbox.run("ls -A; sudo cat /home/agent/notes /root/notes").stdout == "ownroot's"
+        assert await environment.read_file("~/notes") == "own"
+        assert (await environment.exec(["pwd"], cwd="~")).stdout == "/home/agent\n"

@@ -195,3 +195,15 @@ def test_an_edit_that_is_not_exact_is_refused(data, old, cause):
 
 def test_an_edit_keeps_bytes_that_are_not_text():
     assert files.replace(b"\xff a\r\nb a\n", b"a", b"c", every=True) == (b"\xff c\r\nb c\n", 2)
+
+
+async def test_a_tilde_is_the_users_home(env):
+    async with serving(env) as call:
+        await call("write_file", path="~/notes.txt", content="old")
+        await call("edit_file", path="~/notes.txt", old_text="old", new_text="new")
+        listed = await call("run", command="ls -A; cat /home/agent/notes.txt")
+        assert listed == "new\n[exited with status 0]"
+        assert await call("read_file", path="~/notes.txt") == "1\tnew\n"
+        assert (await call("run", command="pwd", cwd="~")).startswith("/home/agent\n")
+        await call("start_process", name="job", command="pwd", cwd="~/")
+        assert (await call("read_process", name="job", wait=60)).startswith("/home/agent\n")

@@ -4,6 +4,7 @@ import pytest
 from pydantic_ai import Agent, ModelResponse, RunContext, TextPart, ToolCallPart
 from pydantic_ai.models.function import FunctionModel
 from pydantic_ai.workspaces import (
+    Workspace,
     WorkspaceOutputLimitError,
     WorkspaceRef,
     WorkspaceTimeoutError,
@@ -63,3 +64,19 @@ async def test_failures_are_the_ones_that_the_contract_names(any_host):
     await (await backend.get_sandbox()).stop()
     with pytest.raises(WorkspaceUnavailableError):
         await backend.run(["true"])
+
+
+async def test_a_tilde_is_the_users_home(embedded):
+    workspace = Workspace(backend := QsbxWorkspaceBackend(embedded))
+    async with await backend.get_sandbox() as sandbox:
+        await workspace.write_bytes("~/a/notes", b"text")
+        assert (await sandbox.run("ls -A; cat /home/agent/a/notes")).stdout == "text"
+        assert await workspace.realpath("~/a") == "/home/agent/a"  # What its rules go by.
+        await workspace.copy("~/a/notes", "~/a/copy")
+        await workspace.move("~/a/copy", "~/a/moved")
+        await workspace.remove("~/a/notes")
+        (entry,) = await workspace.list_dir("~/a")
+        assert (entry.name, await workspace.read_bytes(entry.path)) == ("moved", b"text")
+        assert (await backend.run_in_directory(["pwd"], cwd="~")).stdout == "/home/agent\n"
+        with pytest.raises(ValueError, match="home directory"):
+            await workspace.remove("~")

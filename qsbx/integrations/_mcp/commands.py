@@ -7,6 +7,7 @@ import trio
 from pydantic import Field
 
 import qsbx
+from qsbx.cli import tilde
 
 from .._output import transcript, with_note
 from .session import MAIN, MAX_OUTPUT, Name, Session, Where
@@ -35,9 +36,10 @@ class CommandTools:
         Long output loses its middle: send it to a file to read all of it. At the timeout the
         command is killed, so use `start_process` for a server or a long job.
         """
-        result = await self._get(sandbox).run(
+        sb = self._get(sandbox)
+        result = await sb.run(
             command,
-            cwd=cwd,
+            cwd=cwd and await tilde.expand(sb, cwd),
             stdin=stdin,
             timeout=timeout,
             merge_stderr=True,
@@ -49,7 +51,9 @@ class CommandTools:
         self, name: Name, command: Command, cwd: Folder = None, sandbox: Where = MAIN
     ) -> str:
         """Start a command in the background, under a name that no running process has."""
-        process = await self._get(sandbox).spawn(command, name=name, cwd=cwd, merge_stderr=True)
+        sb = self._get(sandbox)
+        cwd = cwd and await tilde.expand(sb, cwd)
+        process = await sb.spawn(command, name=name, cwd=cwd, merge_stderr=True)
         return f"started {name}, with pid {process.pid}"
 
     async def read_process(

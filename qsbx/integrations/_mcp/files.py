@@ -6,13 +6,14 @@ import trio
 from pydantic import Field
 
 import qsbx
+from qsbx.cli import tilde
 
 from .._output import with_note
 from .session import MAIN, MAX_OUTPUT, Session, Where
 
 _MAX_FILE = 16 << 20  # A file is read whole, to count its lines or to edit it.
 
-Path = Annotated[str, Field(description="in the sandbox; may be relative to the working directory")]
+Path = Annotated[str, Field(description="in the sandbox; may start at ~ or the working directory")]
 
 
 class FileTools:
@@ -36,7 +37,7 @@ class FileTools:
     async def write_file(self, path: Path, content: str, sandbox: Where = MAIN) -> str:
         """Create or replace a file, making its parent folders."""
         async with self._writing:
-            await self._get(sandbox).files.write(path, data := content.encode())
+            await self._write(sandbox, path, data := content.encode())
         return f"wrote {len(data)} bytes"
 
     async def edit_file(
@@ -51,12 +52,19 @@ class FileTools:
         async with self._writing:
             data = await self._read(sandbox, path)
             data, count = replace(data, old_text.encode(), new_text.encode(), replace_all)
-            await self._get(sandbox).files.write(path, data)
+            await self._write(sandbox, path, data)
         return f"replaced {count} occurrence{'s' * (count > 1)}"
 
+    async def _write(self, sandbox: str, path: str, data: bytes) -> None:
+        sb = self._get(sandbox)
+        await sb.files.write(await tilde.expand(sb, path), data)
+
     async def _read(self, sandbox: str, path: str) -> bytes:
+        sb = self._get(sandbox)
         try:
-            return await self._get(sandbox).files.read_bytes(path, max_size=f"{_MAX_FILE} B")
+            return await sb.files.read_bytes(
+                await tilde.expand(sb, path), max_size=f"{_MAX_FILE} B"
+            )
         except qsbx.LimitExceeded as error:
             raise qsbx.LimitExceeded(error.message, hint="use `run`, with sed or grep") from None
 

@@ -9,6 +9,7 @@ import trio
 from pydantic import Field
 
 import qsbx
+from qsbx.cli import tilde
 
 MAIN = "main"
 MAX_OUTPUT = 16 << 10  # Bytes of a guest's text in one reply: about 4,000 tokens.
@@ -29,6 +30,7 @@ class Session:
         self.started = trio.Event()
 
     async def start(self, options: dict[str, Any]) -> None:
+        options = await tilde.for_create(self._host, options)
         self._sandboxes[MAIN] = await self._host.create(**options)
         self.started.set()
 

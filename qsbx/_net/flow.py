@@ -15,6 +15,7 @@ from .._model.watching import OpenConnection
 from . import relay, secrets, uplink
 from .explain import explain
 from .policy import Denied, is_public_name
+from .responses import Responses
 from .screen import Head, Protocol, Screen
 from .stream import CHUNK, Connection
 from .uplink import Unreachable
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
 _MAX_ADDRESSES = 4  # Tried for one connection.
 _HANDSHAKE_SECONDS = 60
 _RESOLVE_BEHIND_PROXY_SECONDS = 3
-_HOLD_SECONDS = 1.0  # For the rest of what may be a secret in a response.
+_HOLD_SECONDS = 1.0  # For the rest of what may be a secret, outside HTTP.
 _PLAIN_HTTP_PORT = 80  # Few proxies tunnel to it, so requests go to the proxy itself.
 
 
@@ -50,6 +51,7 @@ class Flow:
         self._screened = self._has_secrets = False
         self._screen: Screen | None = None
         self._mask = secrets.Mask()
+        self._responses = Responses(self._mask)
         self._opened_at: float | None = None
         self.reason = ""
         self.scope = trio.CancelScope()
@@ -214,18 +216,20 @@ class Flow:
         assert self._server is not None
         while True:
             data = b""
-            with trio.move_on_after(_HOLD_SECONDS if self._mask.holding else float("inf")):
+            with trio.move_on_after(_HOLD_SECONDS if self._responses.needs_flush else float("inf")):
                 data = await self._receive(self._server)
             if not data:
-                return self._mask.flush()
+                return self._responses.flush()
             await self._gate.bandwidth.spend(len(data))
-            if data := self._mask.feed(data):
+            if data := self._responses.feed(data):
                 return data
 
     def _for_proxy(self, head: Head) -> Head:
         proxy = self._gate.world.proxy
         assert proxy is not None
         self._mask.add(proxy.credentials)  # A proxy's error page may quote the request.
+        if proxy.credentials:
+            self._responses.expect(head.method)
         origin = join_port(self._host, self._port).removesuffix(":80").encode()
         path = head.target if head.target.startswith(b"/") else b"/" + head.target
         headers = [each for each in head.headers if each[0].lower() != b"proxy-authorization"]
@@ -267,6 +271,7 @@ class Flow:
 
         names = self._gate.policy.secrets_for(self._host, self._port)
         head = secrets.swap(head, names, fetch, self._mask)
+        self._responses.expect(head.method)
         for name in used:
             self._emit(events.SecretUsed, name=name)
         return head

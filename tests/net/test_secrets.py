@@ -145,3 +145,17 @@ async def test_a_new_owner_fails_closed_until_it_is_given_the_secret(
         assert await send(sb, url) == "hello"
     assert [r.headers["X-Key"] for r in secure.requests] == ["rotated"]
     assert (home / "authority.pem").stat().st_mode & 0o077 == 0
+
+
+async def test_a_value_that_is_split_between_chunks_is_masked(host, authority):
+    def stream_it_back(sock):
+        with sock.makefile("rb") as request:
+            lines = list(iter(request.readline, b"\r\n"))
+        (line,) = (line for line in lines if line.startswith(b"X-Key"))
+        sock.sendall(b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n")
+        for piece in (line[:7], line[7:20], line[20:30], line[30:], b""):
+            sock.sendall(b"%x\r\n%s\r\n" % (len(piece), piece))
+
+    sb = await host.create(**with_secret(authority))
+    with servers.tcp(stream_it_back, authority.context("a.test")) as server:
+        assert await send(sb, f"https://a.test:{server.port}/") == f"X-Key: {'*' * len(VALUE)}\r\n"

@@ -294,8 +294,8 @@ def open_host(
             By default $QSBX_SYSLOG; "" for nowhere.
         proxy: The URL of an HTTP proxy through which its sandboxes reach public addresses.
         bridges: The Linux bridges that its sandboxes may join. By default $QSBX_BRIDGES.
-        confinement: "auto" confines QEMU as far as this host allows, "strict" refuses to run
-            without every layer, and "off" leaves only seccomp. By default $QSBX_CONFINEMENT.
+        confinement: "auto" jails QEMU by bubblewrap or else Landlock, or refuses to start it.
+            "strict" needs every layer, and "off" leaves only seccomp. By default $QSBX_CONFINEMENT.
         cgroup: The path of a delegated cgroup, under which each QEMU gets its own. By default
             $QSBX_CGROUP, else one that systemd has delegated.
         disk_bandwidth: The most that one sandbox reads and writes in a second; by default "1G".
@@ -1128,13 +1128,17 @@ class Sandbox(Facade[_Sandbox]):
         """Connect to a server in the guest, or raise ConnectionRefused if none has the port."""
         return Connection(_portal.call(self._handle.open_connection, port))
 
-    def forward(self, port: int, local_port: int = 0) -> AbstractContextManager[tuple[str, int]]:
+    def forward(
+        self, port: int, local_port: int = 0, *, any_user: bool = False
+    ) -> AbstractContextManager[tuple[str, int]]:
         """Listen on this machine's loopback for a port of the guest, and yield (host, port).
 
         Listening lets the sandbox sleep, and a connection wakes it. Those that are still open at
-        the end of the block are reset.
+        the end of the block are reset. Only this user and root get through, unless `any_user`.
         """
-        return _portal.Context(lambda value: value, self._handle.forward, port, local_port)
+        return _portal.Context(
+            lambda value: value, self._handle.forward, port, local_port, any_user=any_user
+        )
 
     def expose(self, port: int, ttl: Duration | None = None) -> str:
         """Return a URL for an HTTP server in the guest. Anyone who has the URL can use it.

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import functools
 import logging
+import os
 import socket
 from collections.abc import AsyncIterator
 
@@ -12,7 +13,7 @@ import trio
 from .. import _tasks
 from .._model import requests
 from .._model.errors import AlreadyExists, Error, InvalidOption
-from .._net import relay, stream
+from .._net import peers, relay, stream
 from .._net.stream import Connection
 from .link import Link, require_range
 
@@ -28,9 +29,13 @@ async def open_connection(link: Link, port: int) -> Connection:
 
 
 @contextlib.asynccontextmanager
-async def forward(link: Link, port: int, local_port: int) -> AsyncIterator[tuple[str, int]]:
+async def forward(
+    link: Link, port: int, local_port: int, any_user: bool
+) -> AsyncIterator[tuple[str, int]]:
     require_range("port", port, 1, 65535)
     require_range("local_port", local_port, 0, 65535)
+    if not isinstance(any_user, bool):
+        raise InvalidOption("any_user must be True or False")
     await link.call(requests.Info(sandbox=link.sandbox))  # It may be gone.
     with trio.socket.socket() as sock:
         try:
@@ -41,16 +46,47 @@ async def forward(link: Link, port: int, local_port: int) -> AsyncIterator[tuple
             kind = AlreadyExists if error.errno == errno.EADDRINUSE else InvalidOption
             message = f"cannot listen on port {local_port}: {error.strerror}"
             raise kind(message, hint="with local_port=0, a free one is chosen") from None
+        if not any_user:
+            _require_known_users(sock.getsockname())
         async with _tasks.open_nursery() as nursery:
-            listener, carry = trio.SocketListener(sock), functools.partial(_carry, link, port)
+            listener = trio.SocketListener(sock)
+            carry = functools.partial(_carry, link, port, any_user)
             nursery.start_soon(_tasks.accept_forever, listener, carry, _MAX_FORWARDED)
             yield sock.getsockname()
             nursery.cancel_scope.cancel()
 
 
-async def _carry(link: Link, port: int, client: trio.SocketStream) -> None:
+def _require_known_users(listening: peers.Address) -> None:
+    try:
+        peers.owner(listening, ("0.0.0.0", 0))
+    except OSError as error:
+        raise InvalidOption(
+            f"this kernel does not tell which user connects to a port: {error}",
+            hint="sudo modprobe tcp_diag; or admit all with any_user=True, or --any-user",
+        ) from None
+
+
+async def _admits(client: trio.SocketStream, port: int) -> bool:
+    """Whether the client is this user's, or root's, who could use the sandbox anyway."""
+    try:
+        uid = peers.owner(client.socket.getpeername(), client.socket.getsockname())
+    except OSError:
+        if not await client.receive_some(1):
+            return False  # Someone has only looked whether the port is open.
+        why = "it was closed before its user was known"
+    else:
+        if uid in (0, os.geteuid()):
+            return True
+        why = f"it is from uid {uid}"
+    _log.warning("a connection to port %d is refused: %s; any_user would admit it", port, why)
+    return False
+
+
+async def _carry(link: Link, port: int, any_user: bool, client: trio.SocketStream) -> None:
     server = None
     try:
+        if not (any_user or await _admits(client, port)):
+            return
         server = await open_connection(link, port)
         await relay.relay(client, server)
         await server.aclose()

@@ -204,13 +204,15 @@ class Sandbox:
         return await network.open_connection(self._link, port)
 
     @contextlib.asynccontextmanager
-    async def forward(self, port: int, local_port: int = 0) -> AsyncIterator[tuple[str, int]]:
+    async def forward(
+        self, port: int, local_port: int = 0, *, any_user: bool = False
+    ) -> AsyncIterator[tuple[str, int]]:
         """Listen on this machine's loopback for a port of the guest, and yield (host, port).
 
         Listening lets the sandbox sleep, and a connection wakes it. Those that are still open at
-        the end of the block are reset.
+        the end of the block are reset. Only this user and root get through, unless `any_user`.
         """
-        async with network.forward(self._link, port, local_port) as address:
+        async with network.forward(self._link, port, local_port, any_user) as address:
             yield address
 
     async def expose(self, port: int, ttl: Duration | None = None) -> str:

@@ -24,6 +24,7 @@ def register(commands: Commands) -> None:
     )
     add_sandbox(parser)
     parser.add_argument("ports", nargs="+", type=_ports, metavar="[LOCAL:]PORT")
+    parser.add_argument("--any-user", action="store_true", help="admit this machine's other users")
     parser.set_defaults(runs_until_stopped=True)
 
     verbs = add_group(
@@ -59,7 +60,8 @@ def _ports(text: str) -> tuple[int, int]:
 
 async def _forward(args: argparse.Namespace) -> None:
     async with open_named(args, args.sandbox) as sb, contextlib.AsyncExitStack() as stack:
-        bound = [await stack.enter_async_context(sb.forward(*ports)) for ports in args.ports]
+        forwards = (sb.forward(*ports, any_user=args.any_user) for ports in args.ports)
+        bound = [await stack.enter_async_context(each) for each in forwards]
         for (address, local), (port, _) in zip(bound, args.ports, strict=True):
             print(f"{address}:{local} -> {sb.name}:{port}", flush=True)
         while True:

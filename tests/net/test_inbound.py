@@ -171,3 +171,30 @@ async def test_a_sandbox_that_another_process_owns_is_reached_the_same_way(host)
             assert await read_line(stream) == "far"
         with pytest.raises(qsbx.ConnectionRefused):
             await far.open_connection(8001)
+
+
+CLIENT = """
+import socket, sys
+try:
+    print(socket.create_connection((sys.argv[1], sys.argv[2])).recv(99).decode(), end="")
+except ConnectionResetError:
+    print("reset")
+"""
+
+
+@pytest.mark.slow
+async def test_a_forward_admits_other_users_only_if_asked(sb, caplog):
+    async def visit(uid, host, port):
+        argv = ["/usr/bin/python3", "-Ic", CLIENT, host, str(port)]
+        done = await trio.run_process(argv, capture_stdout=True, user=uid, cwd="/")
+        return done.stdout.decode().strip()
+
+    own, other = os.geteuid(), 65534
+    assert own == 0, "this test acts as a second user, and so needs root"
+    await serve(sb)
+    async with sb.forward(8000) as (host, port):
+        assert await visit(other, host, port) == "reset"
+        assert await visit(own, host, port) == await visit(own, f"::ffff:{host}", port) == sb.name
+    assert f"it is from uid {other}" in caplog.text
+    async with sb.forward(8000, any_user=True) as address:
+        assert await visit(other, *address) == sb.name

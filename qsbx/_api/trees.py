@@ -111,6 +111,18 @@ class _Tree:
 
 
 class Upload(_Tree):
+    """`leave_out` is given each path from the top of the tree, and whether it is a folder."""
+
+    def __init__(
+        self,
+        link: Link,
+        user: str | None,
+        progress: ProgressCallback | None,
+        leave_out: Callable[[str, bool], bool] = lambda path, is_folder: False,
+    ) -> None:
+        super().__init__(link, user, progress)
+        self._leave_out = leave_out
+
     async def run(self, source: bytes, destination: bytes) -> Transfer:
         with local.errors(source):
             mode = os.stat(source).st_mode
@@ -138,6 +150,8 @@ class Upload(_Tree):
                 paths = os.path.join(source, name), os.path.join(target, name)
                 with local.errors(paths[0]):
                     kind = os.lstat(paths[0]).st_mode
+                if self._leave_out(os.fsdecode(os.path.join(relative, name)), stat.S_ISDIR(kind)):
+                    continue
                 if stat.S_ISDIR(kind):
                     folders.append((*paths, os.path.join(relative, name), kind))
                 elif stat.S_ISLNK(kind):

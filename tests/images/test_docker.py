@@ -3,6 +3,7 @@
 import pytest
 
 import qsbx
+from tests.images import ignore_cases
 from tests.support import cli, oci, registry
 from tests.support.guests import SMALL, output
 from tests.support.network import pinned
@@ -108,3 +109,42 @@ def test_a_dockerfile_that_fails_shows_why_and_leaves_nothing(home, tmp_path):
     assert done.returncode != 0
     assert b'"/missing": not found' in done.stderr
     assert [*home.glob("images/bad"), *home.glob("sandboxes/*")] == []
+
+
+@EMBEDDED
+async def test_a_dockerfiles_own_ignore_file_holds_and_its_arguments_are_not_logged(
+    home, host, tmp_path
+):
+    for name in (".env", "app.py", "logs/a.log", "logs/keep.log", "src/deep/.env"):
+        (file := tmp_path / "context" / name).parent.mkdir(parents=True, exist_ok=True)
+        file.write_text("text")
+    (tmp_path / "context/root.tar").write_bytes(oci.busybox_layer())
+    (tmp_path / "context/.dockerignore").write_text("app.py\n")
+    lines = ["FROM scratch", "ADD root.tar /", "COPY . /app/", "ARG HOME", 'RUN echo "$HOME" >/arg']
+    (dockerfile := tmp_path / "web.Dockerfile").write_text("\n".join(lines))
+    (tmp_path / "web.Dockerfile.dockerignore").write_text("**/.env\nlogs\n!logs/keep.log\n")
+    value = "hunter2 '$A\""
+    await host.images.build_dockerfile(
+        "built", tmp_path / "context", dockerfile=dockerfile, build_args={"HOME": value}
+    )
+    logged = "".join(path.read_text() for path in home.glob("audit/*/*.jsonl"))
+    sb = await host.create(image="built", **SMALL)
+    found = await output(sb, "cd /app; find . -type f | sort")
+    assert found.split() == ["./.dockerignore", "./app.py", "./logs/keep.log", "./root.tar"]
+    assert await output(sb, "cat /arg") == value
+    assert "context/app.py" in logged and "--build-arg=HOME" in logged
+    assert "hunter2" not in logged
+    assert "context/.env" not in logged  # So it was not even sent to the builder.
+
+
+@EMBEDDED
+async def test_the_ignore_rules_are_read_as_docker_reads_them(host):
+    sb = await host.create(image="full")
+    for path in ignore_cases.PATHS:
+        await sb.files.write(f"context/{path}", "")
+    await sb.files.write("Dockerfile", "FROM scratch\nCOPY . /")
+    for rules, left_out in ignore_cases.CASES.items():
+        await sb.files.write("Dockerfile.dockerignore", rules)
+        await output(sb, "rm -rf out; docker build -f Dockerfile -o out context")
+        kept = (await output(sb, "find out -type f -printf '%P\\n'")).split()
+        assert set(ignore_cases.PATHS) - set(kept) == set(left_out.split()), rules

@@ -11,7 +11,7 @@ import logging
 import os
 import socket
 import urllib.parse
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import attrs
@@ -134,11 +134,28 @@ def _begin(place: tuple[str, int], address: str, node_ip: str | None) -> bool:
         raise qsbx.HostUnreachable(message, hint="is `ray start --head` running there?") from None
     quiet = {"logging_level": logging.ERROR, "log_to_driver": False}
     try:
-        _ray().init(address, _node_ip_address=node_ip, **quiet)
+        with _uploading_nothing():
+            _ray().init(address, _node_ip_address=node_ip, **quiet)
     except (OSError, RuntimeError, ValueError) as error:
         hint = "this machine must be a node of the cluster, and have its token"
         raise qsbx.HostUnreachable(f"cannot use Ray at {address}: {error}", hint=hint) from None
     return True
+
+
+@contextlib.contextmanager
+def _uploading_nothing() -> Iterator[None]:
+    """Under `uv run`, Ray would send the working folder to the cluster, for tasks that we lack.
+
+    The variable of this name is read when Ray is imported, which the program may have done.
+    """
+    from ray._private import ray_constants
+
+    before = ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV
+    ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = False
+    try:
+        yield
+    finally:
+        ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = before
 
 
 def own_node() -> str:

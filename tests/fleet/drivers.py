@@ -1,8 +1,10 @@
 """Drivers, which test_fleet.py runs inside the cluster. Each node has room for two sandboxes."""
 
+import contextlib
 import os
 import sys
 import tempfile
+from pathlib import Path
 
 import pytest
 import trio
@@ -160,6 +162,17 @@ async def drain_and_death():
         async with await fleet.create(**SMALL) as sb:
             assert [info.id for info in await fleet.list()] == [kept.id, sb.id]
         await kept.destroy()
+
+
+async def uploading_nothing():
+    import ray  # As a program may have, before it opens a fleet.
+    from ray.experimental import internal_kv
+
+    with tempfile.TemporaryDirectory() as project, contextlib.chdir(project):
+        Path(".env").write_text("API_KEY=private")
+        async with open_fleet(ADDRESS):
+            assert internal_kv._internal_kv_list("gcs://") == []
+            assert not ray.get_runtime_context().runtime_env
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ import os
 import pty
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -86,3 +87,10 @@ async def test_the_commands_see_the_whole_fleet(home):
         assert nodes() == {"on-a": A}
         assert f"no answer from {B}" in cluster.qsbx("rm", "on-a", "on-b", status=1)
         assert nodes() == {}
+
+
+async def test_a_driver_under_uv_run_uploads_nothing(home):
+    uv = [Path(sys.executable).with_name("uv"), "run", "--offline", "--no-project", "--no-cache"]
+    driver = [sys.executable, "-m", "tests.fleet.drivers", "uploading_nothing"]
+    async with open_cluster(home) as cluster:
+        cluster.run(*uv, f"--python={sys.executable}", *driver)

@@ -3,7 +3,8 @@ PYTEST := $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal $(if $(K),-k "
 
 .PHONY: demo test test-slow test-kvm test-qemu-10 lint setup setup-integrations
 
-demo: setup
+demo:
+	@scripts/setup.sh demo
 	@scripts/build-image.sh
 	@$(BIN)/python examples/sleep_and_wake.py
 

@@ -24,7 +24,9 @@ async def main():
             sb = await host.create()
         with timed("first command"):
             kernel = await sb.run(["uname", "-r"], check=True)
-        print(f"           Linux {kernel.stdout.strip()}, under {(await sb.info()).accel}")
+        info = await sb.info()
+        print(f"           Linux {kernel.stdout.strip()}, under {info.accel}")
+        print(f"           QEMU is confined by: {', '.join(info.confinement)}")
 
         await sb.spawn("for ((n = 1; ; n++)); do echo $n >>count; sleep 0.1; done")
         await sb.run("until [ -s count ]; do sleep 0.1; done")

@@ -1,5 +1,6 @@
 #!/bin/sh
 # Installs what is missing on Debian or Ubuntu, then qsbx and its test tools into .venv.
+# With `demo` it leaves out the programs that only the tests need, and `slow` adds the slow tests'.
 set -eu
 cd "$(dirname "$0")/.."
 PATH=$PATH:/usr/sbin:/sbin
@@ -11,26 +12,33 @@ case $(uname -m) in
     aarch64) need qemu-system-aarch64 qemu-system-arm ;;
     *) need qemu-system-x86_64 qemu-system-x86 ;;
 esac
-need bwrap bubblewrap
 need mmdebstrap mmdebstrap
 need mke2fs e2fsprogs
 need fakeroot fakeroot
 need newuidmap uidmap
-need qemu-img qemu-utils # The tests check disk layers with it.
-need git git
-need tmux tmux # The tests drive `qsbx top` in it.
-need ip iproute2
-need curl curl
-need busybox busybox # Its DHCP server serves the tests of bridges.
-need ssh openssh-client
-need rsync rsync
-need systemd-analyze systemd # The tests check the unit with it.
+if [ "${1:-}" != demo ]; then
+    need qemu-img qemu-utils # The tests check disk layers with it.
+    need git git
+    need tmux tmux # The tests drive `qsbx top` in it.
+    need ip iproute2
+    need curl curl
+    need busybox busybox # Its DHCP server serves the tests of bridges.
+    need ssh openssh-client
+    need rsync rsync
+    need openssl openssl
+    need /usr/bin/python3 python3 # The tests run it in QEMU's jail, which shows only /usr.
+    need systemd-analyze systemd # The tests check the unit with it.
+fi
 if [ "${1:-}" = slow ]; then
     need skopeo skopeo
     need zstd zstd
 fi
 [ -e /usr/share/keyrings/debian-archive-keyring.gpg ] || missing="$missing debian-archive-keyring"
 "$PYTHON" -c 'import ensurepip' 2>/dev/null || missing="$missing python3 python3-venv"
+# Landlock can jail QEMU too, so the demo does not ask for sudo for bubblewrap alone.
+if [ "${1:-}" != demo ] || [ -n "$missing" ]; then
+    need bwrap bubblewrap
+fi
 
 if [ -n "$missing" ]; then
     if ! command -v apt-get >/dev/null; then
@@ -65,8 +73,20 @@ fi
 
 if [ "${1:-}" = slow ]; then
     if ! cmp -s pyproject.toml .venv/installed-slow.toml; then
-        .venv/bin/pip install --quiet --editable '.[tofu,ray]'
+        .venv/bin/pip install --quiet --editable '.[tofu,ray]' uv
         cp pyproject.toml .venv/installed-slow.toml
+    fi
+    # conda-forge builds Python for an old C library, so it lacks calls that others have.
+    if ! cmp -s pyproject.toml .venv/conda/installed.toml; then
+        if command -v micromamba >/dev/null; then
+            [ -x .venv/conda/bin/pip ] ||
+                micromamba create --quiet --yes --prefix "$PWD/.venv/conda" -c conda-forge \
+                    python=3.13 pip
+            .venv/conda/bin/pip install --quiet --editable '.[dev]'
+            cp pyproject.toml .venv/conda/installed.toml
+        else
+            echo "The tests on conda's Python will fail: install micromamba." >&2
+        fi
     fi
     if ! PATH=$PATH:.venv/bin command -v tofu >/dev/null; then
         if command -v micromamba >/dev/null; then

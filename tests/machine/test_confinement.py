@@ -113,9 +113,7 @@ async def test_without_namespaces_landlock_takes_their_place(home, monkeypatch, 
 async def test_a_host_with_no_jail_is_refused_until_it_is_mended(home, monkeypatch, tmp_path):
     monkeypatch.setattr(landlock, "version", lambda: 0)
     monkeypatch.setenv("PATH", bubblewrap.path_without(tmp_path / "missing"))
-    with pytest.raises(
-        qsbx.BootError, match=r"cannot be jailed.*\\nhint: sudo apt-get install bub"
-    ):
+    with pytest.raises(qsbx.BootError, match=r"cannot be jailed.*\nhint: sudo apt-get install bub"):
         async with qsbx.open_sandbox(home=home):
             pass
     assert ("Confinement", "error") in [(c.name, c.status) for c in await qsbx.diagnose(home)]
@@ -126,7 +124,7 @@ async def test_a_host_with_no_jail_is_refused_until_it_is_mended(home, monkeypat
 
     monkeypatch.setenv("PATH", bubblewrap.path_with_broken(tmp_path / "broken"))
     async with qsbx.open_host(home) as host:
-        with pytest.raises(qsbx.BootError, match=r"No permissions.*\\nhint: .*sysctl"):
+        with pytest.raises(qsbx.BootError, match=r"No permissions.*\nhint: .*sysctl"):
             await host.create()
         (tmp_path / "broken/bwrap").write_text(f'#!/bin/sh\nexec {BWRAP} "$@"\n')
         assert "namespaces" in (await (await host.create()).info()).confinement

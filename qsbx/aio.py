@@ -1147,6 +1147,7 @@ class Sandbox(Facade[_Sandbox]):
 
         Listening lets the sandbox sleep, and a connection wakes it. Those that are still open at
         the end of the block are reset. Only this user and root get through, unless `any_user`.
+        So a client that sends and closes at once, before its user is known, is refused and logged.
         """
         return _portal.Context(
             lambda value: value, self._handle.forward, port, local_port, any_user=any_user

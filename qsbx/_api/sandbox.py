@@ -211,6 +211,7 @@ class Sandbox:
 
         Listening lets the sandbox sleep, and a connection wakes it. Those that are still open at
         the end of the block are reset. Only this user and root get through, unless `any_user`.
+        So a client that sends and closes at once, before its user is known, is refused and logged.
         """
         async with network.forward(self._link, port, local_port, any_user) as address:
             yield address

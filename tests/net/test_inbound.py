@@ -198,3 +198,12 @@ async def test_a_forward_admits_other_users_only_if_asked(sb, caplog):
     assert f"it is from uid {other}" in caplog.text
     async with sb.forward(8000, any_user=True) as address:
         assert await visit(other, *address) == sb.name
+
+
+async def test_a_client_that_closes_before_its_user_is_known_is_not_dropped_silently(sb, caplog):
+    async with sb.forward(8000) as address:
+        for data in (b"", b"data"):  # The first only looks whether the port is open.
+            with socket.create_connection(address) as sock:  # It blocks, so it is never seen open.
+                sock.sendall(data)
+        await eventually(lambda: "closed before its user was known" in caplog.text)
+    assert caplog.text.count("is refused") == 1

@@ -173,6 +173,9 @@ FIGURES = {
     "Placeholders in a request; credentials on a connection": of(
         "_net/secrets", "_MAX_USES _MAX_MASKED"
     ),
+    "With secrets: unanswered requests on a connection; a response's head": of(
+        "_net/responses", "_MAX_UNANSWERED _MAX_HEAD"
+    ),
     "An OCI image": [
         *of("_model/imaging", "MAX_OCI_LAYERS"),
         *of("_machine/workshop", "MAX_UNPACKED"),

@@ -66,26 +66,22 @@ def _require_known_users(listening: peers.Address) -> None:
         ) from None
 
 
-async def _admits(client: trio.SocketStream, port: int) -> bool:
+def _admits(client: trio.SocketStream, port: int) -> bool:
     """Whether the client is this user's, or root's, who could use the sandbox anyway."""
     try:
         uid = peers.owner(client.socket.getpeername(), client.socket.getsockname())
     except OSError:
-        if not await client.receive_some(1):
-            return False  # Someone has only looked whether the port is open.
-        why = "it was closed before its user was known"
-    else:
-        if uid in (0, os.geteuid()):
-            return True
-        why = f"it is from uid {uid}"
-    _log.warning("a connection to port %d is refused: %s; any_user would admit it", port, why)
-    return False
+        # It has closed, and so can read nothing. To refuse it could lose this user's own data.
+        return True
+    if uid not in (0, os.geteuid()):
+        _log.warning("port %d refuses a connection: it is from uid %d; see any_user", port, uid)
+    return uid in (0, os.geteuid())
 
 
 async def _carry(link: Link, port: int, any_user: bool, client: trio.SocketStream) -> None:
     server = None
     try:
-        if not (any_user or await _admits(client, port)):
+        if not (any_user or _admits(client, port)):
             return
         server = await open_connection(link, port)
         await relay.relay(client, server)

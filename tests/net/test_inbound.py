@@ -200,10 +200,11 @@ async def test_a_forward_admits_other_users_only_if_asked(sb, caplog):
         assert await visit(other, *address) == sb.name
 
 
-async def test_a_client_that_closes_before_its_user_is_known_is_not_dropped_silently(sb, caplog):
+async def test_what_a_client_sends_just_before_it_closes_arrives(sb):
+    script = "import socket; s = socket.create_server(('', 8000)); print(flush=True)"
+    sink = await sb.spawn(["python3", "-Sc", f"{script}; print(s.accept()[0].recv(9))"])
+    await sink.stdout.receive_some()
     async with sb.forward(8000) as address:
-        for data in (b"", b"data"):  # The first only looks whether the port is open.
-            with socket.create_connection(address) as sock:  # It blocks, so it is never seen open.
-                sock.sendall(data)
-        await eventually(lambda: "closed before its user was known" in caplog.text)
-    assert caplog.text.count("is refused") == 1
+        with socket.create_connection(address) as sock:  # It blocks, so it is never seen open.
+            sock.sendall(b"data")
+        assert await read_line(sink.stdout) == "b'data'"

@@ -1,5 +1,6 @@
 """Moving one sandbox, or all of a host's, to other hosts."""
 
+import collections
 import contextlib
 import math
 from collections.abc import Sequence
@@ -80,15 +81,21 @@ async def drain(
                     load[index] += info.memory
                     break
     here = sorted(await _list(source), key=lambda info: info.full_name)
-    failed = {info.full_name: failed.get(info.id, f"{info.name} has come back") for info in here}
+    names = collections.Counter(info.name for info in here)
+    failed = {
+        info.name if names[info.name] == 1 else info.full_name: failed.get(
+            info.id, f"{info.name} has come back"
+        )
+        for info in here
+    }
     deadline = trio.current_time() + patience
     while (duties := await source.call(m.CountDuties())).telling or (
         duties.relayed and trio.current_time() < deadline
     ):
         await trio.sleep(_LOOK_SECONDS)
     checkpoints = await source.call(requests.ListCheckpoints(sandbox=None))
-    kept = [f"checkpoint {each.full_name}" for each in checkpoints if each.name]
-    kept += [f"volume {each.full_name}" for each in await source.call(requests.ListVolumes())]
+    kept = [f"checkpoint {each.name}" for each in checkpoints if each.name]
+    kept += [f"volume {each.name}" for each in await source.call(requests.ListVolumes())]
     return m.Drained(moved=tuple(moved), failed=failed, relayed=duties.relayed, kept=tuple(kept))
 
 

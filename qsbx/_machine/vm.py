@@ -347,14 +347,16 @@ class Vm:
             self._fault, self._cause = error, f"qsbx could not watch QEMU: {error!r}"
             self.process.kill_group()
         finally:
-            self.process.let_go()
-            if self.plan.cgroup is not None and self.process.pid is not None:
-                cgroups.leave(self.plan.cgroup, self.process.pid)
-            self._channel.detach()
-            await self.monitor.aclose()
-            self.ended.set()
-            for scope in self._steps:
-                scope.cancel()
+            try:
+                self.process.let_go()
+                self._channel.detach()
+                await self.monitor.aclose()
+                if self.plan.cgroup is not None and self.process.pid is not None:
+                    cgroups.leave(self.plan.cgroup, self.process.pid)
+            finally:  # Whatever went wrong, nobody may be left waiting for this.
+                self.ended.set()
+                for scope in self._steps:
+                    scope.cancel()
 
 
 async def verify_files(folder: Path, names: Sequence[str]) -> None:

@@ -36,7 +36,8 @@ class Drained:
     """What a drain moved, and what it left that would be out of reach with the host off.
 
     Attributes:
-        failed: For each sandbox that is still here, by name, the reason.
+        failed: For each sandbox that is still here, by name, the reason. A name that tenants
+            share is given as `TENANT/NAME`.
         relayed: Connections of guests that have left, which this host still carries.
         kept: Named checkpoints and free volumes, as entries such as "volume data".
     """

@@ -92,6 +92,8 @@ class Monitor:
         self._socket: socket.socket | None = None
         self._subscribers: set[trio.MemorySendChannel[QmpEvent]] = set()
         self._one_at_a_time = trio.Lock()
+        # The client trips over itself if it is disconnected while a failed connect clears up.
+        self._connecting = asyncio.Lock()
 
     async def connect(self, connected: socket.socket) -> None:
         """Take over a socket and negotiate."""
@@ -143,7 +145,8 @@ class Monitor:
         client.logger = _client_log
         client.events.event_filter = self._forward  # It keeps for ever whatever this accepts.
         try:
-            await client.connect(sock)
+            async with self._connecting:
+                await client.connect(sock)
         except BaseException:
             await self._disconnect()
             sock.close()
@@ -163,4 +166,5 @@ class Monitor:
     async def _disconnect(self) -> None:
         if self._client is not None:
             with contextlib.suppress(QMPError, OSError, EOFError):
-                await self._client.disconnect()
+                async with self._connecting:
+                    await self._client.disconnect()

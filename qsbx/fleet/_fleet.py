@@ -87,14 +87,16 @@ class Fleet:
         source = await self.host(url)
         await _ray.call(_ray.put, f"draining/{url}")
         await self._members.refresh()
-        moved, failed = [], {}
-        while left := [info for info in await source.list() if info.full_name not in failed]:
+        moved, stuck, failed = [], set(), dict[str, str]()
+        while left := [info for info in await source.list() if info.id not in stuck]:
             for info in left:
                 try:
                     moved.append(await self._move(await source.get(info.id), info, timeout))
                 except qsbx.Error as error:
                     if any(each.id == info.id for each in await source.list()):
-                        failed[info.full_name] = f"cannot move {info.name}: {error.message}"
+                        stuck.add(info.id)
+                        name = info.full_name if info.name in failed else info.name
+                        failed[name] = f"cannot move {info.name}: {error.message}"
         if failed:
             return qsbx.Drained(moved=tuple(moved), failed=failed, relayed=0, kept=())
         # The server now refuses other clients too, and waits for the connections that it relays.

@@ -59,7 +59,8 @@ async def test_qemu_sees_only_its_own_files_and_no_network(home, host):
     writable = sorted(place for place in writable_mounts(info.pid) if "/dev/" not in place)
     assert [place.partition("-")[0] for place in writable] == ["/vm/layer", "/vm/memory"]
     for place in writable:  # So no other sandbox, template or checkpoint has them.
-        assert (root / place[1:]).stat().st_nlink == 1
+        reserved = list(home.glob(f"reserved/{Path(place).name}.*"))
+        assert (root / place[1:]).stat().st_nlink == 1 + len(reserved)
 
     await sb.sleep()
     assert (await sb.info()).confinement == ()

@@ -5,7 +5,7 @@ import trio
 
 import qsbx
 from qsbx._machine import activity
-from qsbx._qemu import launcher
+from qsbx._qemu import launcher, qmp
 from tests.support import guests, processes
 from tests.support.guests import output
 from tests.support.processes import eventually
@@ -173,3 +173,13 @@ async def test_an_unexpected_exception_in_a_launch_ends_the_call(home, host, mon
         async with await host.create() as sb:
             await sb.run("sleep 1000")
     await eventually(lambda: not processes.vms_in(home))
+
+
+async def test_a_failure_in_closing_the_monitor_holds_up_nobody(sb, monkeypatch, caplog):
+    async def fail(self, real=qmp.Monitor.aclose):
+        await real(self)
+        raise AssertionError("made to fail")
+
+    monkeypatch.setattr(qmp.Monitor, "aclose", fail)
+    await sb.sleep()
+    assert "made to fail" in caplog.text

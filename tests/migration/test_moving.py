@@ -218,9 +218,12 @@ async def test_a_move_that_cannot_work_is_refused_first_and_leaves_nothing(a, si
         await refused(qsbx.AlreadyExists, "sandbox named", a.host)
         async with await b.host.create(**guests.SMALL):
             await refused(qsbx.CapacityError, "max_running")
-        await b.host.volumes.create("data", size="16M")
+        there = await b.host.tokens.create(tenant="ann")
+        async with qsbx.connect(b.url, there.secret) as ann_there:
+            await ann_there.volumes.create("data", size="16M")
         await refused(qsbx.AlreadyExists, "volume named")
-        await b.host.volumes.remove("data")
+        await b.host.volumes.remove("ann/data")
+        await b.host.tokens.revoke(there.id)
         await b.host.tokens.create("ann", tenant="ann", max_disk="1G")
         await refused(qsbx.CapacityError, "max_disk")
         await b.host.tokens.revoke("ann")

@@ -20,7 +20,7 @@ from ._model.options import SandboxOptions
 from ._model.records import Route
 from ._model.units import Duration, parse_duration
 from ._qemu.settings import read_settings
-from ._remote.following import Following
+from ._remote.redirecting import RedirectingTransport
 from ._remote.remote import Remote
 from ._remote.wire import Dialler
 from ._server.owner import open_owner
@@ -100,11 +100,13 @@ async def connect(
         token=(token or "").strip(_BLANKS),
         ca_certs=read_options({"ca_certs": ca_certs}, ["ca_certs"]).ca_certs or "",
     )
-    patience = parse_duration(reconnect, "reconnect")
-    remote = Remote(Dialler.of(route), new_id(), patience)
+    reconnect_timeout = parse_duration(reconnect, "reconnect")
+    remote = Remote(Dialler.of(route), new_id(), reconnect_timeout)
     async with _tasks.open_services() as spawn, contextlib.aclosing(remote):
         await remote.connect(spawn)
-        async with contextlib.aclosing(Following(remote, spawn, patience, route)) as following:
+        async with contextlib.aclosing(
+            RedirectingTransport(remote, spawn, reconnect_timeout, route)
+        ) as following:
             following.watch()
             yield Host(following)
 

@@ -72,9 +72,9 @@ from ._model.options import (
 )
 from ._model.records import Exposure
 from ._model.results import Exit, FileInfo, Output, ProcessInfo, Result, Transfer
-from ._model.seam import Scope
 from ._model.states import State
 from ._model.tokens import NewToken, Quota, TokenInfo
+from ._model.transport import Scope
 from ._model.units import format_size, parse_duration, parse_size
 from ._model.watching import GuestProcess, OpenConnection, Peek, RunningCommand, Stats
 from ._net.stream import Connection

@@ -17,8 +17,8 @@ from ._model.errors import AlreadyExists, Error, InvalidOption
 from ._model.units import Duration, parse_duration
 from ._qemu.settings import read_settings
 from ._remote import server as remote
+from ._server.authenticator import Authenticator
 from ._server.owner import open_owner
-from ._server.reception import Reception
 from ._store import locks
 from ._store.home import Home, home_errors, locate
 
@@ -117,7 +117,7 @@ async def open_server(
         )
         owner = await stack.enter_async_context(opening)
         host = Host(await stack.enter_async_context(owner.own_transport()))
-        server = remote.Server(reception := Reception(owner), seconds)
+        server = remote.Server(reception := Authenticator(owner), seconds)
         reception.clients = lambda: server.clients
         listeners = [(listener, tls if at.encrypted else None) for listener, at in bound]
         await stack.enter_async_context(server.serving(listeners, owner.context.spawn))

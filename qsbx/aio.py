@@ -119,7 +119,7 @@ from . import diagnose as _diagnose
 from . import open_host as _open_host
 from . import open_sandbox as _open_sandbox
 from . import open_server as _open_server
-from ._api import moving
+from ._api import migrating
 from ._api.audit import Since
 from ._api.local import LocalPath
 from ._api.running import DEFAULT_MAX_OUTPUT, CommandLine, OutputCallback
@@ -776,7 +776,7 @@ class Host(Facade[_Host]):
     async def drain(
         self,
         *targets: Host,
-        timeout: Duration = moving.DEFAULT_TIMEOUT,
+        timeout: Duration = migrating.DEFAULT_TIMEOUT,
         wait: Duration | None = "10m",
     ) -> Drained:
         """Refuse new sandboxes until `undrain`, and spread all that are here over `targets`.
@@ -1246,7 +1246,7 @@ class Sandbox(Facade[_Sandbox]):
         return [Sandbox(each) for each in await _portal.call(self._handle.fork, count, **overrides)]
 
     async def migrate(
-        self, other_host: Host, *, timeout: Duration = moving.DEFAULT_TIMEOUT
+        self, other_host: Host, *, timeout: Duration = migrating.DEFAULT_TIMEOUT
     ) -> Migration:
         """Move it to another host as it runs, or as it sleeps. Its handles go on working.
 

@@ -119,7 +119,7 @@ from . import diagnose as _diagnose
 from . import open_host as _open_host
 from . import open_sandbox as _open_sandbox
 from . import open_server as _open_server
-from ._api import moving
+from ._api import migrating
 from ._api.audit import Since
 from ._api.local import LocalPath
 from ._api.running import DEFAULT_MAX_OUTPUT, CommandLine, OutputCallback
@@ -768,7 +768,7 @@ class Host(Facade[_Host]):
     def drain(
         self,
         *targets: Host,
-        timeout: Duration = moving.DEFAULT_TIMEOUT,
+        timeout: Duration = migrating.DEFAULT_TIMEOUT,
         wait: Duration | None = "10m",
     ) -> Drained:
         """Refuse new sandboxes until `undrain`, and spread all that are here over `targets`.
@@ -1233,7 +1233,9 @@ class Sandbox(Facade[_Sandbox]):
         """
         return [Sandbox(each) for each in _portal.call(self._handle.fork, count, **overrides)]
 
-    def migrate(self, other_host: Host, *, timeout: Duration = moving.DEFAULT_TIMEOUT) -> Migration:
+    def migrate(
+        self, other_host: Host, *, timeout: Duration = migrating.DEFAULT_TIMEOUT
+    ) -> Migration:
         """Move it to another host as it runs, or as it sleeps. Its handles go on working.
 
         If this raises OutcomeUnknown, it is held still until the two hosts can talk again. After

@@ -51,10 +51,10 @@ def cached_home():
 
 @pytest.fixture
 def scratch():
-    """An empty folder. No VM or keeper may be running in it when the test ends."""
+    """An empty folder. No VM or watchdog may be running in it when the test ends."""
     folder = homes.scratch()
     yield folder
-    leaked = processes.vms_in(folder) + processes.keepers_in(folder)
+    leaked = processes.vms_in(folder) + processes.watchdogs_in(folder)
     for pid in leaked:
         os.kill(pid, signal.SIGKILL)
     shutil.rmtree(folder)

@@ -94,7 +94,7 @@ FIGURES = {
     ),
     "A guest flushing its volumes at its end": [
         *of("_machine/vm", "SYNC_SECONDS"),
-        *of("_qemu/keeper", "FLUSH_SECONDS"),
+        *of("_qemu/watchdog", "FLUSH_SECONDS"),
     ],
     "A call that waits for no program, such as a file's `stat`": of(
         "_machine/timeouts", "CALL_SECONDS TREE_SECONDS"
@@ -106,10 +106,10 @@ FIGURES = {
     "A QEMU that has a cgroup, beyond its guest's size": of(
         "_qemu/cgroups", "_SPARE_CPUS _OVERHEAD _SPARE_THREADS"
     ),
-    "Free disk, at least": of("_machine/room", "DISK_FLOOR"),
-    "Free disk to put a guest to sleep": of("_machine/room", "DISK_RESERVE"),
+    "Free disk, at least": of("_machine/capacity", "DISK_FLOOR"),
+    "Free disk to put a guest to sleep": of("_machine/capacity", "DISK_RESERVE"),
     "Templates": of("_machine/templates", "DEFAULT_LIMIT"),
-    "A console's or QEMU's log": of("_qemu/keeper", "_LOG_LIMIT"),
+    "A console's or QEMU's log": of("_qemu/watchdog", "_LOG_LIMIT"),
     "Events waiting for a subscriber": of("_host/bus", "_MAX_QUEUED"),
     "Saved device state": of("_qemu/control", "MAX_STATE"),
     "Calls waiting for one guest": [PENDING - RESERVE],
@@ -118,7 +118,7 @@ FIGURES = {
     "A message to or from a guest": of("agent/frames", "MAX_PAYLOAD"),
     "In a message from a guest": [
         *of("_model/packed", "MAX_GUEST_VALUES"),
-        *of("_model/traffic", "MAX_WISHES"),
+        *of("_model/traffic", "MAX_OUTBOUND_REQUESTS"),
     ],
     "[Useless frames](protocol.md#a-guest-that-lies) from a guest": of(
         "_channel/waste", "MAX_WASTE MAX_WASTE_PER_SECOND"
@@ -154,7 +154,7 @@ FIGURES = {
     "Lookups a second": of("_model/network", "DEFAULT_LOOKUPS MAX_LOOKUPS"),
     "Outgoing connections' bytes a second": of("_model/network", "MIN_BANDWIDTH"),
     "New lookups and connections a second, with the denied": of(
-        "_machine/egress", "_WISHES_PER_SECOND"
+        "_machine/egress", "_REQUESTS_PER_SECOND"
     ),
     "Lookups waiting for the resolver": of("_net/gate", "_MAX_RESOLVING"),
     "Resolving a name; dialling": [
@@ -178,11 +178,11 @@ FIGURES = {
     ),
     "An OCI image": [
         *of("_model/imaging", "MAX_OCI_LAYERS"),
-        *of("_machine/workshop", "MAX_UNPACKED"),
+        *of("_machine/builder_vm", "MAX_UNPACKED"),
     ],
     "A client's copy of an archive that is compressed or streamed": [
-        *of("_machine/workshop", "MAX_UNPACKED"),
-        *of("_machine/room", "DISK_FLOOR"),
+        *of("_machine/builder_vm", "MAX_UNPACKED"),
+        *of("_machine/capacity", "DISK_FLOOR"),
     ],
     "An OCI archive": of("_images/oci", "_MAX_ENTRIES _MAX_HEADERS _MAX_HEADER"),
     "An OCI manifest, index or configuration": of("_images/oci", "_MAX_DOCUMENT _MAX_NESTING"),
@@ -221,7 +221,7 @@ FIGURES = {
         *of("_http", "MAX_HEAD"),
         *of("_gateway/proxy", "_HEAD_SECONDS"),
     ],
-    "A move": of("_api/moving", "DEFAULT_TIMEOUT"),
+    "A move": of("_api/migrating", "DEFAULT_TIMEOUT"),
     "Silence of the destination; of the source": [
         *of("_migration/sending", "SILENCE_SECONDS"),
         *of("_migration/arrivals", "SILENCE_SECONDS"),
@@ -233,7 +233,7 @@ FIGURES = {
         "_host/retirement", "WAIT_SECONDS REVIEW_SECONDS"
     ),
     "Retrying a revocation at another host": of("_migration/outbox", "RETRY_FOR_SECONDS"),
-    "Moves followed during one call": of("_remote/following", "_MAX_HOPS"),
+    "Moves followed during one call": of("_remote/redirecting", "_MAX_HOPS"),
     "`qsbx mcp`: sandboxes; checkpoints": of("cli/mcp", "--max-sandboxes --max-checkpoints"),
     "`qsbx mcp`: output in one reply": of("integrations/_mcp/session", "MAX_OUTPUT"),
     "`qsbx mcp`: a command": of("integrations/_mcp/commands", "run(timeout) _MAX_SECONDS"),

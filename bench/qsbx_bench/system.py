@@ -21,12 +21,12 @@ async def pid_of(sb: qsbx.Sandbox) -> int:
 
 async def folder_of(sb: qsbx.Sandbox) -> Path:
     """Return the folder of a sandbox that runs on this machine."""
-    keeper = os.getpgid(await pid_of(sb))  # QEMU itself has another view of the files.
-    return Path(f"/proc/{keeper}/cwd").readlink()
+    watchdog = os.getpgid(await pid_of(sb))  # QEMU itself has another view of the files.
+    return Path(f"/proc/{watchdog}/cwd").readlink()
 
 
 async def processes_of(sandboxes: Iterable[qsbx.Sandbox]) -> set[int]:
-    """Return their QEMUs, and whatever shares a process group with one, as a keeper does."""
+    """Return their QEMUs, and whatever shares a process group with one, as a watchdog does."""
     qemus = {await pid_of(sb) for sb in sandboxes}
     groups, found = set(map(os.getpgid, qemus)) - {os.getpgrp()}, set(qemus)
     for pid in _pids():

@@ -10,7 +10,7 @@ from .._model.audit import AuditEntry, AuditReport, ReadAudit, VerifyAudit
 from .._model.errors import InvalidOption
 from .._model.names import split_key
 from .._model.options import check_range
-from .._model.seam import Transport
+from .._model.transport import Transport
 from .._model.units import parse_duration
 
 Since = datetime | timedelta | str

@@ -13,7 +13,7 @@ from qsbx_agent.wire import CHUNK
 from .. import _tasks
 from .._model import guest
 from .._model.errors import ProtocolError
-from .._model.seam import R
+from .._model.transport import R
 from .link import Link
 from .sources import Chunks, deliver
 from .streams import OneAtATime

@@ -12,7 +12,7 @@ from .._model.errors import BuildError, InvalidOption
 from .._model.info import ImageInfo
 from .._model.names import check_name
 from .._model.options import Options, as_dict, check_env
-from .._model.seam import Transport
+from .._model.transport import Transport
 from . import importing, local, trees
 from .dockerignore import Ignored
 from .local import LocalPath

@@ -13,10 +13,10 @@ from .._model.info import Removal, SandboxInfo
 from .._model.migration import Drained, SetDraining
 from .._model.names import new_id
 from .._model.options import PoolOptions, SandboxOptions, as_dict
-from .._model.seam import Transport
 from .._model.states import State
+from .._model.transport import Transport
 from .._model.units import Duration, parse_duration, parse_size
-from . import moving
+from . import migrating
 from .audit import Audit
 from .options import read_options
 from .pool import Pool
@@ -94,7 +94,7 @@ class Host:
     async def drain(
         self,
         *targets: "Host",
-        timeout: Duration = moving.DEFAULT_TIMEOUT,
+        timeout: Duration = migrating.DEFAULT_TIMEOUT,
         wait: Duration | None = "10m",
     ) -> Drained:
         """Refuse new sandboxes until `undrain`, and spread all that are here over `targets`.
@@ -103,8 +103,8 @@ class Host:
             timeout: For each move, as in `Sandbox.migrate`.
             wait: How long to wait afterwards for the connections that this host relays to end.
         """
-        others = [moving.transport_of(target, "a target") for target in targets]
-        return await moving.drain(self._transport, others, timeout, wait)
+        others = [migrating.transport_of(target, "a target") for target in targets]
+        return await migrating.drain(self._transport, others, timeout, wait)
 
     async def undrain(self) -> None:
         """Take new sandboxes again."""

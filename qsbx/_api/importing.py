@@ -15,13 +15,13 @@ from typing import IO
 import trio
 
 from .._images import oci, skopeo
-from .._machine.room import DISK_FLOOR
-from .._machine.workshop import MAX_UNPACKED
+from .._machine.builder_vm import MAX_UNPACKED
+from .._machine.capacity import DISK_FLOOR
 from .._model import imaging
 from .._model.errors import CapacityError, InvalidOption
 from .._model.info import ImageInfo
 from .._model.names import check_name
-from .._model.seam import Transport
+from .._model.transport import Transport
 from .._model.units import format_size
 from . import local
 from .local import LocalPath

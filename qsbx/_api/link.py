@@ -9,7 +9,7 @@ from .._model.errors import Error, InvalidOption
 from .._model.guest import GuestRequest, Release
 from .._model.names import new_id
 from .._model.options import check_range
-from .._model.seam import Done, Transport
+from .._model.transport import Done, Transport
 
 _CHUNKS_IN_FLIGHT = 8  # Of all transfers together, so that a keystroke never queues behind more.
 

@@ -1,7 +1,7 @@
 """The handle on a warm pool."""
 
 from .._model import requests
-from .._model.seam import Transport
+from .._model.transport import Transport
 
 
 class Pool:

@@ -15,11 +15,11 @@ from .._model.names import check_name
 from .._model.options import ForkOptions, UpdateOptions, check_range, check_text
 from .._model.records import Exposure
 from .._model.results import GuestPath, ProcessInfo, Result
-from .._model.seam import Transport
+from .._model.transport import Transport
 from .._model.units import Duration, parse_duration
 from .._model.watching import Peek, Stats
 from .._net.stream import Connection
-from . import moving, network, running
+from . import migrating, network, running
 from .files import Files
 from .link import Link
 from .options import read_options
@@ -316,7 +316,7 @@ class Sandbox:
         return [Sandbox(self._link.transport, info) for info in made]
 
     async def migrate(
-        self, other_host: "Host", *, timeout: Duration = moving.DEFAULT_TIMEOUT
+        self, other_host: "Host", *, timeout: Duration = migrating.DEFAULT_TIMEOUT
     ) -> Migration:
         """Move it to another host as it runs, or as it sleeps. Its handles go on working.
 
@@ -327,8 +327,8 @@ class Sandbox:
             other_host: From `connect`, at a URL that this sandbox's host and clients can reach.
             timeout: When to give up on a guest that changes faster than it can be copied.
         """
-        target = moving.transport_of(other_host, "other_host")
-        return await moving.migrate(self._link.transport, self.id, target, timeout)
+        target = migrating.transport_of(other_host, "other_host")
+        return await migrating.migrate(self._link.transport, self.id, target, timeout)
 
     async def reclaim(self) -> None:
         """Let it run here again, after a move whose destination will never say how it ended.

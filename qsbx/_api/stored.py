@@ -19,7 +19,7 @@ from .._model.options import (
     parse_options,
     parse_whole_mib,
 )
-from .._model.seam import Request, Transport
+from .._model.transport import Request, Transport
 from . import dockerfiles, importing, local
 from .local import LocalPath
 from .options import read_options

@@ -5,7 +5,6 @@ import os
 from collections.abc import Sequence
 
 from .._model.errors import InvalidOption
-from .._model.seam import Scope, Transport
 from .._model.tokens import (
     CreateToken,
     ListTokens,
@@ -15,6 +14,7 @@ from .._model.tokens import (
     TokenInfo,
     widest_scopes,
 )
+from .._model.transport import Scope, Transport
 from .._model.units import Duration, parse_duration, parse_size
 from .options import read_options
 

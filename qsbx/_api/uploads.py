@@ -9,7 +9,7 @@ import trio
 from .._model import requests
 from .._model.errors import Error
 from .._model.names import new_id
-from .._model.seam import Transport
+from .._model.transport import Transport
 from . import local
 
 

@@ -13,7 +13,7 @@ import trio
 from .._model.audit import AuditEntry, ReadAudit
 from .._model.errors import InvalidOption
 from .._model.events import UNAUDITED, Event
-from .._model.seam import REQUESTS
+from .._model.transport import REQUESTS
 from .._store.home import storage_errors
 from . import folder, lines
 

@@ -17,7 +17,7 @@ from qsbx_agent import wire
 from .._model import codec, errors, packed
 from .._model.guest import Failure, Greeting
 from .._model.names import new_id
-from .._model.seam import R
+from .._model.transport import R
 from .._tasks import Spawn, open_nursery
 from .waste import WasteLimit
 

@@ -19,7 +19,7 @@ from .._model.errors import Error, InvalidOption
 from .._model.names import new_id
 from .._model.records import Exposed, Exposure
 from .._model.rules import normalise_name, parse_address
-from .._model.seam import Transport
+from .._model.transport import Transport
 from .._net import stream
 from . import credential, proxy
 

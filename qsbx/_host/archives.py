@@ -10,7 +10,7 @@ import attrs
 import trio
 
 from .._images.catalogue import Catalogue
-from .._machine import room, snapshots, volumes
+from .._machine import capacity, snapshots, volumes
 from .._model.errors import InvalidOption, NotFound, StorageError
 from .._model.names import check_name, new_checkpoint_id, new_id
 from .._model.records import MAX_LAYERS, Image, Snapshot, Volume
@@ -52,7 +52,7 @@ class Archives:
         if data is None:
             await blocking(folders.remove, self._upload(id))
             return
-        room.require_disk(self._home, len(data))
+        capacity.require_disk(self._home, len(data))
         fd = os.open(self._upload(id), os.O_WRONLY | os.O_CREAT, 0o600)
         try:
             await blocking(files.write_at, fd, data, offset)
@@ -108,7 +108,7 @@ class Archives:
         path = self.uploaded(upload)
         async with self._home.draft() as draft:
             unpack = functools.partial(archive.unpack, kind, record_type, path, draft)
-            record = await blocking(unpack, room.DISK_FLOOR)
+            record = await blocking(unpack, capacity.DISK_FLOOR)
             await trio.lowlevel.checkpoint()
             yield record, draft
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from .._images import blobs, debian
 from .._images.catalogue import Catalogue
 from .._images.tools import Report
-from .._machine import room, workshop
+from .._machine import builder_vm, capacity
 from .._machine.context import Context
 from .._model.errors import NotFound
 from .._model.records import Image, ImageLayer, Runtime
@@ -60,7 +60,7 @@ class Assembly:
         count, disk, made = await self._start()
         if count == len(self._ids):
             return disk, made
-        pile = blobs.Pile(self._folder / _PILE, workshop.MAX_UNPACKED, room.DISK_FLOOR)
+        pile = blobs.Pile(self._folder / _PILE, builder_vm.MAX_UNPACKED, capacity.DISK_FLOOR)
         spans = {}
         for index in range(count, len(self._ids)):
             if (blob := self._upload(index)) is None:
@@ -71,7 +71,7 @@ class Assembly:
         chain = (disk, *(layer.file for layer in made))
         size, uncut = made[-1].size if made else _EMPTY_SIZE, 0
         cuts: list[tuple[str, int, str]] = []
-        async with workshop.open_unpacker(
+        async with builder_vm.open_unpacker(
             self._context, runtime, self._folder, chain, size, _PILE
         ) as unpacker:
             for index, (start, end) in spans.items():

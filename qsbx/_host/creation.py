@@ -14,10 +14,10 @@ import trio
 
 from .. import _tasks
 from .._images.catalogue import Catalogue
-from .._machine import bridging, lifecycle, provisioning, room, snapshots, volumes, waking
+from .._machine import bridging, capacity, lifecycle, provisioning, snapshots, volumes, waking
+from .._machine.capacity import Reservation
 from .._machine.context import Context
 from .._machine.machine import Machine
-from .._machine.room import Ticket
 from .._machine.stopwatch import Stopwatch
 from .._machine.templates import Templates
 from .._model import options as defaults
@@ -45,7 +45,7 @@ class _Origin:
 
     snapshot: Snapshot
     folder: Path
-    tickets: list[Ticket]
+    tickets: list[Reservation]
     spare: Machine | None = None
     single_use: bool = False
 
@@ -75,7 +75,7 @@ class Creator:
             "labels": {},
             "tenant": options.tenant,
             "accel": options.accel or "auto",
-            "network": network_settings.changed(Network(), options, self._context.world),
+            "network": network_settings.changed(Network(), options, self._context.host_network),
         }
         watch = Stopwatch()
 
@@ -127,7 +127,7 @@ class Creator:
         fields = ("persistent", "expires_at", "idle", "pause_after", "labels", "accel")
         inherited = {name: getattr(manifest, name) for name in (*fields, *_ALSO_INHERITED)}
         inherited["network"] = network_settings.changed(
-            manifest.network, options, parent.gate.world
+            manifest.network, options, parent.gate.host_network
         )
         bridge = inherited["network"].bridge
         if bridge and bridge.address and (count > 1 or bridge == manifest.network.bridge):
@@ -141,7 +141,7 @@ class Creator:
             inherited.update(persistent=options.persistent, expires_at=expires_at)
         memory, awake = manifest.hardware.memory, manifest.state.has_process
         hint = "its parent counts too, unless that is asleep" if awake else ""
-        self._context.room.require_possible(count + awake, memory, hint)
+        self._context.capacity.require_possible(count + awake, memory, hint)
         async with self._home.draft() as source:
             # Before the tickets, since the capture may need one to wake the parent.
             watch = Stopwatch()
@@ -154,13 +154,13 @@ class Creator:
     @contextlib.asynccontextmanager
     async def _room(
         self, count: int, memory: int, spare: Spare | None = None
-    ) -> AsyncIterator[list[Ticket]]:
+    ) -> AsyncIterator[list[Reservation]]:
         """Yield tickets to take from. Those that are left are given back."""
-        room.require_not_draining(self._home)
-        limits = self._context.room
+        capacity.require_not_draining(self._home)
+        limits = self._context.capacity
         tickets = [limits.promote(spare.ticket)] if spare else await limits.take(count, memory)
         try:
-            room.require_disk(self._home, 0 if spare else count * memory)
+            capacity.require_disk(self._home, 0 if spare else count * memory)
             yield tickets
         finally:
             for ticket in tickets:

@@ -22,12 +22,12 @@ from .._model.guest import GuestRequest, Run, Spawn
 from .._model.imaging import CommitImage, ImageRequest
 from .._model.info import Removal, SandboxInfo, checkpoint_info
 from .._model.records import Volume
-from .._model.seam import Done, Migrated, Principal, R, Request, Use
 from .._model.tokens import CreateToken, ListTokens, RevokeToken
+from .._model.transport import Done, Migrated, Principal, R, Request, Use
 from .._model.watching import ReadConsole, ReadStats, TakePeek
 from .._store import folders
 from .._store.home import storage_errors
-from . import checkpoints, collection, exposures, tokens, trail
+from . import audit_events, checkpoints, collection, exposures, tokens
 from .archives import Archives
 from .bus import Bus
 from .creation import Creator
@@ -58,21 +58,28 @@ class Dispatcher:
             if isinstance(request, r.SandboxRequest):
                 result = await self._call_sandbox(principal, request)
             else:
-                with trail.recorded(self.bus.emit, principal, request), storage_errors():
+                with audit_events.recorded(self.bus.emit, principal, request), storage_errors():
                     result = await self._call_host(request)
             if isinstance(request, r.Create | r.Fork):
                 # A new sandbox's own trail also says who made it.
                 for info in result if isinstance(result, tuple) else [result]:
-                    self.bus.emit(trail.requested(principal, request, cast(SandboxInfo, info).id))
+                    self.bus.emit(
+                        audit_events.requested(principal, request, cast(SandboxInfo, info).id)
+                    )
             return cast(R, Done() if request.reply is Done else result)
         raise SandboxGone("the host has closed")
 
     @contextlib.asynccontextmanager
     async def open_stream(self, principal: Principal, request: Request[R]) -> AsyncIterator[Any]:
         async with contextlib.AsyncExitStack() as stack:
-            with trail.recorded(self.bus.emit, principal, request) as asked, storage_errors():
+            with (
+                audit_events.recorded(self.bus.emit, principal, request) as asked,
+                storage_errors(),
+            ):
                 items = await stack.enter_async_context(self._stream(request))
-            yield items if asked is None else trail.RecordedStream(self.bus.emit, asked, items)
+            yield (
+                items if asked is None else audit_events.RecordedStream(self.bus.emit, asked, items)
+            )
 
     @contextlib.asynccontextmanager
     async def _stream(self, request: Request[Any]) -> AsyncIterator[Any]:
@@ -89,7 +96,7 @@ class Dispatcher:
         elif isinstance(request, r.Export):
             async with self._archives.export(request.kind, request.key) as chunks:
                 yield chunks
-        elif isinstance(request, migration.Moves):
+        elif isinstance(request, migration.WatchMoves):
             with self.moves.forwarding.watch() as moves:
                 yield moves
         elif isinstance(request, ReadAudit):
@@ -155,11 +162,11 @@ class Dispatcher:
             if isinstance(request, r.Destroy):
                 return Removal()
             raise
-        with trail.recorded(self.bus.emit, principal, request):
-            if isinstance(request, GuestRequest | migration.Tie):
+        with audit_events.recorded(self.bus.emit, principal, request):
+            if isinstance(request, GuestRequest | migration.BindLifetime):
                 machine.clients.add(principal)
                 machine.expected.discard(principal.client)
-            if isinstance(request, migration.Tie) and request.destroy:
+            if isinstance(request, migration.BindLifetime) and request.destroy:
                 machine.tied_to = principal.client
             if isinstance(request, GuestRequest):
                 return await self._call_guest(machine, request)
@@ -220,7 +227,7 @@ class Dispatcher:
                 return await self.moves.departures.migrate(machine, request)
             case migration.Reclaim():
                 await self.moves.departures.reclaim(machine)
-            case migration.Tie():
+            case migration.BindLifetime():
                 pass
             case Expose():
                 return await exposures.expose(self.context.gateway, machine, request)

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from .._images import tools
-from .._machine.room import DISK_FLOOR
+from .._machine.capacity import DISK_FLOOR
 from .._model.errors import Error
 from .._model.info import Check
 from .._model.options import DEFAULT_IMAGE, DEFAULT_MEMORY

@@ -3,7 +3,7 @@
 import contextlib
 from typing import Any
 
-from .._machine import room
+from .._machine import capacity
 from .._machine.context import Context
 from .._machine.machine import Machine
 from .._migration import arrival
@@ -15,8 +15,8 @@ from .._model.address import Endpoint
 from .._model.errors import Error, InvalidOption, NotFound, PermissionDenied, SandboxGone
 from .._model.names import check_name
 from .._model.records import Route
-from .._model.seam import Request
 from .._model.tokens import TokenInfo
+from .._model.transport import Request
 from .._store import files
 from .._store.home import blocking
 from . import tokens
@@ -49,13 +49,13 @@ class Moves:
         home = self._home
         match request:
             case m.Invite():
-                room.require_not_draining(home)
+                capacity.require_not_draining(home)
                 token = await tokens.invite(home, check_name(request.id, "sandbox"))
                 url = str(Endpoint("unix", str(home.scratch / SOCKET)))
                 return m.Invitation(move=token.id, token=token.secret, url=url)
             case m.Locate():
                 return await self._locate(request)
-            case m.CountDuties():
+            case m.CountRelays():
                 return self.forwarding.duties()
             case m.SetDraining():
                 if request.draining:

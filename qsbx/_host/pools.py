@@ -14,7 +14,7 @@ from pathlib import Path
 import attrs
 import trio
 
-from .._machine import power, room, snapshots, waking
+from .._machine import capacity, power, snapshots, waking
 from .._machine.context import Context
 from .._machine.machine import Machine
 from .._machine.templates import Shape, Templates
@@ -38,7 +38,7 @@ class Spare:
     machine: Machine
     shape: Shape
     snapshot: Snapshot
-    ticket: room.Ticket
+    ticket: capacity.Reservation
     retire: trio.CancelScope
     lent: trio.Lock = attrs.Factory(trio.Lock)
 
@@ -57,7 +57,7 @@ class Pools:
         """Keep `count` spares ready during the block."""
         with storage_errors():
             shape = await self._templates.shape_of(options)
-        self._context.room.require_possible(count, shape.memory)
+        self._context.capacity.require_possible(count, shape.memory)
         if id in self._open:
             raise AlreadyExists(f"there is a pool with the id {id} already")
         self._open[id] = pool = _Pool(
@@ -92,7 +92,7 @@ class Pools:
             spare.retire.cancel()
 
     def _take(self, shape: Shape, persistent: bool) -> Spare | None:
-        if self._context.room.has_queue:
+        if self._context.capacity.has_queue:
             return None
         for pool in self._open.values():
             for spare in list(pool.ready):
@@ -179,9 +179,9 @@ class _Pool:
     async def _make_and_hold(self, retire: trio.CancelScope) -> None:
         home, shape = self._context.home, await self._templates.shape_of(self._options)
         async with contextlib.AsyncExitStack() as stack:
-            waiting = self._context.room.for_spare(shape.memory, retire.cancel)
+            waiting = self._context.capacity.for_spare(shape.memory, retire.cancel)
             ticket = await stack.enter_async_context(waiting)
-            room.require_not_draining(home)
+            capacity.require_not_draining(home)
             folder = await stack.enter_async_context(home.draft())
             async with self._starting, home.draft() as source:
                 snapshot = await self._templates.borrow(shape, source)

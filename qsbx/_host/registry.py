@@ -11,15 +11,15 @@ import attrs
 import trio
 
 from .. import _tasks
-from .._machine import adoption, lifecycle, power, room, teardown
+from .._machine import adoption, capacity, lifecycle, power, teardown
 from .._machine.context import Context
 from .._machine.machine import Machine
 from .._model.errors import Error, InvalidOption, NotFound, SandboxGone, StorageError
 from .._model.info import Removal, SandboxInfo, sandbox_info
 from .._model.names import check_name, split_key
 from .._model.records import Departure, Manifest
-from .._model.seam import Migrated, Moved
 from .._model.states import State
+from .._model.transport import Migrated, Moved
 from .._qemu import launcher
 from .._store import folders
 from . import recovery
@@ -187,9 +187,9 @@ class Registry:
     def _mind_disk(self, machines: Sequence[Machine]) -> None:
         free = self._home.free_space() if machines else 0
         for machine in machines:
-            if machine.state is State.RUNNING and free < room.DISK_FLOOR:
+            if machine.state is State.RUNNING and free < capacity.DISK_FLOOR:
                 lifecycle.pause_for_disk(machine)
-            elif machine.manifest.reason == lifecycle.DISK_FULL and free > 2 * room.DISK_FLOOR:
+            elif machine.manifest.reason == lifecycle.DISK_FULL and free > 2 * capacity.DISK_FLOOR:
                 machine.in_background(functools.partial(lifecycle.wake, machine))
 
     async def _give_up(self, machine: Machine) -> None:

@@ -11,11 +11,11 @@ from .. import _tasks
 from .._audit.syslog import open_syslog
 from .._audit.writer import Writer
 from .._gateway.gateway import Gateway
+from .._machine.capacity import Capacity
 from .._machine.context import Context
-from .._machine.room import Room
-from .._net.world import World
+from .._net.host_network import HostNetwork
 from .._qemu.confinement import Confiner
-from .._qemu.qmp import Bridge
+from .._qemu.qmp import AsyncioThread
 from .._qemu.settings import Settings
 from .._store import locks
 from .._store.home import open_home, storage_errors
@@ -29,7 +29,7 @@ async def open_embedded(
     max_running: int | None,
     max_memory: int | None,
     syslog: str | os.PathLike[str] | None,
-    world: World,
+    host_network: HostNetwork,
     gateway: Gateway,
     confinement: Settings,
 ) -> AsyncIterator[Dispatcher]:
@@ -43,20 +43,20 @@ async def open_embedded(
         stack.callback(locks.close, locks.keep_from_forks(held_end))
         audit = Writer(home.audit, home.owner, await open_syslog(syslog))
         stack.callback(audit.close)
-        bridge, bus = Bridge(), Bus(audit.record)
-        stack.push_async_callback(bridge.aclose)
+        qmp_thread, bus = AsyncioThread(), Bus(audit.record)
+        stack.push_async_callback(qmp_thread.aclose)
         async with _tasks.open_services() as spawn:
-            room = Room(max_running, max_memory)
+            capacity = Capacity(max_running, max_memory)
             context = Context(
                 home=home,
                 spawn=spawn,
                 emit=bus.emit,
                 audit=audit,
-                bridge=bridge,
+                qmp_thread=qmp_thread,
                 confiner=confiner,
-                room=room,
+                capacity=capacity,
                 lifeline=lifeline,
-                world=world,
+                host_network=host_network,
                 gateway=gateway,
             )
             dispatcher = Dispatcher(context, bus)

@@ -27,8 +27,8 @@ from .._model.errors import (
     StorageError,
 )
 from .._model.names import check_name, new_id
-from .._model.seam import Scope
 from .._model.tokens import MAX_TOKENS, CreateToken, NewToken, Token, TokenInfo
+from .._model.transport import Scope
 from .._store import files, folders
 from .._store.home import Home, blocking
 

@@ -4,7 +4,7 @@ import attrs
 
 from .._model.errors import BootError
 from .._model.states import State
-from .._qemu import command, control, launcher, moving
+from .._qemu import command, control, launcher, live_copy
 from .._store import folders
 from .._store.home import blocking
 from . import power
@@ -26,8 +26,8 @@ async def adopt(machine: Machine) -> None:
     elif machine.vm is None:
         await power.fail(machine, UNSAVED)
     else:
-        machine.ticket = machine.context.room.count_in(machine.manifest.hardware.memory)
-        machine.vm.process.set_deadline(power.keeper_deadline(machine.manifest))
+        machine.ticket = machine.context.capacity.count_in(machine.manifest.hardware.memory)
+        machine.vm.process.set_deadline(power.watchdog_deadline(machine.manifest))
         await _reconcile(machine, machine.vm)
     if machine.manifest.leaving is not None:
         await power.hold(machine)
@@ -40,9 +40,9 @@ async def _reconcile(machine: Machine, vm: Vm) -> None:
         async with vm.step("take over the VM"):
             await vm.connect(machine.manifest.disks)
             # Only a guest that QEMU has sent whole can have been handed over.
-            if machine.manifest.leaving is not None and await moving.has_sent(vm.monitor):
+            if machine.manifest.leaving is not None and await live_copy.has_sent(vm.monitor):
                 return
-            await moving.undo(vm.monitor)
+            await live_copy.undo(vm.monitor)
             chains = await control.open_chains(vm.monitor)
             merging = await vm.monitor.execute("query-block-jobs")
     except BootError as error:

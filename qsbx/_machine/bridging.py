@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator
 from .._model.errors import InvalidOption
 from .._model.network import Network
 from .._model.records import Hardware, Manifest
-from .._net.world import World
+from .._net.host_network import HostNetwork
 from .._qemu import command, tap
 from .._store.home import blocking
 from .vm import Vm
@@ -21,19 +21,19 @@ def require_card(network: Network, hardware: Hardware) -> None:
         raise InvalidOption("a bridge needs a network card, which that guest was made without")
 
 
-def require_bridge(network: Network, world: World) -> None:
+def require_bridge(network: Network, host_network: HostNetwork) -> None:
     if network.bridge is not None:
-        world.require_permitted(network.bridge.name)
+        host_network.require_permitted(network.bridge.name)
         tap.require_bridge(network.bridge.name)
 
 
 @contextlib.asynccontextmanager
-async def open_tap(network: Network, world: World) -> AsyncIterator[int | None]:
+async def open_tap(network: Network, host_network: HostNetwork) -> AsyncIterator[int | None]:
     """Yield the descriptor to launch QEMU with, if the sandbox is on a bridge."""
     if network.bridge is None:
         yield None
         return
-    require_bridge(network, world)
+    require_bridge(network, host_network)
     fd = await blocking(tap.open_tap, network.bridge.name)
     try:
         yield fd

@@ -3,7 +3,7 @@
 from .._model.errors import Error
 from .._model.events import CommandEnded
 from .._model.results import Exit
-from .._model.seam import Migrated, Principal
+from .._model.transport import Migrated, Principal
 from .machine import Machine
 
 

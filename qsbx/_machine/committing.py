@@ -5,7 +5,7 @@ from pathlib import Path
 from .._model.errors import NotRunning
 from .._model.records import Disk, Runtime
 from .._store import files
-from . import layers, lifecycle, snapshots, workshop
+from . import builder_vm, layers, lifecycle, snapshots
 from .machine import Machine
 
 _MAX_SHARED = 16  # Commits of commits would otherwise lengthen the chain for ever.
@@ -33,5 +33,5 @@ async def freeze_root(machine: Machine, runtime: Runtime, folder: Path) -> Disk:
 
 async def _merged(machine: Machine, runtime: Runtime, folder: Path, disk: Disk) -> Disk:
     keep = min(layers.count_shared(disk), _MAX_SHARED)
-    top = await workshop.merge(machine.context, runtime, folder, disk, keep)
+    top = await builder_vm.merge(machine.context, runtime, folder, disk, keep)
     return Disk(slot=0, size=disk.size, layers=(*disk.layers[:keep], top))

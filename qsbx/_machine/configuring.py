@@ -30,7 +30,7 @@ async def configure(machine: Machine, manifest: Manifest) -> dict[str, str]:
         hostname=manifest.name,
         machine_id=hashlib.sha256(manifest.id.encode()).hexdigest()[:32],
         defaults=guest_defaults(manifest.network, manifest.defaults),
-        authorities=guest_authorities(manifest.network, machine.context.world),
+        authorities=guest_authorities(manifest.network, machine.context.host_network),
         disks=tuple(
             GuestDisk(slot=disk.slot, size=disk.size, path=disk.path, read_only=disk.read_only)
             for disk in manifest.disks

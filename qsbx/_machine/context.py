@@ -5,12 +5,12 @@ import attrs
 from .._audit.writer import Writer
 from .._gateway.gateway import Gateway
 from .._model.events import Emit
-from .._net.world import World
+from .._net.host_network import HostNetwork
 from .._qemu.confinement import Confiner
-from .._qemu.qmp import Bridge
+from .._qemu.qmp import AsyncioThread
 from .._store.home import Home
 from .._tasks import Spawn
-from .room import Room
+from .capacity import Capacity
 
 
 @attrs.frozen(kw_only=True)
@@ -21,9 +21,9 @@ class Context:
     spawn: Spawn
     emit: Emit
     audit: Writer
-    bridge: Bridge
+    qmp_thread: AsyncioThread
     confiner: Confiner
-    room: Room
+    capacity: Capacity
     lifeline: int
-    world: World
+    host_network: HostNetwork
     gateway: Gateway

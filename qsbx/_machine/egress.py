@@ -11,21 +11,21 @@ import trio
 from .._model import traffic
 from .._model.errors import Error, StaleHandle
 from .._model.guest import GuestRequest
-from .._model.seam import Migrated
+from .._model.transport import Migrated
 from .._net.pace import Bucket
 from .._net.stream import Connection
 from .machine import Machine
 
 InUse = Callable[[Machine], AbstractAsyncContextManager[None]]
 
-_WISHES_PER_SECOND = 1000  # Denied ones too: each costs the host a task and an event.
+_REQUESTS_PER_SECOND = 1000  # Denied ones too: each costs the host a task and an event.
 _RETRY_SECONDS = 1.0
 _STALLED_SECONDS = 5.0  # After this, bytes that the guest does not take no longer keep it awake.
 
 
 async def listen(machine: Machine, in_use: InUse) -> None:
     """Hand the guest's lookups and connections to its gate, for as long as one VM runs."""
-    epoch, pace = machine.manifest.epoch, Bucket(_WISHES_PER_SECOND)
+    epoch, pace = machine.manifest.epoch, Bucket(_REQUESTS_PER_SECOND)
     call = functools.partial(_call, machine, in_use)
 
     def answer(number: int, outcome: str) -> None:
@@ -35,7 +35,9 @@ async def listen(machine: Machine, in_use: InUse) -> None:
     while _is_current(machine, epoch):
         try:
             args = {"after": machine.last_wish}
-            wishes = (await machine.channel.call("next_wishes", args, traffic.Wishes)).wishes
+            wishes = (
+                await machine.channel.call("next_wishes", args, traffic.OutboundRequests)
+            ).wishes
         except (Error, OSError):
             await trio.sleep(_RETRY_SECONDS)
             continue

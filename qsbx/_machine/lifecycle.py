@@ -15,12 +15,12 @@ from .._model.errors import Error, InvalidOption, OutcomeUnknown, StaleHandle
 from .._model.guest import Abandon, FileRequest, Forget, GuestRequest
 from .._model.options import NEVER, Options
 from .._model.records import Disk
-from .._model.seam import Done, R, Use
 from .._model.states import State
 from .._model.traffic import Disconnect
+from .._model.transport import Done, R, Use
 from .._model.units import format_size
 from .._net import settings as network_settings
-from . import activity, clients, configuring, egress, power, room, waking
+from . import activity, capacity, clients, configuring, egress, power, waking
 from .machine import Machine
 from .vm import Vm
 
@@ -169,7 +169,7 @@ async def sleep(machine: Machine, reason: str = "", due: Callable[[], bool] = la
         if not machine.state.has_memory:
             raise power.not_running(machine.manifest)
         if machine.state.has_process and due():
-            room.require_reserve(machine.context.home)
+            capacity.require_reserve(machine.context.home)
             await power.save(machine, reason)
             _wake_for_waiting_calls(machine)
 
@@ -229,7 +229,9 @@ async def update(machine: Machine, options: Options) -> None:
     async def work() -> None:
         before = machine.manifest.disks
         disks = grown(before, options.disk)
-        network = network_settings.changed(machine.manifest.network, options, machine.gate.world)
+        network = network_settings.changed(
+            machine.manifest.network, options, machine.gate.host_network
+        )
         running = machine.vm is not None and machine.state is State.RUNNING
         if running:
             wanted = attrs.evolve(machine.manifest, disks=disks, network=network)
@@ -241,7 +243,7 @@ async def update(machine: Machine, options: Options) -> None:
         machine.last_use = trio.current_time()
         machine.settings_changed.set()
         if machine.vm is not None:
-            machine.vm.process.set_deadline(power.keeper_deadline(machine.manifest))
+            machine.vm.process.set_deadline(power.watchdog_deadline(machine.manifest))
         new_trust = options.secrets is not None or options.ca_certs is not None
         if running and (new_trust or disks != before):
             await configuring.catch_up(machine)

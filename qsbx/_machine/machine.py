@@ -20,13 +20,13 @@ from .._model.events import StateChanged
 from .._model.info import SandboxInfo, sandbox_info
 from .._model.names import new_id
 from .._model.records import Manifest
-from .._model.seam import Migrated, Principal, Transport
 from .._model.states import State
+from .._model.transport import Migrated, Principal, Transport
 from .._net.gate import Gate
 from .._store import folders
 from .._store.home import blocking, storage_errors
+from .capacity import Reservation
 from .context import Context
-from .room import Ticket
 from .stopwatch import Stopwatch
 from .timeouts import Timeouts
 from .vm import Vm
@@ -70,10 +70,12 @@ class Machine:
         self.is_spare = draft is not None
         self.first_wake: Callable[[Machine, Stopwatch], Awaitable[None]] | None = None
         self.channel = Channel(context.spawn, context.home.owner, self._on_violation)
-        self.gate = Gate(manifest.id, manifest.network, context.world, context.spawn, context.emit)
+        self.gate = Gate(
+            manifest.id, manifest.network, context.host_network, context.spawn, context.emit
+        )
         self.last_wish = 0
         self.vm: Vm | None = None
-        self.ticket: Ticket | None = None
+        self.ticket: Reservation | None = None
         self.users = 0
         self.clients: set[Principal] = set()
         self.tied_to: str | None = None
@@ -276,7 +278,7 @@ class Machine:
                     if lacks_room():
                         with trio.CancelScope() as self._queueing:
                             memory = self.manifest.hardware.memory
-                            (self.ticket,) = await self.context.room.take(1, memory)
+                            (self.ticket,) = await self.context.capacity.take(1, memory)
                 await self._turn.acquire()
         except BaseException:
             if self.settled:

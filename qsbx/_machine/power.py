@@ -20,23 +20,23 @@ from .._model.states import State
 from .._qemu import launcher
 from .._store import files
 from .._store.home import blocking
-from . import bridging, configuring, hardware, room
+from . import bridging, capacity, configuring, hardware
 from .machine import Machine
 from .stopwatch import Stopwatch
 from .vm import BOOT_SECONDS, Vm, new_memory, verify_files
 
 GREETING_SECONDS = 60.0
 _SILENT_GREETING_SECONDS = 5.0  # For a guest that had already stopped answering.
-_KEEPER_GRACE, _KEEPER_GRACE_WITH_VOLUMES = 2, 30
+_WATCHDOG_GRACE, _WATCHDOG_GRACE_WITH_VOLUMES = 2, 30
 _UNSYNCED = "its guest did not write out its caches, so recent writes may be lost"
 
 
-def keeper_deadline(manifest: Manifest) -> float | None:
-    """Return when the keeper kills the VM: late enough for a live owner to end it in good order."""
+def watchdog_deadline(manifest: Manifest) -> float | None:
+    """Return when the watchdog kills the VM: late enough for a live owner to end it cleanly."""
     if manifest.expires_at is None or not manifest.has_leases:
-        return manifest.expires_at and manifest.expires_at + _KEEPER_GRACE
+        return manifest.expires_at and manifest.expires_at + _WATCHDOG_GRACE
     # One that has expired asleep is woken to write out its volumes.
-    return max(manifest.expires_at, time.time()) + _KEEPER_GRACE_WITH_VOLUMES
+    return max(manifest.expires_at, time.time()) + _WATCHDOG_GRACE_WITH_VOLUMES
 
 
 def is_flushed(manifest: Manifest, folder: Path) -> bool:
@@ -94,7 +94,7 @@ async def launch(machine: Machine, manifest: Manifest, *, incoming: bool) -> Vm:
 async def launch_in(folder: Path, machine: Machine, manifest: Manifest, *, incoming: bool) -> Vm:
     assert manifest.memory is not None
     plan = await machine.context.confiner.plan()
-    async with bridging.open_tap(manifest.network, machine.context.world) as tap:
+    async with bridging.open_tap(manifest.network, machine.context.host_network) as tap:
         if machine.ending is not None and not machine.flushing:
             raise machine.gone()
         return Vm.launch(
@@ -103,7 +103,7 @@ async def launch_in(folder: Path, machine: Machine, manifest: Manifest, *, incom
             incoming=incoming,
             durable=manifest.persistent,
             outlives_owner=manifest.persistent and not machine.is_spare,
-            deadline=keeper_deadline(manifest),
+            deadline=watchdog_deadline(manifest),
             tap=tap,
         )
 
@@ -202,7 +202,7 @@ async def _recover_paused(machine: Machine) -> None:
     """After a save, QEMU takes no other until the guest has run again."""
     if machine.state is State.PAUSED and machine.vm and not machine.vm.ended.is_set():
         with contextlib.suppress(Error):
-            room.require_floor(machine.context.home)
+            capacity.require_floor(machine.context.home)
             await unpause(machine)
 
 

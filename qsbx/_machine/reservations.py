@@ -1,7 +1,7 @@
 """The host disk space that running guests may yet need for their memory.
 
 Guest memory is a sparse file. Each VM reserves what that has yet to take with a hard link to it
-in the home's `reserved` folder. The link counts while the VM's keeper holds a lock on it, so it
+in the home's `reserved` folder. The link counts while the VM's watchdog holds a lock on it, so it
 is right whichever process owns the VM, and whatever becomes of that process.
 """
 
@@ -21,7 +21,7 @@ def link_of(home: Home, memory: str, size: int) -> Path:
 
 @contextlib.contextmanager
 def reserving(home: Home, memory: Path, size: int) -> Iterator[int]:
-    """Reserve room for a memory file, and yield the descriptor that a keeper must hold."""
+    """Reserve room for a memory file, and yield the descriptor that a watchdog must hold."""
     link, held = link_of(home, memory.name, size), os.open(memory, os.O_RDONLY)
     try:
         fcntl.flock(held, fcntl.LOCK_SH)  # Only `remove_stale` can hold this up, for one unlink.

@@ -12,12 +12,12 @@ import attrs
 from .._model.errors import InvalidOption, StaleHandle
 from .._model.names import new_checkpoint_id, new_id
 from .._model.records import Disk, Snapshot
-from .._model.seam import Migrated
 from .._model.states import State
+from .._model.transport import Migrated
 from .._qemu import control
 from .._store import files, folders
 from .._store.home import blocking
-from . import bridging, hardware, layers, lifecycle, power, room, waking
+from . import bridging, capacity, hardware, layers, lifecycle, power, waking
 from .machine import Machine
 from .stopwatch import Stopwatch
 from .vm import verify_files
@@ -97,7 +97,7 @@ async def capture(machine: Machine, draft: Path, name: str | None) -> Snapshot:
 async def _capture(machine: Machine, draft: Path, name: str | None, watch: Stopwatch) -> Snapshot:
     before, folder, memory = machine.manifest, machine.folder, f"memory-{new_id()}"
     assert before.memory is not None
-    room.require_disk(machine.context.home, files.allocated([folder / before.memory]))
+    capacity.require_disk(machine.context.home, files.allocated([folder / before.memory]))
     # A guest that runs meanwhile is then stopped only for long enough to find what it changed.
     await blocking(files.copy_sparse, folder / before.memory, draft / memory)
     watch.lap("copy memory")
@@ -161,7 +161,7 @@ async def shorten_chains(machine: Machine) -> None:
         sizes = [files.allocated([machine.folder / layer]) for layer in disk.layers]
         beneath = layers.count_shared(disk) - 1
         keep = beneath + layers.layers_to_keep(sizes[beneath:])
-        room.require_disk(machine.context.home, min(disk.size, sum(sizes[keep:-1])))
+        capacity.require_disk(machine.context.home, min(disk.size, sum(sizes[keep:-1])))
         async with machine.vm.step("merge disk layers", _MERGE_SECONDS):
             await control.merge_into_top(machine.vm.monitor, disk, keep)
         # The copies are only in QEMU's cache until it flushes, and stopping is how QMP asks that.
@@ -190,7 +190,7 @@ async def restore(machine: Machine, snapshot: Snapshot, source: Path) -> None:
                 "a sandbox with a writable volume can be restored only to its own checkpoints",
                 hint="create a sandbox from the checkpoint instead",
             )
-        room.require_disk(machine.context.home, snapshot.hardware.memory)
+        capacity.require_disk(machine.context.home, snapshot.hardware.memory)
         try:
             fields = instantiate(snapshot, source, machine.folder)
             await blocking(files.fill, source / snapshot.memory, machine.folder / fields["memory"])

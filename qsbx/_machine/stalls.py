@@ -10,7 +10,7 @@ import trio
 
 from .._qemu.qmp import Monitor, QemuError
 from .._store.home import Home
-from . import room
+from . import capacity
 
 _POLL_SECONDS = 0.5
 
@@ -34,7 +34,7 @@ async def attend(
         while status == "io-error" and should_run():
             await trio.sleep(_POLL_SECONDS)
             with contextlib.suppress(OSError):
-                if home.free_space() > room.DISK_FLOOR:
+                if home.free_space() > capacity.DISK_FLOOR:
                     if await _status(monitor) == "io-error" and should_run():
                         await monitor.execute("cont")
                     return

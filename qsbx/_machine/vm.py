@@ -22,10 +22,10 @@ from .._qemu import cgroups, command, confinement, control, launcher, probe
 from .._qemu.confinement import Plan
 from .._qemu.jail import View
 from .._qemu.qmp import Monitor, QemuError, QemuGone, QmpEvent
-from .._qemu.settings import Layer
+from .._qemu.settings import Protection
 from .._store import files
 from .._store.home import blocking
-from . import reservations, room, scripts, stalls
+from . import capacity, reservations, scripts, stalls
 from .context import Context
 
 BOOT_SECONDS = 420  # A cold boot under emulation, on a busy host, with its services.
@@ -58,7 +58,7 @@ class Vm:
         self.process = process
         self.confinement: tuple[str, ...] = ()
         self._hardware = hardware
-        self.monitor = Monitor(context.bridge, self._note)
+        self.monitor = Monitor(context.qmp_thread, self._note)
         self.ended = trio.Event()
         self.on_disk_full: Callable[[], None] = lambda: None
         self.powered_off = False
@@ -114,7 +114,7 @@ class Vm:
         )
         with reservations.reserving(context.home, folder / memory, hardware.memory) as held:
             # After reserving, so that two processes can never both take the last room.
-            room.require_disk(context.home, 0)
+            capacity.require_disk(context.home, 0)
             process = launcher.launch(
                 *(plan.jail, view, argv),
                 lifeline=lifeline,
@@ -184,8 +184,8 @@ class Vm:
             raise QemuGone(f"QEMU has gone: {error.strerror}") from None
         if settings.mode != "off":
             await control.throttle(self.monitor, disks, settings.disk_bandwidth, settings.disk_iops)
-            found.add(Layer.DISK_THROTTLE)
-        self.confinement = tuple(layer.value for layer in Layer if layer in found)
+            found.add(Protection.DISK_THROTTLE)
+        self.confinement = tuple(layer.value for layer in Protection if layer in found)
 
     @property
     def is_as_planned(self) -> bool:

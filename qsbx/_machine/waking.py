@@ -9,7 +9,7 @@ from .._model.states import State
 from .._qemu import control
 from .._store import files
 from .._store.home import blocking
-from . import bridging, configuring, hardware, power, room
+from . import bridging, capacity, configuring, hardware, power
 from .machine import Machine
 from .stopwatch import Stopwatch
 from .vm import verify_files
@@ -22,7 +22,7 @@ class MemoryUnusable(BootError):
 async def resume(machine: Machine) -> None:
     """Make a guest that has memory run."""
     if machine.state is State.PAUSED:
-        room.require_floor(machine.context.home)
+        capacity.require_floor(machine.context.home)
         await power.unpause(machine)
     elif machine.state in (State.ASLEEP, State.CREATING):
         watch = Stopwatch()
@@ -74,7 +74,7 @@ async def from_spare(spare: Machine, machine: Machine, watch: Stopwatch) -> None
     machine.take_guest(spare)
     vm, manifest = machine.vm, machine.manifest
     assert vm is not None
-    vm.process.set_deadline(power.keeper_deadline(manifest), outlive_owner=manifest.persistent)
+    vm.process.set_deadline(power.watchdog_deadline(manifest), outlive_owner=manifest.persistent)
     await machine.commit(state=State.RUNNING)
     watch.lap("record")
     async with vm.step("set up the guest"):

@@ -7,9 +7,9 @@ import trio
 
 from .._model.errors import Error
 from .._model.guest import Status
-from .._model.seam import R
+from .._model.transport import R
 from .._model.watching import Peek, Stats
-from .._qemu import keeper
+from .._qemu import watchdog
 from .._store import files
 from . import activity
 from .machine import Machine
@@ -48,7 +48,7 @@ async def peek(machine: Machine) -> Peek | None:
 
 def console(machine: Machine) -> str:
     try:
-        text = (machine.folder / keeper.LOGS[0]).read_bytes()
+        text = (machine.folder / watchdog.LOGS[0]).read_bytes()
     except FileNotFoundError:
         return ""
     return text[-_CONSOLE_BYTES:].decode(errors="replace")

@@ -18,7 +18,8 @@ import attrs
 import trio
 
 from .. import _sockets
-from .._machine import bridging, clients, hardware, lifecycle, power, room, teardown, volumes
+from .._audit import moving_log
+from .._machine import bridging, capacity, clients, hardware, lifecycle, power, teardown, volumes
 from .._machine.context import Context
 from .._machine.machine import Machine
 from .._machine.vm import Vm, new_memory
@@ -26,10 +27,10 @@ from .._model.errors import AlreadyExists, Error, InvalidOption, NotFound, Stora
 from .._model.events import Arrived
 from .._model.migration import Carried, Offer, Piece, TakeOver
 from .._model.records import Disk, Manifest, Volume
-from .._qemu import moving
-from .._store import files, folders, locks, qcow2
+from .._qemu import live_copy
+from .._store import files, folders, locks, qcow2, transfer
 from .._store.home import Home, blocking
-from . import cargo, next_hosts
+from . import next_hosts
 from .registry import Registry
 
 FOLLOW_SECONDS = 120  # For the clients of the old host to show up here.
@@ -65,38 +66,38 @@ class Arrival:
         if offer.files.keys() != {name for record in records for name in record.files()}:
             raise InvalidOption("the move's files are not those that its records name")
         if {name for name, each in offer.files.items() if not each.digest} != set(
-            cargo.changing(manifest)
+            transfer.changing(manifest)
         ):
             raise InvalidOption("the move lists a file without its digest")
         self._require_free_names()
         await hardware.require_runnable(manifest)
-        bridging.require_bridge(manifest.network, self._context.world)
+        bridging.require_bridge(manifest.network, self._context.host_network)
         if self._live:
-            self._machine.ticket = self._context.room.take_now(manifest.hardware.memory)
+            self._machine.ticket = self._context.capacity.take_now(manifest.hardware.memory)
         async with self._home.lock():  # So that no sweep finds the folder before it is locked.
             self.folder.mkdir(0o700)
             self._held = locks.try_lock(self.folder)
         own = manifest.own_files()
-        missing = await blocking(cargo.link_known, self._home, offer.files, own, self.folder)
+        missing = await blocking(transfer.link_known, self._home, offer.files, own, self.folder)
         self._missing = {name: offer.files[name].size for name in missing}
         needed = sum(offer.files[name].used for name in {*missing, *own} if name != manifest.memory)
-        room.require_disk(self._home, needed + manifest.hardware.memory * bool(manifest.memory))
+        capacity.require_disk(self._home, needed + manifest.hardware.memory * bool(manifest.memory))
         return tuple(missing)
 
     async def put(self, pieces: Sequence[Piece], *, audit: bool) -> None:
-        room.require_floor(self._home)
+        capacity.require_floor(self._home)
         if audit:
-            await blocking(cargo.write_log, self.folder / _LOG, pieces)
+            await blocking(moving_log.write_log, self.folder / _LOG, pieces)
         elif pieces:
             zeros = bytes(files.BLOCK)
             pieces = [piece if piece.data else attrs.evolve(piece, data=zeros) for piece in pieces]
-            await blocking(cargo.write, self.folder, pieces, self._missing)
+            await blocking(transfer.write, self.folder, pieces, self._missing)
 
     async def prepare(self) -> None:
         machine, missing = self._machine, self._missing
         self._missing = {}  # Nothing may change them once they are checked.
         for name in missing:
-            await blocking(cargo.check, self.folder / name, self._offer.files[name])
+            await blocking(transfer.check, self.folder / name, self._offer.files[name])
         await blocking(self._lay_out)
         if self._live:
             manifest = machine.manifest
@@ -104,17 +105,17 @@ class Arrival:
             async with vm.step("start QEMU at the destination"):
                 await vm.connect(manifest.disks)
                 self._memory, theirs = socket.socketpair()
-                with theirs, _sockets.listen(self.folder / moving.DISKS_SOCKET) as disks:
-                    await moving.receive(
+                with theirs, _sockets.listen(self.folder / live_copy.DISKS_SOCKET) as disks:
+                    await live_copy.receive(
                         vm.monitor, manifest.disks, disks.fileno(), theirs.fileno()
                     )
         self._prepared = True
 
     def connect(self, name: str) -> socket.socket:
         """Return a socket to QEMU for one of the move's tunnels. That for memory opens once."""
-        if name == moving.DISKS_SOCKET and self._vm is not None:
+        if name == live_copy.DISKS_SOCKET and self._vm is not None:
             return _sockets.connect(self.folder / name)
-        if name != moving.RAM_SOCKET or self._memory is None:
+        if name != live_copy.RAM_SOCKET or self._memory is None:
             raise NotFound("there is no such tunnel")
         taken, self._memory = self._memory, None
         return taken
@@ -125,7 +126,7 @@ class Arrival:
         if self._vm is None or manifest.memory is None:
             raise InvalidOption("the move is not a live one")
         self._missing = {manifest.memory: manifest.hardware.memory}
-        return await blocking(cargo.sum_memory, self.folder / manifest.memory)
+        return await blocking(transfer.sum_memory, self.folder / manifest.memory)
 
     async def take_over(self, request: TakeOver) -> None:
         """Return once the sandbox is this host's for good. Its guest is resumed meanwhile."""
@@ -181,7 +182,7 @@ class Arrival:
             raise InvalidOption("the move has not been prepared")
         if (vm := self._vm) is not None and not self._loaded:
             async with vm.step("load the guest"):
-                await moving.finish_receiving(vm.monitor)
+                await live_copy.finish_receiving(vm.monitor)
         self._loaded = True
 
     async def _resume(self) -> None:
@@ -229,7 +230,7 @@ class Arrival:
 
     def _commit(self, request: TakeOver) -> None:
         home, manifest = self._home, self._machine.manifest
-        cargo.write_log(log := self.folder / _LOG, request.audit)
+        moving_log.write_log(log := self.folder / _LOG, request.audit)
         for name in set(os.listdir(log)) - set(request.audit_files):
             (log / name).unlink()
         # What this host has of the log dates from an earlier stay, and the new log starts with it.

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator
 import attrs
 import trio
 
-from .._machine import room
+from .._machine import capacity
 from .._machine.context import Context
 from .._model import migration as m
 from .._model.errors import AlreadyExists, NotFound, SandboxGone
@@ -39,7 +39,7 @@ class Arrivals:
         self._open: dict[str, _Open] = {}
 
     async def offer(self, offer: m.Offer) -> tuple[str, ...]:
-        room.require_not_draining(self._home)
+        capacity.require_not_draining(self._home)
         move, sandbox = check_name(offer.move, "move"), offer.manifest.id
         for stale in [move for move, each in self._open.items() if each.sandbox == sandbox]:
             await self._end(stale)  # A sandbox has one source, which makes one move at a time.

@@ -20,9 +20,9 @@ from .._model.events import Departed
 from .._model.names import check_name, new_id
 from .._model.records import Leaving, Route
 from .._model.requests import Wake
-from .._model.seam import MigratedMeanwhile
 from .._model.states import State
-from .._qemu import moving
+from .._model.transport import MigratedMeanwhile
+from .._qemu import live_copy
 from .._remote.remote import Remote, visit
 from .._remote.wire import Dialler
 from .._store.home import storage_errors
@@ -79,7 +79,7 @@ class Departures:
             await power.save(machine, manifest.reason)
         live = machine.answers_meanwhile = machine.vm is not None
         machine.relay_client = new_id()
-        relay = Remote(Dialler.of(leaving.to), new_id(), patience=0)
+        relay = Remote(Dialler.of(leaving.to), new_id(), reconnect_timeout=0)
         sending = Sending(machine, leaving.move, relay)
         attempt = _Attempt(machine, leaving, sending, relay, self._forwarding)
         try:
@@ -149,7 +149,7 @@ class Departures:
         if (vm := machine.vm) is not None:
             try:
                 async with vm.step("end the move"):
-                    await moving.undo(vm.monitor)
+                    await live_copy.undo(vm.monitor)
             except Error as error:
                 return await power.fail(machine, error.message)
             await power.thaw(machine)

@@ -20,8 +20,8 @@ from .._model.errors import Error, NotFound
 from .._model.guest import GuestRequest
 from .._model.names import check_name
 from .._model.records import Departure, Leaving, Manifest, Route
-from .._model.seam import REQUESTS, Request, Use
-from .._remote.following import Following
+from .._model.transport import REQUESTS, Request, Use
+from .._remote.redirecting import RedirectingTransport
 from .._remote.remote import Remote, visit
 from .._remote.wire import Dialler
 from .._store import folders
@@ -30,7 +30,7 @@ from . import next_hosts
 from .outbox import Outbox
 
 _TELLING_SECONDS = 2.0  # For connected clients to hear of a move, and follow it.
-_PATIENCE_SECONDS = 60.0
+_RECONNECT_SECONDS = 60.0
 _LOOK_SECONDS = 0.25
 _MAX_QUEUED = 4096  # For each client. One that misses a move follows at its next call.
 _MAX_ROUTES = 4096
@@ -46,7 +46,7 @@ class Forwarding:
         self._routes: OrderedDict[tuple[str, str | None], Route] = OrderedDict()
         self._turns = weakref.WeakValueDictionary[object, trio.Lock]()
         self._posting = trio.Semaphore(_POSTS_AT_ONCE)
-        self._watchers: set[trio.MemorySendChannel[m.Move]] = set()
+        self._watchers: set[trio.MemorySendChannel[m.MoveNotice]] = set()
         self._relaying: set[Machine] = set()
         self._left_at = -math.inf
         self._posts = 0
@@ -56,14 +56,14 @@ class Forwarding:
             Departure, self._home.departures / check_name(id, "sandbox")
         )
 
-    def duties(self) -> m.Duties:
+    def duties(self) -> m.PendingRelays:
         relayed = sum(len(machine.gate.connection_ids()) for machine in self._relaying)
         telling = trio.current_time() - self._left_at < _TELLING_SECONDS
-        return m.Duties(relayed=relayed, telling=telling)
+        return m.PendingRelays(relayed=relayed, telling=telling)
 
     @contextlib.contextmanager
-    def watch(self) -> Iterator[AsyncIterator[m.Move]]:
-        sender, receiver = trio.open_memory_channel[m.Move](_MAX_QUEUED)
+    def watch(self) -> Iterator[AsyncIterator[m.MoveNotice]]:
+        sender, receiver = trio.open_memory_channel[m.MoveNotice](_MAX_QUEUED)
         self._watchers.add(sender)
         try:
             yield receiver
@@ -74,7 +74,7 @@ class Forwarding:
         self._recent[machine.manifest.id] = _departure(machine.manifest, leaving)
         for watcher in self._watchers:
             with contextlib.suppress(trio.WouldBlock):
-                watcher.send_nowait(m.Move(sandbox=machine.manifest.id, done=done))
+                watcher.send_nowait(m.MoveNotice(sandbox=machine.manifest.id, done=done))
 
     async def call_off(self, machine: Machine, leaving: Leaving) -> None:
         """Forget a move that has failed, and have its destination do so once it can be told."""
@@ -84,8 +84,8 @@ class Forwarding:
     def begin(self, machine: Machine, leaving: Leaving) -> None:
         """Start to relay for a sandbox that has just been handed over."""
         id, spawn = machine.manifest.id, self._context.spawn
-        remote = Remote(Dialler.of(leaving.to), machine.relay_client, _PATIENCE_SECONDS)
-        machine.onward = onward = Following(remote, spawn, _PATIENCE_SECONDS)
+        remote = Remote(Dialler.of(leaving.to), machine.relay_client, _RECONNECT_SECONDS)
+        machine.onward = onward = RedirectingTransport(remote, spawn, _RECONNECT_SECONDS)
         self._left_at = trio.current_time()
         self._relaying.add(machine)
         remote.start(spawn)
@@ -135,17 +135,21 @@ class Forwarding:
         await self.outbox.add((each.leaving for each in departures), holder)
 
     async def _tell(self, to: Route, request: Request[Any]) -> None:
-        with trio.move_on_after(_PATIENCE_SECONDS), contextlib.suppress(Error):
+        with trio.move_on_after(_RECONNECT_SECONDS), contextlib.suppress(Error):
             async with visit(to, self._context.spawn) as remote:
                 await remote.call(request)
 
     async def _relay(
-        self, machine: Machine, onward: Following, remote: Remote, unsent: list[GuestRequest[Any]]
+        self,
+        machine: Machine,
+        onward: RedirectingTransport,
+        remote: Remote,
+        unsent: list[GuestRequest[Any]],
     ) -> None:
         with contextlib.suppress(Error):
             for request in unsent:
                 await onward.call(request)
-            await onward.call(m.Tie(sandbox=machine.manifest.id, destroy=False))
+            await onward.call(m.BindLifetime(sandbox=machine.manifest.id, destroy=False))
         while machine.gate.connection_ids():
             await trio.sleep(_LOOK_SECONDS)
         self._relaying.remove(machine)

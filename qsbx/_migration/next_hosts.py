@@ -15,7 +15,7 @@ from .. import _sockets
 from .._model.errors import HostUnreachable
 from .._model.names import new_id
 from .._model.records import Departure, Route
-from .._model.seam import R, Request
+from .._model.transport import R, Request
 from .._remote.remote import visit
 from .._store import files, folders
 from .._store.home import Home, blocking

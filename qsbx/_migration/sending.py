@@ -11,17 +11,18 @@ import attrs
 import trio
 
 from .. import _tasks
+from .._audit import moving_log
 from .._machine.machine import Machine
 from .._machine.vm import Vm
 from .._model import migration as m
 from .._model.errors import HostUnreachable
 from .._model.events import Progress
 from .._model.units import format_size
-from .._qemu import control, moving
+from .._qemu import control, live_copy
 from .._remote import tunnel, wire
 from .._remote.remote import Remote
+from .._store import transfer
 from .._store.home import blocking
-from . import cargo
 
 Handover = Callable[[], Awaitable[None]]
 
@@ -43,7 +44,7 @@ class Sending:
         self._remote = remote
         self._task = f"Moving {machine.manifest.name} to {remote.dialler.endpoint}"
         self._reported_at = 0.0
-        self.log = cargo.Log(machine.context.home.audit / machine.manifest.id)
+        self.log = moving_log.Log(machine.context.home.audit / machine.manifest.id)
         self.accepted = self._misses_writes = False
         self.sent = 0
         self.stopped_at: float | None = None
@@ -83,10 +84,10 @@ class Sending:
     async def _offer(self) -> tuple[dict[str, Path], tuple[str, ...]]:
         self.report("asking for room")
         before = self._machine.manifest
-        manifest = attrs.evolve(before, exposures=(), **cargo.without_lost_memory(before))  # type: ignore[arg-type]
-        checkpoints, paths = await blocking(cargo.locate, self._machine.folder, manifest)
+        manifest = attrs.evolve(before, exposures=(), **transfer.without_lost_memory(before))  # type: ignore[arg-type]
+        checkpoints, paths = await blocking(transfer.locate, self._machine.folder, manifest)
         listed = await trio.to_thread.run_sync(
-            cargo.describe, paths, cargo.changing(manifest), abandon_on_cancel=True
+            transfer.describe, paths, transfer.changing(manifest), abandon_on_cancel=True
         )
         offer = m.Offer(move=self._move, manifest=manifest, checkpoints=checkpoints, files=listed)
         return paths, tuple(name for name in await self._remote.call(offer) if name in paths)
@@ -110,7 +111,7 @@ class Sending:
             self.report("files", min(self.sent, total), total)
             room.release()
 
-        with contextlib.closing(cargo.batches(paths.items())) as batches:
+        with contextlib.closing(transfer.batches(paths.items())) as batches:
             async with _tasks.open_nursery() as nursery:
                 while pieces := await blocking(next, batches, None):
                     await room.acquire()
@@ -126,13 +127,13 @@ class Sending:
             pieces, is_all = await blocking(self.log.more)
             await self._remote.call(m.Put(move=self._move, pieces=pieces, audit=True))
 
-    async def _copy_guest(self, vm: Vm, connect: moving.Connect) -> None:
+    async def _copy_guest(self, vm: Vm, connect: live_copy.Connect) -> None:
         disks = self._machine.manifest.disks
         async with vm.step("copy the guest", float("inf")):
             accel = self._machine.manifest.hardware.accel
-            self._misses_writes = await moving.misses_writes(vm.monitor, accel)
-            await moving.mirror_disks(vm.monitor, disks, connect, self.report)
-            await moving.copy_memory(vm.monitor, len(disks), connect, self.report)
+            self._misses_writes = await live_copy.misses_writes(vm.monitor, accel)
+            await live_copy.mirror_disks(vm.monitor, disks, connect, self.report)
+            await live_copy.copy_memory(vm.monitor, len(disks), connect, self.report)
         self.stopped_at = time.monotonic()
 
     async def _finish(self) -> None:
@@ -141,7 +142,7 @@ class Sending:
             self._machine.channel.detach()
             async with vm.step("send the last of the guest"):
                 await control.wait_channel_closed(vm.monitor)
-                await moving.send_rest(vm.monitor, len(self._machine.manifest.disks))
+                await live_copy.send_rest(vm.monitor, len(self._machine.manifest.disks))
             if self._misses_writes:
                 await self._mend_memory()
 
@@ -149,11 +150,11 @@ class Sending:
         path = self._machine.folder / str(self._machine.manifest.memory)
         ours, theirs = await _tasks.gather(
             [
-                lambda: blocking(cargo.sum_memory, path),
+                lambda: blocking(transfer.sum_memory, path),
                 lambda: self._remote.call(m.SumMemory(move=self._move)),
             ]
         )
-        for pieces in cargo.differences(path, ours, theirs):
+        for pieces in transfer.differences(path, ours, theirs):
             await self._put(pieces)
 
     def _connect(self, nursery: trio.Nursery, name: str) -> socket.socket:
@@ -173,7 +174,7 @@ class Sending:
                 with contextlib.suppress(trio.BrokenResourceError):
                     await tunnel.splice(near, far, self._count)
                 await trio.aclose_forcefully(near)
-                if name == moving.RAM_SOCKET:  # Closing early could discard its last bytes.
+                if name == live_copy.RAM_SOCKET:  # Closing early could discard its last bytes.
                     await trio.sleep_forever()
         except wire.BROKEN as error:
             raise HostUnreachable(f"no tunnel: {wire.describe(error)}") from None

@@ -6,7 +6,7 @@ from typing import Any
 import attrs
 
 from .options import check_range
-from .seam import Request, Scope, request
+from .transport import Request, Scope, request
 
 
 @attrs.frozen(kw_only=True)

@@ -3,7 +3,7 @@
 from .options import check_range
 from .records import Exposure
 from .requests import SandboxRequest
-from .seam import Done, Scope, request
+from .transport import Done, Scope, request
 from .units import parse_duration
 
 

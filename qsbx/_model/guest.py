@@ -11,7 +11,7 @@ from .names import new_id
 from .records import Defaults
 from .requests import SandboxRequest
 from .results import Exit, Output, ProcessInfo
-from .seam import Done, R, Scope, Use, request, request_base
+from .transport import Done, R, Scope, Use, request, request_base
 
 EXEC = Scope.EXEC
 

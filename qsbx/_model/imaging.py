@@ -9,7 +9,7 @@ from .info import ImageInfo
 from .options import Options
 from .records import Defaults
 from .requests import ADMIN, READ, SandboxRequest
-from .seam import Done, R, Request, request, request_base
+from .transport import Done, R, Request, request, request_base
 
 MAX_OCI_LAYERS = 256  # Docker stops at about half of this.
 

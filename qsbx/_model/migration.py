@@ -7,8 +7,8 @@ from .network import MAX_CONNECTIONS
 from .options import MAX_DISK
 from .records import Manifest, Route, Snapshot
 from .requests import ADMIN, READ, SandboxRequest
-from .seam import Done, R, Request, request, request_base
 from .tokens import TokenInfo
+from .transport import Done, R, Request, request, request_base
 from .units import parse_duration
 
 
@@ -92,7 +92,7 @@ class SetDraining(Request[Done]):
 
 
 @attrs.frozen(kw_only=True)
-class Duties:
+class PendingRelays:
     """What a host still does for sandboxes that have left: connections, and clients to tell."""
 
     relayed: int
@@ -100,14 +100,14 @@ class Duties:
 
 
 @request("duties", ADMIN)
-class CountDuties(Request[Duties]): ...
+class CountRelays(Request[PendingRelays]): ...
 
 
 # Between a client and the hosts that its sandbox passes through.
 
 
 @attrs.frozen(kw_only=True)
-class Move:
+class MoveNotice:
     """A sandbox is about to leave, or with `done` has left."""
 
     sandbox: str
@@ -115,7 +115,7 @@ class Move:
 
 
 @request("moves", READ, stream=True)
-class Moves(Request[Move]):
+class WatchMoves(Request[MoveNotice]):
     """A stream: the moves of the sandboxes that this client sees."""
 
 
@@ -128,7 +128,7 @@ class Locate(Request[Route]):
 
 
 @request("tie", READ)
-class Tie(SandboxRequest[Done]):
+class BindLifetime(SandboxRequest[Done]):
     """Say that this client has followed. With `destroy`, the sandbox is to end with it."""
 
     destroy: bool

@@ -5,8 +5,8 @@ import attrs
 from .events import Event
 from .info import Checkpoint, Removal, SandboxInfo, VolumeInfo
 from .options import MAX_SPARES, ForkOptions, Options, PoolOptions, UpdateOptions, check_range
-from .seam import Done, R, Request, Scope, request, request_base
 from .states import State
+from .transport import Done, R, Request, Scope, request, request_base
 from .units import parse_duration
 
 READ, MANAGE, ADMIN = Scope.READ, Scope.MANAGE, Scope.ADMIN

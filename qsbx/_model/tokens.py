@@ -6,7 +6,7 @@ from .errors import InvalidOption
 from .names import check_name
 from .options import check_range
 from .rules import parse_rules
-from .seam import Done, Request, Scope, request
+from .transport import Done, Request, Scope, request
 from .units import parse_duration
 
 MAX_TOKENS = 100_000

@@ -3,13 +3,13 @@
 import attrs
 
 from .guest import EXEC, GuestRequest, Opened, Written
-from .seam import Done, Use, request
+from .transport import Done, Use, request
 
-MAX_WISHES = 64
+MAX_OUTBOUND_REQUESTS = 64
 
 
 @attrs.frozen(kw_only=True)
-class Wish:
+class OutboundRequest:
     """A program in the guest has connected to `host`, or with no `port` has looked it up."""
 
     number: int
@@ -20,8 +20,10 @@ class Wish:
 
 
 @attrs.frozen(kw_only=True)
-class Wishes:
-    wishes: tuple[Wish, ...] = attrs.field(validator=attrs.validators.max_len(MAX_WISHES))
+class OutboundRequests:
+    wishes: tuple[OutboundRequest, ...] = attrs.field(
+        validator=attrs.validators.max_len(MAX_OUTBOUND_REQUESTS)
+    )
 
 
 @attrs.frozen(kw_only=True)

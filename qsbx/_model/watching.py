@@ -3,8 +3,8 @@
 import attrs
 
 from .requests import SandboxRequest
-from .seam import Scope, request
 from .states import State
+from .transport import Scope, request
 
 
 @attrs.frozen(kw_only=True)

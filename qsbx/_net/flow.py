@@ -14,12 +14,12 @@ from .._model.rules import Address, join_port, parse_address
 from .._model.watching import OpenConnection
 from . import relay, secrets, uplink
 from .explain import explain
+from .host_network import verifying_context
 from .policy import Denied, is_public_name
 from .responses import Responses
 from .screen import Head, Protocol, Screen
 from .stream import CHUNK, Connection
 from .uplink import Unreachable
-from .world import verifying_context
 
 if TYPE_CHECKING:
     from .gate import Gate
@@ -122,11 +122,11 @@ class Flow:
 
     async def _open(self) -> None:
         gate = self._gate
-        if peer := await gate.world.find_peer(
+        if peer := await gate.host_network.find_peer(
             gate.sandbox, gate.network.private_network, self._host
         ):
             self._route = "private"
-            self._server = await gate.world.connect_peer(peer, self._port)
+            self._server = await gate.host_network.connect_peer(peer, self._port)
         else:
             await self._dial(await self._addresses())
         self._opened_at = trio.current_time()
@@ -137,7 +137,7 @@ class Flow:
         if (literal := parse_address(self._host)) is not None:
             return [literal]
         self._gate.policy.check_name(self._host, self._port)
-        if self._gate.world.proxy is None or not is_public_name(self._host):
+        if self._gate.host_network.proxy is None or not is_public_name(self._host):
             return list(await self._gate.resolve(self._host))
         # Behind a proxy, often only the proxy can resolve public names.
         with trio.move_on_after(_RESOLVE_BEHIND_PROXY_SECONDS), contextlib.suppress(Unreachable):
@@ -148,7 +148,7 @@ class Flow:
         """Connect to the first address that the policy admits and that answers."""
         denial, failures = None, list[str]()
         for address in addresses:
-            policy, proxy = self._gate.policy, self._gate.world.proxy
+            policy, proxy = self._gate.policy, self._gate.host_network.proxy
             try:
                 by_name = policy.check(self._host, address, self._port)
             except Denied as denied:
@@ -225,7 +225,7 @@ class Flow:
                 return data
 
     def _for_proxy(self, head: Head) -> Head:
-        proxy = self._gate.world.proxy
+        proxy = self._gate.host_network.proxy
         assert proxy is not None
         self._mask.add(proxy.credentials)  # A proxy's error page may quote the request.
         if proxy.credentials:
@@ -240,7 +240,7 @@ class Flow:
     async def _intercept(self, hello: bytes) -> None:
         """Be the server to the guest, and the client to a server whose certificate is good."""
         assert self._server is not None
-        posing = self._gate.world.authority.context_for(self._host)
+        posing = self._gate.host_network.authority.context_for(self._host)
         self._screen = Screen(self._host, self._with_secrets)
         for name in self._gate.policy.secrets_for(self._host, self._port):
             self._mask.add(self._gate.values.get(name, "").encode())

@@ -11,15 +11,15 @@ from .._model import events
 from .._model.errors import Error, InvalidOption
 from .._model.network import Network, Secret
 from .._model.rules import Address, normalise_host, normalise_name
-from .._model.traffic import Wish
+from .._model.traffic import OutboundRequest
 from .._model.watching import OpenConnection
 from . import secrets, uplink
 from .flow import Flow
+from .host_network import HostNetwork
 from .pace import Bucket
 from .policy import Denied, Policy
 from .stream import Connection
 from .uplink import NoSuchName, Unreachable
-from .world import World
 
 _MAX_REFUSING = 64  # Connections that are being told of the limit. More are only reset.
 _MAX_RESOLVING = 256  # Lookups that are waiting for the resolver.
@@ -42,12 +42,12 @@ class Gate:
         self,
         sandbox: str,
         network: Network,
-        world: World,
+        host_network: HostNetwork,
         spawn: _tasks.Spawn,
         emit: events.Emit,
     ) -> None:
         self.sandbox = sandbox
-        self.world = world
+        self.host_network = host_network
         self.emit = emit
         self.values: dict[str, str] = {}
         self.sent_before = self.received_before = 0
@@ -97,7 +97,7 @@ class Gate:
     def secret(self, name: str) -> bytes:
         return secrets.usable(name, self.network.secrets[name], self.values.get(name))
 
-    def look_up(self, wish: Wish, answer: Callable[[str], None]) -> None:
+    def look_up(self, wish: OutboundRequest, answer: Callable[[str], None]) -> None:
         """Have `answer` called with "found", "missing", "failed" or "refused"."""
         if limit := self._lookup_limit():
             self._note_lookup(_shown(wish.host), False, f"over the limit of {limit}")
@@ -114,7 +114,7 @@ class Gate:
         self._resolving += 1
         return self._spawn(work)
 
-    async def connect(self, wish: Wish, client: Connection) -> None:
+    async def connect(self, wish: OutboundRequest, client: Connection) -> None:
         """Take charge of a connection that a program in the guest has made, and return at once."""
         assert wish.port is not None
         refusal, limit = None, self.network.max_connections
@@ -173,9 +173,11 @@ class Gate:
             return "missing"
         note = functools.partial(self._note_lookup, name)
         try:
-            if not await self.world.find_peer(self.sandbox, self.network.private_network, name):
+            if not await self.host_network.find_peer(
+                self.sandbox, self.network.private_network, name
+            ):
                 self.policy.check_name(name, None)
-                if self.world.proxy is None:
+                if self.host_network.proxy is None:
                     await self.resolve(name, counted=True)
         except Denied as denied:
             # It gets a stand-in all the same, so that the connection can be told the reason.

@@ -10,8 +10,8 @@ from .._model.network import Grant, Network, placeholder
 from .._model.options import Options
 from .._model.records import Defaults
 from .._model.rules import parse_rule
+from .host_network import HostNetwork
 from .policy import Policy
-from .world import World
 
 _BUNDLE = "/etc/ssl/certs/ca-certificates.crt"
 # For the programs that bring their own list of authorities.
@@ -21,7 +21,7 @@ _BUNDLE_VARIABLES = (
 )
 
 
-def changed(network: Network, options: Options, world: World) -> Network:
+def changed(network: Network, options: Options, host_network: HostNetwork) -> Network:
     """Return `network` with each setting that `options` gives replaced, or raise InvalidOption."""
     given = {
         name: value
@@ -35,7 +35,7 @@ def changed(network: Network, options: Options, world: World) -> Network:
         }
     network = attrs.evolve(network, **given)
     if options.bridge is not None:
-        world.require_permitted(options.bridge.name)
+        host_network.require_permitted(options.bridge.name)
     if network.bridge is not None and (network.allow or network.secrets or network.private_network):
         raise InvalidOption(
             "a sandbox on a bridge cannot have allow, secrets or private_network",
@@ -44,7 +44,7 @@ def changed(network: Network, options: Options, world: World) -> Network:
     # Only new secrets are checked, so that nothing stands in the way of taking a rule away.
     if options.secrets:
         _check_secrets(network, options)
-        _ = world.authority  # If there can be none, say so before anything has changed.
+        _ = host_network.authority  # If there can be none, say so before anything has changed.
     if options.ca_certs:
         try:
             ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(cadata=options.ca_certs)
@@ -75,5 +75,5 @@ def guest_defaults(network: Network, defaults: Defaults) -> Defaults:
     return attrs.evolve(defaults, env=env)
 
 
-def guest_authorities(network: Network, world: World) -> str:
-    return network.ca_certs + (world.authority_pem() if network.secrets else "")
+def guest_authorities(network: Network, host_network: HostNetwork) -> str:
+    return network.ca_certs + (host_network.authority_pem() if network.secrets else "")

@@ -12,7 +12,7 @@ import trio
 from .._model.errors import BootError
 from . import cgroups, landlock, probe
 from .jail import Jail, View, spare_ids, system_files
-from .settings import Layer, Settings
+from .settings import Protection, Settings
 
 _TRIAL_SECONDS = 60
 _DELEGATE = "name a delegated cgroup in QSBX_CGROUP; docs/security.md has the steps"
@@ -41,13 +41,13 @@ class Plan:
     qemu: str
     jail: Jail
     cgroup: Path | None
-    gaps: dict[Layer, Gap]
+    gaps: dict[Protection, Gap]
 
     @property
-    def layers(self) -> list[Layer]:
+    def layers(self) -> list[Protection]:
         """Those that they will have."""
-        unused = [] if self.jail.uses_landlock else [Layer.LANDLOCK]
-        return [layer for layer in Layer if layer not in (*self.gaps, *unused)]
+        unused = [] if self.jail.uses_landlock else [Protection.LANDLOCK]
+        return [layer for layer in Protection if layer not in (*self.gaps, *unused)]
 
 
 class Confiner:
@@ -74,10 +74,10 @@ async def survey(settings: Settings, home: Path) -> Plan:
     """Try each layer. Raise BootError if QEMU cannot be jailed, or a named cgroup is no use."""
     qemu = os.path.realpath((await probe.find()).path)
     if settings.mode == "off":
-        lacking = [Layer.UNPRIVILEGED] * _is_root() + [
-            Layer.NAMESPACES,
-            Layer.CGROUP,
-            Layer.DISK_THROTTLE,
+        lacking = [Protection.UNPRIVILEGED] * _is_root() + [
+            Protection.NAMESPACES,
+            Protection.CGROUP,
+            Protection.DISK_THROTTLE,
         ]
         gaps = dict.fromkeys(lacking, Gap("confinement is off", "set it to auto or strict"))
         return Plan(settings=settings, qemu=qemu, jail=Jail(), cgroup=None, gaps=gaps)
@@ -86,11 +86,11 @@ async def survey(settings: Settings, home: Path) -> Plan:
     if why := "no cgroup is delegated" if cgroup is None else await _try_cgroup(cgroup):
         if settings.cgroup is not None:
             raise BootError(f"cannot use the cgroup: {why}", hint=_DELEGATE)
-        gaps[Layer.CGROUP], cgroup = Gap(why, _DELEGATE), None
+        gaps[Protection.CGROUP], cgroup = Gap(why, _DELEGATE), None
     return Plan(settings=settings, qemu=qemu, jail=jail, cgroup=cgroup, gaps=gaps)
 
 
-async def _choose_jail(qemu: str, home: Path) -> tuple[Jail, dict[Layer, Gap]]:
+async def _choose_jail(qemu: str, home: Path) -> tuple[Jail, dict[Protection, Gap]]:
     common = attrs.evolve(_without_root(), system=system_files(Path(qemu)), home=home.resolve())
     jail = attrs.evolve(common, bwrap=shutil.which("bwrap"))
     if jail.bwrap is None:
@@ -105,7 +105,7 @@ async def _choose_jail(qemu: str, home: Path) -> tuple[Jail, dict[Layer, Gap]]:
     elif said := await _try(jail, qemu):
         why = f"it does not start under Landlock: {said}"
     else:
-        return jail, {Layer.NAMESPACES: gap}
+        return jail, {Protection.NAMESPACES: gap}
     raise BootError(
         f"QEMU cannot be jailed, so it is not started: {gap.why}, and {why}", hint=gap.fix
     )
@@ -115,19 +115,19 @@ async def _try_cgroup(parent: Path) -> str | None:
     return await trio.to_thread.run_sync(cgroups.prepare, parent)
 
 
-def in_force(pid: int) -> set[Layer]:
+def in_force(pid: int) -> set[Protection]:
     """Return the layers that the kernel reports on a process: all but the disk's throttle."""
     status, own = _status(pid), _status("self")
     filters = int(status.get("Seccomp_filters", status["Seccomp"]))
     filters -= int(own.get("Seccomp_filters", 0))
     found = {
-        Layer.SECCOMP: filters > 0,
+        Protection.SECCOMP: filters > 0,
         # The kernel does not report Landlock, but a third filter is only ever added after it.
-        Layer.LANDLOCK: filters > 2,
-        Layer.NO_NEW_PRIVILEGES: status["NoNewPrivs"] == "1",
-        Layer.UNPRIVILEGED: "0" not in status["Uid"].split() or not _is_root(),
-        Layer.NAMESPACES: len(status["NSpid"].split()) > len(own["NSpid"].split()),
-        Layer.CGROUP: cgroups.holds(pid),
+        Protection.LANDLOCK: filters > 2,
+        Protection.NO_NEW_PRIVILEGES: status["NoNewPrivs"] == "1",
+        Protection.UNPRIVILEGED: "0" not in status["Uid"].split() or not _is_root(),
+        Protection.NAMESPACES: len(status["NSpid"].split()) > len(own["NSpid"].split()),
+        Protection.CGROUP: cgroups.holds(pid),
     }
     return {name for name, holds in found.items() if holds}
 

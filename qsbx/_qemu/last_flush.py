@@ -1,6 +1,6 @@
 """A script that has a guest write out its caches, when it is to end and has no owner to ask it.
 
-The keeper runs it in the VM's folder, bounds its time, and then kills the VM. It leaves the file
+The watchdog runs it in the VM's folder, bounds its time, and then kills the VM. It leaves the file
 `FLUSHED` there if it has succeeded. Its arguments are the folders to import msgpack and the
 agent's protocol from.
 """

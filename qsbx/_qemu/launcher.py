@@ -1,4 +1,4 @@
-"""Starting a QEMU under its keeper, finding one again, and ending it."""
+"""Starting a QEMU under its watchdog, finding one again, and ending it."""
 
 import contextlib
 import json
@@ -19,7 +19,7 @@ import qsbx_agent
 
 from .. import _linux, _sockets
 from .._model.errors import StorageError
-from . import keeper, last_flush
+from . import last_flush, watchdog
 from .command import PROCESS_NAME
 from .jail import Jail, View
 
@@ -88,7 +88,7 @@ class Process:
                 self.kill()
 
     async def wait(self) -> None:
-        """Wait until QEMU and its keeper are gone and reaped, and its logs complete."""
+        """Wait until QEMU and its watchdog are gone and reaped, and its logs complete."""
         await self.wait_started()
         async with self._waiting:
             if self._pidfd is not None:
@@ -124,25 +124,25 @@ class Process:
             self._info_fd = None
 
     def set_deadline(self, deadline: float | None, *, outlive_owner: bool = False) -> None:
-        """Tell the keeper when to end the VM."""
+        """Tell the watchdog when to end the VM."""
         self._deadline = deadline
-        with contextlib.suppress(OSError):  # Only a keeper that has gone is not listening.
+        with contextlib.suppress(OSError):  # Only a watchdog that has gone is not listening.
             fd = os.open(self.folder / _DEADLINE_FIFO, os.O_WRONLY | os.O_NONBLOCK)
             with open(fd, "w") as fifo:
-                words = f"{keeper.RELEASE * outlive_owner} {keeper.FLUSH * self._flushes}"
+                words = f"{watchdog.RELEASE * outlive_owner} {watchdog.FLUSH * self._flushes}"
                 fifo.write(f"{words} {deadline or math.inf}\n")
 
     def set_flush(self, wanted: bool) -> None:
-        """Tell the keeper whether it is to run the guest for a last flush before it ends the VM."""
+        """Tell the watchdog whether to run the guest for a last flush before it ends the VM."""
         if wanted != self._flushes:
             self._flushes = wanted
             self.set_deadline(self._deadline)
 
     async def flush_and_kill(self) -> None:
-        """End a QEMU whose owner has died through its keeper, which may be at that already."""
+        """End a QEMU whose owner has died through its watchdog, which may be at that already."""
         self._flushes = True
         self.set_deadline(time.time())
-        with trio.move_on_after(keeper.FLUSH_SECONDS + _FIND_SECONDS):
+        with trio.move_on_after(watchdog.FLUSH_SECONDS + _FIND_SECONDS):
             await self.wait()
         self.kill()
 
@@ -150,7 +150,7 @@ class Process:
 def evidence(folder: Path) -> dict[str, str]:
     """Return the ends of the guest's console and of QEMU's stderr, as an error's arguments."""
     found = {}
-    for name, log in zip(("console", "stderr"), keeper.LOGS, strict=True):
+    for name, log in zip(("console", "stderr"), watchdog.LOGS, strict=True):
         with contextlib.suppress(OSError):
             text = (folder / log).read_bytes()
             if (panic := text.rfind(b"Kernel panic")) >= 0:
@@ -169,9 +169,9 @@ def launch(
     more_fds: Sequence[int] = (),
     held_fds: Sequence[int] = (),
 ) -> Process:
-    """Start `command(qmp_fd, channel_fd)` in the view's folder. Its keeper holds `held_fds`.
+    """Start `command(qmp_fd, channel_fd)` in the view's folder. Its watchdog holds `held_fds`.
 
-    The keeper starts first and QEMU joins its process group, so there is no moment at which this
+    The watchdog starts first and QEMU joins its process group, so there is no moment at which this
     process could die and leave a QEMU unwatched. Nothing here yields, so nothing can be cancelled.
     """
     folder, view = view.folder, attrs.evolve(view, readable=[*view.readable, _LANDMARK])
@@ -201,12 +201,12 @@ def launch(
         updates = held(os.open(folder / _DEADLINE_FIFO, os.O_RDWR))
         console_out, console_in, stderr_out, stderr_in = map(held, (*os.pipe(), *os.pipe()))
         flags = os.O_RDWR | os.O_CREAT | os.O_APPEND
-        logs = [held(os.open(fresh(name), flags, 0o600)) for name in keeper.LOGS]
+        logs = [held(os.open(fresh(name), flags, 0o600)) for name in watchdog.LOGS]
         watched = [-1 if lifeline is None else lifeline, updates, console_out, stderr_out, *logs]
         watcher = subprocess.Popen(
             [
                 *_PYTHON,
-                keeper.__file__,
+                watchdog.__file__,
                 *map(str, [deadline or "inf", *watched]),
                 *_flush_command(),
             ],

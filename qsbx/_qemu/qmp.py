@@ -29,7 +29,7 @@ class QemuGone(QemuError):
     """QEMU closed its monitor."""
 
 
-class Bridge:
+class AsyncioThread:
     """The asyncio thread, which starts with its first use."""
 
     def __init__(self) -> None:
@@ -83,8 +83,8 @@ class Monitor:
         capabilities: The migration capabilities that are on, or None if that is not known.
     """
 
-    def __init__(self, bridge: Bridge, on_event: Callable[[QmpEvent], None]) -> None:
-        self._bridge = bridge
+    def __init__(self, qmp_thread: AsyncioThread, on_event: Callable[[QmpEvent], None]) -> None:
+        self._qmp_thread = qmp_thread
         self.capabilities: set[str] | None = None
         self._on_event = on_event
         self._token = trio.lowlevel.current_trio_token()
@@ -122,11 +122,11 @@ class Monitor:
             with sock, contextlib.suppress(OSError):
                 sock.shutdown(socket.SHUT_RDWR)
             with trio.CancelScope(shield=True):
-                await self._bridge.run(self._disconnect())
+                await self._qmp_thread.run(self._disconnect())
 
     async def _translated(self, coroutine: Coroutine[Any, Any, T]) -> T:
         try:
-            return await self._bridge.run(coroutine)
+            return await self._qmp_thread.run(coroutine)
         except ExecuteError as error:
             raise QemuError(str(error)) from None
         except (QMPError, OSError, EOFError) as error:

@@ -48,7 +48,7 @@ _PR_SET_SECCOMP, _PR_SET_NO_NEW_PRIVS, _MODE_FILTER = 22, 38, 2
 
 
 def for_every_qemu() -> bytes:
-    """Return the filter that takes away `kill`, which could end QEMU's keeper, and io_uring.
+    """Return the filter that takes away `kill`, which could end QEMU's watchdog, and io_uring.
 
     From 10.2 QEMU uses io_uring if its first ring can be made, and exits if a later one cannot.
     Rings count against the user's limit on locked memory, which a few VMs reach.

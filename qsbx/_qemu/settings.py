@@ -15,7 +15,7 @@ DEFAULT_DISK_BANDWIDTH = GiB
 DEFAULT_DISK_IOPS = 50_000
 
 
-class Layer(enum.StrEnum):
+class Protection(enum.StrEnum):
     SECCOMP = "seccomp"
     NO_NEW_PRIVILEGES = "no-new-privileges"
     UNPRIVILEGED = "unprivileged"

@@ -14,7 +14,7 @@ from .. import _notices, _tasks
 from .._model import codec
 from .._model.errors import CapacityError, Error, InvalidOption, ProtocolError
 from .._model.guest import FileRequest
-from .._model.seam import R, Request, Use
+from .._model.transport import R, Request, Use
 from . import messages, wire
 from .ledger import Call, Disconnected, Ledger
 
@@ -23,22 +23,27 @@ _FIRST_RETRY, _LONGEST_RETRY = 0.02, 1.0
 
 
 class Client:
-    """`run` connects, and after a break connects again. A call waits `patience` seconds for that.
+    """`run` connects, and after a break connects again for up to `reconnect_timeout` seconds.
 
-    With no patience, or if the first attempt fails, `run` ends and `closed` says why.
+    With a timeout of 0, or if the first attempt fails, `run` ends and `closed` says why.
 
     Args:
         name: Whom it speaks for, which only the private socket of an owner believes.
     """
 
     def __init__(
-        self, dialler: wire.Dialler, client: str, *, patience: float = 0, name: str | None = None
+        self,
+        dialler: wire.Dialler,
+        client: str,
+        *,
+        reconnect_timeout: float = 0,
+        name: str | None = None,
     ) -> None:
         self.dialler = dialler
         self.client = client
         self.closed: Error | str | None = None
         self.tried = trio.Event()
-        self.patience = patience
+        self.reconnect_timeout = reconnect_timeout
         self._name = name
         self._abandoned: Error | None = None
         self._ledger = Ledger()
@@ -113,11 +118,11 @@ class Client:
             why = await self._converse()
             if self.connected:
                 self.connected, lost_at, delay = False, trio.current_time(), _FIRST_RETRY
-            if self._leaving or not (self.patience and self.tried.is_set()):
+            if self._leaving or not (self.reconnect_timeout and self.tried.is_set()):
                 return why
             if isinstance(why, Error) and not why.retryable:
                 return why
-            if lost_at <= (long_ago := trio.current_time() - self.patience):
+            if lost_at <= (long_ago := trio.current_time() - self.reconnect_timeout):
                 self._ledger.give_up(str(why), began_before=long_ago)
             await trio.sleep(delay)
             delay = min(2 * delay, _LONGEST_RETRY)

@@ -6,7 +6,7 @@ from typing import Any
 import attrs
 import msgpack
 
-from .._model import codec, errors, packed, seam
+from .._model import codec, errors, packed, transport
 from .._model.events import EVENTS, Event
 
 VERSION = 1
@@ -79,7 +79,7 @@ def dump_error(error: errors.Error | OSError) -> dict[str, object]:
     if isinstance(error, OSError):
         name = None if isinstance(error.filename, int | None) else os.fsencode(error.filename)
         return {"type": "OSError", "errno": error.errno, "message": error.strerror, "name": name}
-    known = (errors.__name__, seam.__name__)
+    known = (errors.__name__, transport.__name__)
     public = next(kind for kind in type(error).__mro__ if kind.__module__ in known)
     texts = {key: getattr(error, key)[:_MAX_ERROR_TEXT] for key in attrs.fields_dict(_Error)}
     return {"type": public.__name__, **texts}
@@ -91,7 +91,7 @@ def load_error(data: object) -> errors.Error | OSError:
         failure = codec.load(_OSError, data)
         path = None if failure.name is None else os.fsdecode(failure.name)
         return OSError(failure.errno, failure.message, path)
-    kind = getattr(errors, name, None) or getattr(seam, name, None)
+    kind = getattr(errors, name, None) or getattr(transport, name, None)
     if not (isinstance(kind, type) and issubclass(kind, errors.Error)):
         kind = errors.Error
     told = codec.load(_Error, data)

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator
 from .._model.errors import Error, HostUnreachable, OutcomeUnknown, SandboxGone
 from .._model.names import new_id
 from .._model.records import Route
-from .._model.seam import R, Request
+from .._model.transport import R, Request
 from .._tasks import Spawn
 from .client import Client, Translated
 from .ledger import Disconnected
@@ -20,10 +20,10 @@ _LEAVE_SECONDS = 120  # The server first destroys the client's sandboxes.
 class Remote:
     """`busy` counts the calls in flight."""
 
-    def __init__(self, dialler: Dialler, client: str, patience: float) -> None:
+    def __init__(self, dialler: Dialler, client: str, reconnect_timeout: float) -> None:
         self.client = client
         self.dialler = dialler
-        self._client = Client(dialler, client, patience=patience)
+        self._client = Client(dialler, client, reconnect_timeout=reconnect_timeout)
         self._left = False
         self.busy = 0
 
@@ -32,7 +32,7 @@ class Remote:
         return self._client.connected
 
     def stop_reconnecting(self) -> None:
-        self._client.patience = 0
+        self._client.reconnect_timeout = 0
 
     def abandon(self, reason: str) -> None:
         self._client.abandon(SandboxGone(reason))
@@ -88,7 +88,7 @@ class Remote:
 @contextlib.asynccontextmanager
 async def visit(route: Route, spawn: Spawn) -> AsyncIterator[Remote]:
     """Yield a connection for a few calls, which is not made again if it breaks."""
-    remote = Remote(Dialler.of(route), new_id(), patience=0)
+    remote = Remote(Dialler.of(route), new_id(), reconnect_timeout=0)
     try:
         await remote.connect(spawn)
         yield remote

@@ -9,7 +9,7 @@ import trio
 
 from .._model.address import Endpoint
 from .._model.errors import OutcomeUnknown
-from .._model.seam import Moved, Principal, R, Request
+from .._model.transport import Moved, Principal, R, Request
 from .._tasks import Spawn
 from .client import Client, Translated
 from .ledger import Disconnected

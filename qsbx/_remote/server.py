@@ -19,7 +19,7 @@ import trio_websocket
 
 from .. import _http, _tasks
 from .._model.errors import CapacityError, Error, NotFound, PermissionDenied, ProtocolError
-from .._model.seam import Transport
+from .._model.transport import Transport
 from . import messages, tunnel, wire
 from .session import Session
 
@@ -40,7 +40,7 @@ class Caller:
     origin: str
 
 
-class Pass(Protocol):
+class Credentials(Protocol):
     """What one caller may do. Only the holder of the same `key` can resume its sessions."""
 
     @property
@@ -56,8 +56,8 @@ class Pass(Protocol):
         """Return a stream to the QEMU that a guest is migrating to."""
 
 
-class Reception(Protocol):
-    def admit(self, caller: Caller) -> Pass:
+class Authenticator(Protocol):
+    def admit(self, caller: Caller) -> Credentials:
         """Raise PermissionDenied for a stranger."""
 
     async def page(self, path: str, caller: Caller) -> str:
@@ -78,7 +78,7 @@ class _Visit:
 class Server:
     """A session ends `grace` seconds after its last connection, unless another comes."""
 
-    def __init__(self, reception: Reception, grace: float) -> None:
+    def __init__(self, reception: Authenticator, grace: float) -> None:
         self._reception = reception
         self._grace = grace
         self._visits: dict[str, dict[str, _Visit]] = {}
@@ -149,7 +149,7 @@ class Server:
             pass  # The client has left, or will connect again.
 
     async def _converse(
-        self, sessions: trio.Nursery, stream: wire.Wire, admitted: Pass, over_tcp: bool
+        self, sessions: trio.Nursery, stream: wire.Wire, admitted: Credentials, over_tcp: bool
     ) -> None:
         async with trio.open_nursery() as nursery:
             with trio.fail_after(messages.HANDSHAKE_SECONDS):
@@ -175,7 +175,7 @@ class Server:
         self,
         sessions: trio.Nursery,
         connection: trio_websocket.WebSocketConnection,
-        admitted: Pass,
+        admitted: Credentials,
         hello: Any,
     ) -> None:
         client, waiting, name, takes_warnings = _read_hello(hello)
@@ -195,7 +195,7 @@ class Server:
                 visit.scope.relative_deadline = self._grace
 
     async def _visit(
-        self, sessions: trio.Nursery, admitted: Pass, client: str, name: str | None
+        self, sessions: trio.Nursery, admitted: Credentials, client: str, name: str | None
     ) -> _Visit:
         while (visit := self._visits.get(admitted.key, {}).get(client)) is not None:
             if not visit.scope.cancel_called:
@@ -208,7 +208,9 @@ class Server:
         sessions.start_soon(self._host, visit, admitted, client, name)
         return visit
 
-    async def _host(self, visit: _Visit, admitted: Pass, client: str, name: str | None) -> None:
+    async def _host(
+        self, visit: _Visit, admitted: Credentials, client: str, name: str | None
+    ) -> None:
         try:
             async with admitted.open(client, name) as transport:
                 with visit.scope:
@@ -224,7 +226,7 @@ class Server:
             visit.ended.set()
 
 
-async def _run_session(visit: _Visit, transport: Transport, admitted: Pass) -> None:
+async def _run_session(visit: _Visit, transport: Transport, admitted: Credentials) -> None:
     async with trio.open_nursery() as nursery:
         visit.session = session = Session(transport, nursery)
         visit.ready.set()
@@ -255,7 +257,7 @@ async def _read_head(stream: trio.abc.Stream) -> tuple[h11.Request, bytes]:
     return event, head
 
 
-def _tunnel_for(request: h11.Request, admitted: Pass) -> trio.abc.Stream | None:
+def _tunnel_for(request: h11.Request, admitted: Credentials) -> trio.abc.Stream | None:
     if _http.values(request.headers, b"upgrade") != [tunnel.PROTOCOL]:
         return None
     match request.target.decode().split("/"):

@@ -14,7 +14,7 @@ from .. import _notices
 from .._model import codec
 from .._model.errors import CapacityError, Error, InvalidOption, OutcomeUnknown, ProtocolError
 from .._model.names import new_id
-from .._model.seam import REQUESTS, Request, Transport, Use
+from .._model.transport import REQUESTS, Request, Transport, Use
 from . import messages
 
 _MAX_HELD = 256 << 20  # Of requests in progress, and again of replies that wait to be sent.

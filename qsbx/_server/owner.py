@@ -15,17 +15,17 @@ from .._host.service import open_embedded
 from .._model.names import new_id
 from .._model.network import Bridge
 from .._model.options import check_range
-from .._model.seam import Principal, R, Request, Transport
+from .._model.transport import Principal, R, Request, Transport
 from .._model.units import parse_size
+from .._net.host_network import HostNetwork
 from .._net.uplink import Proxy
-from .._net.world import World
 from .._qemu.settings import Settings
-from .._remote.following import Following
+from .._remote.redirecting import RedirectingTransport
 from .._remote.router import Router
 from .._remote.server import Caller, Server
 from .._store.home import locate
 
-_PATIENCE_SECONDS = 60.0  # For a host that a sandbox has migrated to.
+_RECONNECT_SECONDS = 60.0  # For a host that a sandbox has migrated to.
 
 
 class Owner:
@@ -45,7 +45,7 @@ class Owner:
     async def own_transport(self) -> AsyncIterator[Transport]:
         """Yield this process's own way to the host."""
         router = self.router(f"uid {os.geteuid()}, pid {os.getpid()}")
-        following = Following(router, self.context.spawn, _PATIENCE_SECONDS)
+        following = RedirectingTransport(router, self.context.spawn, _RECONNECT_SECONDS)
         async with contextlib.aclosing(router), contextlib.aclosing(following):
             following.watch()
             yield following
@@ -69,12 +69,12 @@ async def open_owner(
     given = os.environ.get("QSBX_BRIDGES", "") if bridges is None else bridges
     names = given.replace(",", " ").split() if isinstance(given, str) else given
     permitted = [Bridge(name).name for name in names]
-    world = World(path, None if proxy is None else Proxy.parse(proxy), permitted)
-    opening = open_embedded(path, max_running, memory, syslog, world, gateway, confinement)
+    host_network = HostNetwork(path, None if proxy is None else Proxy.parse(proxy), permitted)
+    opening = open_embedded(path, max_running, memory, syslog, host_network, gateway, confinement)
     async with opening as dispatcher:
         owner = Owner(dispatcher)
-        world.transport = owner.router("its private network")
-        world.peer_named = owner.dispatcher.registry.find_peer
+        host_network.transport = owner.router("its private network")
+        host_network.peer_named = owner.dispatcher.registry.find_peer
         gateway.start(owner.router("the HTTP gateway"), owner.context.spawn)
         plain = _sockets.listen(owner.context.home.scratch / SOCKET)
         with trio.socket.from_stdlib_socket(plain) as sock:

@@ -10,8 +10,8 @@ import trio
 from .._model import requests
 from .._model.errors import CapacityError, Error, PermissionDenied
 from .._model.migration import Offer
-from .._model.seam import Transport
 from .._model.tokens import Quota
+from .._model.transport import Transport
 from .._model.units import format_size
 from .tenancy import Usage, of_arrival, of_checkpoint, of_sandbox, require_welcome
 

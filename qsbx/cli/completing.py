@@ -9,7 +9,7 @@ import qsbx
 
 from .parsing import Commands, add_command
 
-_PATIENCE_SECONDS = 3  # Someone is waiting with a finger on Tab.
+_RECONNECT_SECONDS = 3  # Someone is waiting with a finger on Tab.
 
 
 def register(commands: Commands) -> None:
@@ -60,7 +60,7 @@ class Names:
         from .hosts import open_host
 
         async def names() -> list[str]:
-            with trio.move_on_after(_PATIENCE_SECONDS):
+            with trio.move_on_after(_RECONNECT_SECONDS):
                 async with open_host(parsed_args, progress=False) as host:
                     if self._kind == "checkpoint":
                         return [each.name or each.id for each in await host.checkpoints.list()]

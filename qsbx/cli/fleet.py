@@ -11,7 +11,7 @@ import qsbx
 import qsbx.fleet
 
 from .hosts import fleet_address, keep_signals_from_ray, open_fleet, read_token
-from .moving import add_timeout_flag, add_wait_flag, report_drain
+from .migrate import add_timeout_flag, add_wait_flag, report_drain
 from .output import add_json_flag, add_list_flags, one_line, print_list
 from .parsing import Commands, add_command, add_group
 from .progress import working

@@ -118,7 +118,7 @@ def test_an_interrupted_run_keeps_what_it_has_and_leaves_nothing(home):
 def test_the_floor_ends_with_a_run_that_is_killed(home):
     with run_in_the_floor(home) as process:
         process.kill()
-    cli.until(lambda: not processes.vms_in(home) + processes.keepers_in(home))
+    cli.until(lambda: not processes.vms_in(home) + processes.watchdogs_in(home))
     cli.qsbx("gc", check=True)
     assert list(home.rglob("floor")) == []
 
@@ -127,10 +127,10 @@ def test_the_floor_ends_with_a_run_that_is_killed(home):
 async def test_a_running_sandboxs_processes_are_found_and_cost_something(home):
     async with qsbx.open_sandbox(home=home) as sb:
         pids, folder = await system.processes_of([sb]), await system.folder_of(sb)
-        (qemu,), (keeper,) = processes.vms_in(home), processes.keepers_in(home)
-        others = [Path(f"/proc/{pid}/comm").read_text() for pid in pids ^ {qemu, keeper}]
+        (qemu,), (watchdog,) = processes.vms_in(home), processes.watchdogs_in(home)
+        others = [Path(f"/proc/{pid}/comm").read_text() for pid in pids ^ {qemu, watchdog}]
         assert others == ["bwrap\n"]
-        assert keeper in system.processes_using({folder})  # It lasts as long as its QEMU does.
+        assert watchdog in system.processes_using({folder})  # It lasts as long as its QEMU does.
         before = system.cpu_seconds(pids)
         await sb.run(["true"], check=True)
         assert system.cpu_seconds(pids) > before and system.pss(pids) > 1 << 20

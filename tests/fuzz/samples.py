@@ -13,8 +13,8 @@ from qsbx._model.events import EVENTS
 from qsbx._model.network import Bridge, Network, Secret
 from qsbx._model.options import ForkOptions, Mount, Options, PoolOptions, UpdateOptions
 from qsbx._model.records import Departure, Image, Manifest, Snapshot, Volume
-from qsbx._model.seam import REQUESTS
 from qsbx._model.tokens import Token
+from qsbx._model.transport import REQUESTS
 
 KEY = "ssh-ed25519 AAAAC3NzaC1lZDI1NTE5AAAAIAABAgMEBQYHCAkKCwwNDg8QERITFBUWFxgZGhscHR4f me"
 _FOLDER = Path(__file__).parents[1] / "store" / "format-1"
@@ -91,7 +91,7 @@ def sample(kind):
 
 
 _FROM_AGENT = [guest.Greeting, guest.Status, guest.Configured, guest.Unpacked, guest.Failure]
-_FROM_AGENT += [traffic.Wishes, watching.Peek]
+_FROM_AGENT += [traffic.OutboundRequests, watching.Peek]
 REPLIES = list(
     dict.fromkeys([*(kind.reply for kind in REQUESTS.values()), *_FROM_AGENT, *EVENTS.values()])
 )

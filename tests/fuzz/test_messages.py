@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import qsbx
 from qsbx._model import packed
-from qsbx._model.seam import Done
+from qsbx._model.transport import Done
 from qsbx._remote import messages, server
 from qsbx._remote.session import Session
 from tests.fuzz.harness import REFUSED, attempt, fuzz

@@ -15,7 +15,7 @@ from qsbx._model.events import EVENTS, Event
 from qsbx._model.network import Network
 from qsbx._model.options import Options
 from qsbx._model.records import Manifest
-from qsbx._model.seam import REQUESTS
+from qsbx._model.transport import REQUESTS
 from qsbx._model.units import format_size
 from qsbx._net.policy import Policy
 from qsbx._qemu import command

@@ -34,7 +34,7 @@ async def test_cancellation_at_any_moment_leaves_nothing(home):
                 await sb.sleep()
                 await sb.files.write("file", "x")
         outcomes.append("cancelled" if scope.cancelled_caught else "finished")
-        assert homes.leftovers(home) == processes.vms_in(home) == processes.keepers_in(home) == []
+        assert homes.leftovers(home) == processes.vms_in(home) == processes.watchdogs_in(home) == []
         assert processes.descriptors() == before
         delay = delay * 1.4 + 0.005
     assert len(outcomes) > 5

@@ -28,7 +28,7 @@ async def test_a_sandbox_dies_with_its_killed_owner_and_its_files_go_at_the_next
     async with owners.running("await host.create(name='mine')") as owner:
         assert len(processes.vms_in(home)) == 1
         await owners.kill(owner)
-    await eventually(lambda: not processes.vms_in(home) and not processes.keepers_in(home))
+    await eventually(lambda: not processes.vms_in(home) and not processes.watchdogs_in(home))
     assert homes.leftovers(home)
     async with qsbx.open_host() as host:
         assert await host.list() == []

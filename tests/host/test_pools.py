@@ -7,7 +7,7 @@ import pytest
 import trio
 
 import qsbx
-from qsbx._machine.room import Room
+from qsbx._machine.capacity import Capacity
 from tests.support import guests, homes, owners, processes
 from tests.support.guests import SMALL
 from tests.support.processes import eventually
@@ -113,7 +113,7 @@ async def test_waiting_for_a_pool_raises_what_keeps_it_empty(host):
 
 
 async def test_room_evicts_only_as_many_spares_as_it_must():
-    room, evicted = Room(None, 4), []
+    room, evicted = Capacity(None, 4), []
     async with (
         room.for_spare(1, lambda: evicted.append("small")) as small,
         room.for_spare(2, lambda: evicted.append("large")),

@@ -154,7 +154,7 @@ async def test_an_owner_that_dies_as_bubblewrap_starts_leaves_a_vm_that_can_be_a
         assert await output(sb, "echo fine") == "fine"
 
 
-async def test_a_vm_is_found_by_its_keeper_where_it_cannot_be_looked_into(home, sb, monkeypatch):
+async def test_a_vm_is_found_by_its_watchdog_where_it_cannot_be_looked_into(home, sb, monkeypatch):
     pid, same = (await sb.info()).pid, os.path.samefile
 
     def guarded(first, second):

@@ -11,7 +11,7 @@ import trio
 
 import qsbx
 from qsbx import _sockets
-from qsbx._machine import activity, hardware, power, room, vm
+from qsbx._machine import activity, capacity, hardware, power, vm
 from qsbx._qemu import control, probe, qmp
 from tests.support import disks, guests, homes, processes
 from tests.support.guests import UNBIND_BALLOON, is_in, output, state
@@ -179,7 +179,7 @@ async def test_a_nearly_full_disk_pauses_guests_until_there_is_room(host, sb, mo
     doomed = await host.create()
     await guests.start_counter(sb)
     with pytest.raises(qsbx.OutcomeUnknown, match="disk is full"):
-        fill = lambda _: monkeypatch.setattr(room, "DISK_FLOOR", 1 << 60)  # noqa: E731
+        fill = lambda _: monkeypatch.setattr(capacity, "DISK_FLOOR", 1 << 60)  # noqa: E731
         await sb.run("echo; sleep 1000", on_stdout=fill)
     info = await sb.info()
     assert (info.state, info.reason) == ("paused", "the host's disk is full")
@@ -188,7 +188,7 @@ async def test_a_nearly_full_disk_pauses_guests_until_there_is_room(host, sb, mo
             await refused()
     await doomed.destroy()
 
-    monkeypatch.setattr(room, "DISK_FLOOR", 1 << 20)
+    monkeypatch.setattr(capacity, "DISK_FLOOR", 1 << 20)
     await eventually(is_in(sb, "running"))
     assert await guests.count(sb)
 
@@ -239,7 +239,7 @@ async def test_a_transition_that_meets_a_full_disk_goes_on_once_there_is_room(
             os.posix_fallocate(memory.fileno(), 0, os.fstat(memory.fileno()).st_size)
         await sb.run("head -c 40M /dev/zero | tr '\\0' x >large", check=True)
         await sb.pause()
-        disks.leave_free(small_disk, room.DISK_RESERVE + (1 << 20))
+        disks.leave_free(small_disk, capacity.DISK_RESERVE + (1 << 20))
         async with trio.open_nursery() as nursery:
             nursery.start_soon(sb.sleep)
             await eventually(lambda: shutil.disk_usage(small_disk).free == 0)
@@ -276,7 +276,7 @@ async def test_a_read_into_memory_that_finds_the_disk_full_is_repeated_and_not_f
         await trio.sleep(3)
         return await connect(path)
 
-    monkeypatch.setattr(room, "DISK_FLOOR", 0)  # Or it would be paused before it read.
+    monkeypatch.setattr(capacity, "DISK_FLOOR", 0)  # Or it would be paused before it read.
     home, connect = small_disk / "home", _sockets.connect_in_turn
     async with qsbx.open_host(home) as host:
         sb = await host.create(**guests.SMALL)
@@ -308,7 +308,7 @@ async def test_a_read_into_memory_that_finds_the_disk_full_is_repeated_and_not_f
 
 async def test_a_guest_is_not_run_to_put_it_to_sleep_on_a_disk_with_no_room(sb, monkeypatch):
     await sb.pause()
-    monkeypatch.setattr(room, "DISK_RESERVE", 1 << 60)
+    monkeypatch.setattr(capacity, "DISK_RESERVE", 1 << 60)
     with pytest.raises(qsbx.CapacityError, match="host's disk"):
         await sb.sleep()
     assert await state(sb) == "paused"

@@ -105,7 +105,7 @@ async def test_a_ttl_can_be_extended_and_use_does_not_move_it(host):
     await sb.update(ttl=2)
     await sb.update(ttl="1h")
     deadline = (await sb.info()).expires_at
-    await trio.sleep(5)  # Past the first deadline, and its keeper's grace.
+    await trio.sleep(5)  # Past the first deadline, and its watchdog's grace.
     await sb.run("true", check=True)
     assert (await (await host.get(sb.id)).info()).expires_at == deadline > time.time() + 3000
 

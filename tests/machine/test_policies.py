@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import qsbx
 from qsbx._machine import layers
-from qsbx._machine.room import Room
+from qsbx._machine.capacity import Capacity
 
 
 @given(st.lists(st.integers(1, 1 << 34), min_size=layers.LONG_CHAIN, max_size=64))
@@ -21,7 +21,7 @@ def test_a_merge_leaves_a_large_old_layer_alone():
 
 
 async def test_room_is_given_in_order_and_a_cancelled_caller_holds_up_nobody():
-    room, served, scopes = Room(None, 4), [], {}
+    room, served, scopes = Capacity(None, 4), [], {}
     (first,) = await room.take(1, 3)
 
     async def ask(name, memory):
@@ -46,4 +46,4 @@ async def test_room_is_given_in_order_and_a_cancelled_caller_holds_up_nobody():
 )
 async def test_what_can_never_fit_is_refused_at_once(count, memory, limit):
     with pytest.raises(qsbx.CapacityError, match=limit):
-        await Room(2, 8).take(count, memory)
+        await Capacity(2, 8).take(count, memory)

@@ -7,7 +7,7 @@ import types
 import pytest
 
 import qsbx
-from qsbx._machine import room
+from qsbx._machine import capacity
 from tests.support import guests, owners
 
 GiB = 1 << 30
@@ -15,7 +15,7 @@ GiB = 1 << 30
 
 @pytest.fixture
 def room_for_one(monkeypatch):
-    usage = types.SimpleNamespace(free=room.DISK_FLOOR + 3 * GiB // 2)
+    usage = types.SimpleNamespace(free=capacity.DISK_FLOOR + 3 * GiB // 2)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
 
 

@@ -65,7 +65,7 @@ async def test_sleep_leaves_no_process_and_any_use_wakes_it_intact(home, host):
     await sb.sleep()
     assert ((await sb.info()).pid, await state(sb)) == (None, "asleep")
     assert [info.state for info in await host.list()] == ["asleep"]
-    assert processes.vms_in(home) == processes.keepers_in(home) == []
+    assert processes.vms_in(home) == processes.watchdogs_in(home) == []
     assert processes.descriptors() == asleep
 
     assert await sb.files.read_text("file") == "unsynced\n"

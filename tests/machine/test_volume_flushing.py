@@ -51,14 +51,14 @@ async def test_a_volume_is_flushed_when_its_owner_is_killed(home, host, rest):
     assert not await is_marked(host)
 
 
-@pytest.mark.parametrize("ending", ["by its keeper", "by a sweep"])
+@pytest.mark.parametrize("ending", ["by its watchdog", "by a sweep"])
 async def test_a_volume_is_flushed_when_its_sandbox_expires_with_no_owner(home, host, ending):
     body = WRITER.replace("**{}", "persistent=True") + "await sb.update(ttl=3)"
-    if ending == "by its keeper":
-        body = f"qsbx._machine.power._KEEPER_GRACE_WITH_VOLUMES = 0\n{body}"
+    if ending == "by its watchdog":
+        body = f"qsbx._machine.power._WATCHDOG_GRACE_WITH_VOLUMES = 0\n{body}"
     async with owners.running(body) as owner:
         await owners.kill(owner)
-    if ending == "by its keeper":
+    if ending == "by its watchdog":
         await eventually(lambda: not processes.vms_in(home), 90)
 
     async def has_expired():

@@ -4,7 +4,7 @@ import signal
 import pytest
 
 import qsbx
-from qsbx._machine import layers, room
+from qsbx._machine import capacity, layers
 from qsbx._store import files
 from tests.support import guests, owners
 from tests.support.guests import output
@@ -172,7 +172,7 @@ async def test_a_writer_that_is_paused_for_a_full_disk_still_syncs_as_it_goes(
     sb = await host.create(volumes={"/data": "data"})
     await sb.run("echo kept >/data/file")
     with monkeypatch.context() as patch:
-        patch.setattr(room, "DISK_FLOOR", 1 << 60)
+        patch.setattr(capacity, "DISK_FLOOR", 1 << 60)
         await eventually(guests.is_in(sb, "paused"))
         await sb.destroy()
     assert await contents(host) == "kept\n"

@@ -13,7 +13,7 @@ import qsbx
 from qsbx._host import tokens
 from qsbx._model import migration
 from qsbx._model.records import Manifest
-from qsbx._model.seam import REQUESTS
+from qsbx._model.transport import REQUESTS
 from qsbx._store import files, folders, qcow2
 from qsbx._store.home import Home
 from tests.support import records, serving

@@ -11,8 +11,8 @@ from qsbx._migration.forwarding import Forwarding
 from qsbx._model import migration
 from qsbx._model.network import Network
 from qsbx._model.records import Route
-from qsbx._model.seam import Migrated
-from qsbx._remote import following
+from qsbx._model.transport import Migrated
+from qsbx._remote import redirecting
 from tests.support import records
 from tests.support.processes import eventually
 
@@ -76,7 +76,7 @@ async def test_one_token_must_allow_for_the_whole_sandbox(server, offer):
 @pytest.fixture
 async def moved(server, tmp_path, monkeypatch):
     """A handle from one host, on a sandbox that has gone from there to the server."""
-    monkeypatch.setattr(following, "CHECK_SECONDS", 0.02)
+    monkeypatch.setattr(redirecting, "CHECK_SECONDS", 0.02)
     token = await server.host.tokens.create()
 
     async def locate(self, request):

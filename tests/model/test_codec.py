@@ -3,7 +3,7 @@ import msgpack
 import pytest
 
 from qsbx._model import codec, guest
-from qsbx._model.seam import REQUESTS
+from qsbx._model.transport import REQUESTS
 
 
 def test_a_request_survives_the_wire():

@@ -3,9 +3,9 @@
 import pytest
 
 from qsbx._model.network import Network
-from qsbx._model.traffic import Wish
+from qsbx._model.traffic import OutboundRequest
 from qsbx._net.gate import Gate
-from qsbx._net.world import World
+from qsbx._net.host_network import HostNetwork
 
 
 @pytest.mark.parametrize(
@@ -17,8 +17,8 @@ async def test_a_refused_lookup_names_the_limit_that_it_met(
 ):
     waiting, events, answers = [], [], []  # What is spawned never runs, so nothing is resolved.
     network = Network(max_lookups=rate)
-    gate = Gate("id", network, World(tmp_path, None), waiting.append, events.append)
+    gate = Gate("id", network, HostNetwork(tmp_path, None), waiting.append, events.append)
     for number in range(taken + 1):
-        gate.look_up(Wish(number=number + 1, host=b"a.test", port=None), answers.append)
+        gate.look_up(OutboundRequest(number=number + 1, host=b"a.test", port=None), answers.append)
     assert (len(waiting), answers) == (taken, ["refused"])
     assert [event.reason for event in events] == [f"over the limit of {limit}"]

@@ -13,7 +13,7 @@ import pytest
 import qsbx
 from qsbx._host.bus import Bus
 from qsbx._host.dispatch import Dispatcher
-from qsbx._model.seam import REQUESTS, Use
+from qsbx._model.transport import REQUESTS, Use
 from tests.support import guests, network
 from tests.support.processes import eventually
 

@@ -17,7 +17,7 @@ import qsbx
 from qsbx._host import tokens as stored
 from qsbx._model.network import Network
 from qsbx._model.rules import parse_address, parse_rules
-from qsbx._model.seam import Scope
+from qsbx._model.transport import Scope
 from qsbx._net.policy import Denied, Policy
 from qsbx._remote import server as remote
 from qsbx._server import egress

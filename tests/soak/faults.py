@@ -7,14 +7,14 @@ import signal
 
 import trio
 
-from qsbx._machine import room
+from qsbx._machine import capacity
 from tests.support import disks, processes, serving
 
 from .scene import MAX_RUNNING
 
-KILLED_QEMU, KILLED_KEEPER, KILLED_OWNER = "killed QEMU", "killed keeper", "killed owner"
+KILLED_QEMU, KILLED_WATCHDOG, KILLED_OWNER = "killed QEMU", "killed watchdog", "killed owner"
 LOW_DISK, FULL_DISK = "low disk", "full disk"
-KINDS = (KILLED_QEMU, KILLED_KEEPER, KILLED_OWNER, LOW_DISK, FULL_DISK)
+KINDS = (KILLED_QEMU, KILLED_WATCHDOG, KILLED_OWNER, LOW_DISK, FULL_DISK)
 
 
 class Faults:
@@ -47,8 +47,10 @@ class Faults:
         if kind == KILLED_OWNER:
             return await self._kill_owner()
         if kind in (LOW_DISK, FULL_DISK):
-            return await self._fill(kind, room.DISK_FLOOR - (16 << 20) if kind == LOW_DISK else 0)
-        return self._kill(kind, processes.vms_in if kind == KILLED_QEMU else processes.keepers_in)
+            return await self._fill(
+                kind, capacity.DISK_FLOOR - (16 << 20) if kind == LOW_DISK else 0
+            )
+        return self._kill(kind, processes.vms_in if kind == KILLED_QEMU else processes.watchdogs_in)
 
     def _kill(self, kind, find):
         scene = self._scene
@@ -59,7 +61,7 @@ class Faults:
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(pid, signal.SIGKILL)
                     scene.note(subject.name, kind)
-                    if kind == KILLED_QEMU:  # Losing a keeper is no excuse for anything.
+                    if kind == KILLED_QEMU:  # Losing a watchdog is no excuse for anything.
                         subject.faults.append(kind)
                     return True
         return False

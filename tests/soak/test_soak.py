@@ -30,7 +30,7 @@ def small_home(cached_home, scratch):
         yield home
         for pid in processes.vms_in(home):  # Left by a failure, and in the way of unmounting.
             os.kill(pid, signal.SIGKILL)
-        trio.run(processes.eventually, lambda: not processes.keepers_in(home))
+        trio.run(processes.eventually, lambda: not processes.watchdogs_in(home))
 
 
 def tasks(task=None):
@@ -42,7 +42,7 @@ def tasks(task=None):
 def census(home):
     """Return all that must not grow. The audit log is meant to."""
     return {
-        "processes": processes.vms_in(home) + processes.keepers_in(home),
+        "processes": processes.vms_in(home) + processes.watchdogs_in(home),
         "descriptors": processes.descriptors(),
         "tasks": tasks(),
         "files": {path for path in home.rglob("*") if not path.is_relative_to(home / "audit")},

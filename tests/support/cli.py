@@ -136,7 +136,7 @@ def new_user(*, stocked=True):
             os.kill(pid, signal.SIGTERM)
             until(lambda: not processes.is_alive(pid))
         leaked = processes.vms_in(user.folder)
-        for pid in leaked + processes.keepers_in(user.folder):
+        for pid in leaked + processes.watchdogs_in(user.folder):
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)
         log = user.home / "server.log"

@@ -13,9 +13,9 @@ def vms_in(folder):
     return [pid for pid in _pids() if b"\0-name\0qsbx-vm\0" in _read(pid) and _runs_in(pid, folder)]
 
 
-def keepers_in(folder):
-    """Return the pids of the keepers of VMs in or under `folder`."""
-    return [pid for pid in _pids() if b"keeper.py\0" in _read(pid) and _has_open(pid, folder)]
+def watchdogs_in(folder):
+    """Return the pids of the watchdogs of VMs in or under `folder`."""
+    return [pid for pid in _pids() if b"watchdog.py\0" in _read(pid) and _has_open(pid, folder)]
 
 
 def is_alive(pid):

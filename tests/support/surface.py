@@ -12,7 +12,7 @@ import attrs
 
 import qsbx
 import qsbx.fleet
-from qsbx._model.seam import REQUESTS
+from qsbx._model.transport import REQUESTS
 from qsbx._server.metrics import Metrics
 from qsbx.cli import app, catalogue
 
@@ -119,7 +119,7 @@ def environment():
 
 
 def server():
-    pages = re.findall(r'path [!=]= "(/\w+)"', (ROOT / "qsbx/_server/reception.py").read_text())
+    pages = re.findall(r'path [!=]= "(/\w+)"', (ROOT / "qsbx/_server/authenticator.py").read_text())
     yield from (f"GET {page}" for page in pages)
     metrics = re.findall(r"# TYPE (.*)", Metrics().render([], 0, 0))
     yield from (f"metric {each}" for each in sorted(metrics))

@@ -33,12 +33,12 @@ async def _sample_cpu(bench: Bench, clones: list[qsbx.Sandbox]) -> None:
     def read() -> dict[str, float]:
         return {
             "QEMU": system.cpu_seconds(qemus),
-            "keeper": system.cpu_seconds(keepers),
+            "watchdog": system.cpu_seconds(watchdogs),
             "host": time.process_time(),
         }
 
     qemus = {await system.pid_of(sb) for sb in clones}
-    keepers = await system.processes_of(clones) - qemus
+    watchdogs = await system.processes_of(clones) - qemus
     began, before = time.perf_counter(), read()
     await trio.sleep(_WINDOW_SECONDS)
     after, scale = read(), 100 / (time.perf_counter() - began) / len(clones)

@@ -16,7 +16,7 @@ from .._model.units import GiB, MiB
 from .._qemu import control
 from .._store import files
 from .._store.home import blocking
-from . import hardware, layers, room
+from . import capacity, hardware, layers
 from .context import Context
 from .vm import BOOT_SECONDS, Vm, new_memory, verify_files
 
@@ -74,9 +74,9 @@ async def open_unpacker(
             Disk(slot=2, size=(folder / source).stat().st_size, layers=(source,)),
         ],
     )
-    (ticket,) = await context.room.take(1, _MEMORY)
+    (ticket,) = await context.capacity.take(1, _MEMORY)
     try:
-        room.require_disk(context.home, _MEMORY + disks[2].size)
+        capacity.require_disk(context.home, _MEMORY + disks[2].size)
         async with _open_vm(context, runtime, folder, disks) as (vm, channel):
             async with vm.step("boot the VM that unpacks layers", BOOT_SECONDS):
                 await vm.thaw(new_id())
@@ -87,7 +87,9 @@ async def open_unpacker(
 
 async def merge(context: Context, runtime: Runtime, folder: Path, disk: Disk, keep: int) -> str:
     """Return one sealed layer that stands for all of `disk`'s but the first `keep`."""
-    room.require_disk(context.home, files.allocated(folder / name for name in disk.layers[keep:]))
+    capacity.require_disk(
+        context.home, files.allocated(folder / name for name in disk.layers[keep:])
+    )
     (disk,) = layers.with_new_tops(folder, [disk])
     async with (
         _open_vm(context, runtime, folder, [disk]) as (vm, _),

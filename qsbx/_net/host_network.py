@@ -11,7 +11,7 @@ from .._model import traffic
 from .._model.errors import Error, InvalidOption, PermissionDenied
 from .._model.guest import GuestRequest
 from .._model.names import new_id
-from .._model.seam import Transport
+from .._model.transport import Transport
 from . import stream
 from .stream import Connection
 from .uplink import Proxy, Unreachable
@@ -23,7 +23,7 @@ AUTHORITY_FILE = "authority.pem"
 PRIVATE_SUFFIX = ".internal"
 
 
-class World:
+class HostNetwork:
     """Once the host is open, `peer_named` finds, and `transport` reaches, any of its sandboxes."""
 
     def __init__(self, home: Path, proxy: Proxy | None, bridges: Collection[str] = ()) -> None:

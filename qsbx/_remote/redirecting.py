@@ -15,9 +15,9 @@ from .._model import requests
 from .._model.errors import Error, HostUnreachable, NotFound, PermissionDenied, SandboxGone
 from .._model.guest import GuestRequest
 from .._model.info import Removal, SandboxInfo
-from .._model.migration import Locate, Moves, Tie
+from .._model.migration import BindLifetime, Locate, WatchMoves
 from .._model.records import Route
-from .._model.seam import Migrated, MigratedMeanwhile, R, Request, Transport
+from .._model.transport import Migrated, MigratedMeanwhile, R, Request, Transport
 from .._tasks import Spawn
 from .remote import Remote
 from .wire import Dialler
@@ -39,7 +39,7 @@ class _Hop:
     scope: trio.CancelScope = attrs.Factory(trio.CancelScope)
 
 
-class Following:
+class RedirectingTransport:
     """It hears of each move as it begins, so it is connected in time, and follows even if idle.
 
     Attributes:
@@ -47,13 +47,13 @@ class Following:
     """
 
     def __init__(
-        self, home: Transport, spawn: Spawn, patience: float, route: Route | None = None
+        self, home: Transport, spawn: Spawn, reconnect_timeout: float, route: Route | None = None
     ) -> None:
         self.client = home.client
         self.route = route
         self._home = home
         self._spawn = spawn
-        self._patience = patience
+        self._patience = reconnect_timeout
         self._known: dict[str, bool] = {}  # Whether each is to end with this client.
         self._hops: dict[str, _Hop] = {}
         self._ready: dict[str, _Hop] = {}
@@ -159,7 +159,7 @@ class Following:
     async def _watch(self, transport: Transport) -> None:
         while True:
             try:
-                async with transport.open_stream(Moves()) as moves:
+                async with transport.open_stream(WatchMoves()) as moves:
                     async for move in moves:
                         id = move.sandbox
                         if id in self._known and self._way_to(id) is transport:
@@ -216,8 +216,8 @@ class Following:
         hop = self._ready.get(id)
         if hop is None or hop.route != route:
             self._retire(self._ready.pop(id, None))
-            patience = 0 if route.is_embedded else self._patience
-            hop = _Hop(Remote(Dialler.of(route), self.client, patience), route)
+            reconnect_timeout = 0 if route.is_embedded else self._patience
+            hop = _Hop(Remote(Dialler.of(route), self.client, reconnect_timeout), route)
             await hop.remote.connect(self._spawn)
             self._ready[id] = hop
             self._spawn(functools.partial(self._attend, hop))
@@ -228,10 +228,10 @@ class Following:
     async def _tie(self, id: str, hop: _Hop, before: _Hop | None) -> None:
         if before is not None:
             with contextlib.suppress(Error):  # It may come back before that session has ended.
-                await before.remote.call(Tie(sandbox=id, destroy=False))
+                await before.remote.call(BindLifetime(sandbox=id, destroy=False))
             self._retire(before)
         with contextlib.suppress(Error):
-            await self.call(Tie(sandbox=id, destroy=self._known.get(id, False)))
+            await self.call(BindLifetime(sandbox=id, destroy=self._known.get(id, False)))
 
     def _retire(self, hop: _Hop | None) -> None:
         if hop is not None and hop not in self._hops.values() and not self._closed:

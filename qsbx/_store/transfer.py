@@ -2,25 +2,21 @@
 
 import contextlib
 import os
-import re
 import struct
 import zlib
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
-from .._audit import folder as audit
-from .._machine.teardown import CHECKPOINTS
 from .._model.errors import InvalidOption, StorageError
 from .._model.migration import Listed, Piece
 from .._model.records import Manifest, Snapshot
 from .._model.units import MiB
-from .._store import archive, files, folders
-from .._store.home import Home
+from . import archive, files, folders
+from .home import Home
 
 _BATCH = 1 * MiB
 _SUM = struct.Struct(">II")
-_AUDIT_FILE = re.compile(r"head|(main|guest)-[0-9]{6,12}\.jsonl")
-_MAX_AUDIT_FILE = 64 * MiB
+CHECKPOINTS = "checkpoints"
 
 
 def changing(manifest: Manifest) -> list[str]:
@@ -139,33 +135,3 @@ def differences(path: Path, ours: bytes, theirs: bytes) -> Iterator[tuple[Piece,
                 for n in numbers[start : start + step]
             )
         yield batch
-
-
-def write_log(folder: Path, pieces: Sequence[Piece]) -> None:
-    folder.mkdir(0o700, exist_ok=True)
-    names = (piece.name for piece in pieces if _AUDIT_FILE.fullmatch(piece.name))
-    write(folder, pieces, dict.fromkeys(names, _MAX_AUDIT_FILE))
-
-
-class Log:
-    """A chain of the audit log, read in instalments while it grows."""
-
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._sent: dict[str, int] = {}
-        self.files: tuple[str, ...] = ()
-
-    def more(self) -> tuple[tuple[Piece, ...], bool]:
-        """Return what has been added, up to a limit, and whether that is all."""
-        with audit.held_still(self._folder) as head:
-            if not head:
-                return (), True
-            pieces, room = [Piece(name=audit.HEAD, offset=0, data=head)], 4 * _BATCH
-            self.files = tuple(filter(_AUDIT_FILE.fullmatch, sorted(os.listdir(self._folder))))
-            for name in set(self.files) - {audit.HEAD}:
-                with open(self._folder / name, "rb") as file:
-                    file.seek(offset := self._sent.get(name, 0))
-                    if data := file.read(room):
-                        pieces.append(Piece(name=name, offset=offset, data=data))
-                        self._sent[name], room = offset + len(data), room - len(data)
-        return tuple(pieces), room > 0

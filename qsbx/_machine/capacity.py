@@ -53,10 +53,10 @@ def require_not_draining(home: Home) -> None:
         )
 
 
-class Ticket:
+class Reservation:
     """The right to run one VM."""
 
-    def __init__(self, room: "Room", memory: int) -> None:
+    def __init__(self, room: "Capacity", memory: int) -> None:
         self._room = room
         self.memory = memory
 
@@ -64,7 +64,7 @@ class Ticket:
         self._room.give_back(self)
 
 
-class Room:
+class Capacity:
     """Hands out tickets in the order in which they were asked for.
 
     Spare VMs only use room that nobody wants, and are ended as soon as somebody does.
@@ -73,8 +73,8 @@ class Room:
     def __init__(self, max_running: int | None, max_memory: int | None) -> None:
         self._max_running = max_running or math.inf
         self._max_memory = max_memory or math.inf
-        self._out: set[Ticket] = set()
-        self._spares: dict[Ticket, Callable[[], None]] = {}
+        self._out: set[Reservation] = set()
+        self._spares: dict[Reservation, Callable[[], None]] = {}
         self._queue: deque[trio.Event] = deque()
         self._changed = trio.Event()
 
@@ -93,7 +93,7 @@ class Room:
                 f"{format_size(count * memory)} exceeds max_memory={limit}", hint=hint
             )
 
-    async def take(self, count: int, memory: int) -> list[Ticket]:
+    async def take(self, count: int, memory: int) -> list[Reservation]:
         """Wait for room for `count` VMs at once."""
         self.require_possible(count, memory)
         self._queue.append(turn := trio.Event())
@@ -108,41 +108,41 @@ class Room:
         return [self.count_in(memory) for _ in range(count)]
 
     @contextlib.asynccontextmanager
-    async def for_spare(self, memory: int, evict: Callable[[], None]) -> AsyncIterator[Ticket]:
+    async def for_spare(self, memory: int, evict: Callable[[], None]) -> AsyncIterator[Reservation]:
         """Wait for room that is left over. `evict` is called if it is wanted during the block."""
         while self._queue or not self._fits(1, memory, self._spares):
             await self._changed.wait()
-        self._spares[ticket := Ticket(self, memory)] = evict
+        self._spares[ticket := Reservation(self, memory)] = evict
         try:
             yield ticket
         finally:
             self._spares.pop(ticket, None)
             self._nudge()
 
-    def promote(self, spare: Ticket) -> Ticket:
+    def promote(self, spare: Reservation) -> Reservation:
         """Return an ordinary ticket in place of a spare's."""
         del self._spares[spare]
         return self.count_in(spare.memory)
 
-    def take_now(self, memory: int) -> Ticket:
+    def take_now(self, memory: int) -> Reservation:
         """Return a ticket, or raise CapacityError rather than wait."""
         self.require_possible(1, memory)
         if self._queue or not self._fits(1, memory):
             raise CapacityError("the host is running all that max_running and max_memory allow")
         return self.count_in(memory)
 
-    def give_back(self, ticket: Ticket) -> None:
+    def give_back(self, ticket: Reservation) -> None:
         self._out.discard(ticket)
         self._nudge()
 
-    def count_in(self, memory: int) -> Ticket:
+    def count_in(self, memory: int) -> Reservation:
         """Return a ticket for a VM that is running already, room or no room."""
-        self._out.add(ticket := Ticket(self, memory))
+        self._out.add(ticket := Reservation(self, memory))
         while self._spares and not self._fits(0, 0, self._spares):
             self._spares.popitem()[1]()
         return ticket
 
-    def _fits(self, count: int, memory: int, besides: Collection[Ticket] = ()) -> bool:
+    def _fits(self, count: int, memory: int, besides: Collection[Reservation] = ()) -> bool:
         tickets = (*self._out, *besides)
         return (
             len(tickets) + count <= self._max_running

@@ -8,7 +8,7 @@ from .._model.errors import Error
 from .._model.events import Emit, Requested, RequestFailed
 from .._model.guest import Command
 from .._model.options import Options
-from .._model.seam import Migrated, Principal, Request
+from .._model.transport import Migrated, Principal, Request
 
 # Named one by one, so that an option which holds a secret is never told by default.
 _TOLD_OPTIONS = (

@@ -5,19 +5,19 @@ from collections.abc import Callable
 
 from .._host import tokens
 from .._http import Refusal
-from .._machine import room
+from .._machine import capacity
 from .._model.address import Endpoint
 from .._model.errors import PermissionDenied
 from .._model.events import RequestDenied
 from .._model.requests import ListSandboxes
 from .._remote.server import Caller
-from .guard import Pass
+from .authoriser import Credentials
 from .metrics import Metrics
 from .owner import Owner
 from .quotas import Quotas
 
 
-class Reception:
+class Authenticator:
     """`clients` is set by whoever makes the server, and counts them."""
 
     def __init__(self, owner: Owner) -> None:
@@ -29,16 +29,16 @@ class Reception:
         self.clients: Callable[[], int] = lambda: 0
         owner.dispatcher.bus.listeners.append(self._metrics.note)
 
-    def admit(self, caller: Caller) -> Pass:
+    def admit(self, caller: Caller) -> Credentials:
         is_near = caller.uid is not None or Endpoint("ws", caller.origin).local
         shared = (is_near, self._owner, self._quotas, self._metrics)
         try:
             if caller.token is not None:
                 token = tokens.verify(self._home, caller.token)
                 name = f"token {token.name} ({token.id})" if token.name else f"token {token.id}"
-                return Pass(token.id, f"{name}, from {caller.origin}", token, *shared)
+                return Credentials(token.id, f"{name}, from {caller.origin}", token, *shared)
             if caller.uid in (0, os.geteuid()):
-                return Pass(f"uid {caller.uid}", caller.origin, None, *shared)
+                return Credentials(f"uid {caller.uid}", caller.origin, None, *shared)
             raise PermissionDenied("this server needs a token, which `qsbx token create` makes")
         except PermissionDenied as denied:
             self._owner.context.emit(
@@ -50,7 +50,7 @@ class Reception:
 
     async def page(self, path: str, caller: Caller) -> str:
         if path == "/healthz":
-            if self._home.free_space() < room.DISK_FLOOR:
+            if self._home.free_space() < capacity.DISK_FLOOR:
                 raise Refusal(503, "the host's disk is full")
             if self._home.draining.exists():
                 raise Refusal(503, "the host is being drained")

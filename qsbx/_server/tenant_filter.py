@@ -24,8 +24,8 @@ from .._model.info import Checkpoint, Removal, SandboxInfo, checkpoint_info
 from .._model.names import check_name, new_id, split_key
 from .._model.options import MAX_FORKS, Options, check_range
 from .._model.records import Departure, Manifest, Snapshot
-from .._model.seam import Request, Scope, Transport
 from .._model.tokens import Quota, TokenInfo
+from .._model.transport import Request, Scope, Transport
 from .._store import folders
 from .._store.namespaces import Namespaces
 from . import tenancy
@@ -56,7 +56,7 @@ class Outside(Exception):
         self.answer = answer
 
 
-class Fence:
+class TenantFilter:
     def __init__(
         self, transport: Transport, token: TokenInfo, owner: Owner, quotas: Quotas
     ) -> None:
@@ -154,7 +154,7 @@ class Fence:
                         items = _Filtered(await enter(r.Events(sandbox=id)), shown)
                     else:  # Chosen before they queue, so that others' can push out none of these.
                         items = stack.enter_context(self._bus.subscribe(shown))
-                case migration.Moves():
+                case migration.WatchMoves():
                     items = _Filtered(await enter(request), lambda move: self.sees(move.sandbox))
                 case ReadAudit():
                     items = await enter(request.but(key=await self._log_of(request.key)))

@@ -12,7 +12,7 @@ from .._model import requests
 from .._model.errors import Error, InvalidOption, OutcomeUnknown, PermissionDenied, SandboxGone
 from .._model.info import SandboxInfo
 from .._model.records import Route
-from .._model.seam import Transport
+from .._model.transport import Transport
 from .._model.units import Duration, parse_duration
 
 DEFAULT_TIMEOUT = "10m"
@@ -89,7 +89,7 @@ async def drain(
         for info in here
     }
     deadline = trio.current_time() + patience
-    while (duties := await source.call(m.CountDuties())).telling or (
+    while (duties := await source.call(m.CountRelays())).telling or (
         duties.relayed and trio.current_time() < deadline
     ):
         await trio.sleep(_LOOK_SECONDS)

@@ -10,20 +10,20 @@ import attrs
 import trio
 
 from .. import _tasks
-from .._host import tokens, trail
+from .._host import audit_events, tokens
 from .._model import migration, traffic
 from .._model import requests as r
 from .._model.address import parse_endpoint
 from .._model.errors import Error, PermissionDenied, SandboxGone
 from .._model.events import RequestDenied
 from .._model.info import Removal, SandboxInfo
-from .._model.seam import Migrated, Principal, R, Request, Scope
 from .._model.tokens import TokenInfo
+from .._model.transport import Migrated, Principal, R, Request, Scope
 from .._store.home import blocking
-from .fence import Fence, Outside
 from .metrics import Metrics
 from .owner import Owner
 from .quotas import Quotas
+from .tenant_filter import Outside, TenantFilter
 
 # The audit log leaves these to the guest that causes them.
 _OWNERS_ONLY = (traffic.ConnectPeer, traffic.DisconnectPeer)
@@ -34,7 +34,7 @@ _log = logging.getLogger("qsbx")
 
 
 @attrs.frozen
-class Pass:
+class Credentials:
     """What a caller may do: all that the server's own user may, unless it has a `token`."""
 
     key: str
@@ -73,20 +73,20 @@ class Pass:
         return self.owner.dispatcher.moves.arrivals.connect(move, name)
 
     @contextlib.asynccontextmanager
-    async def open(self, client: str, name: str | None) -> AsyncIterator["Guard"]:
-        async with contextlib.aclosing(Guard(self, client)) as guard:
+    async def open(self, client: str, name: str | None) -> AsyncIterator["Authoriser"]:
+        async with contextlib.aclosing(Authoriser(self, client)) as guard:
             yield guard
 
 
-class Guard:
-    def __init__(self, admitted: Pass, client: str) -> None:
+class Authoriser:
+    def __init__(self, admitted: Credentials, client: str) -> None:
         self.client = client
         self._pass = admitted
         self._router = admitted.owner.router(admitted.name, client)
         self._scopes = tuple(Scope) if admitted.token is None else admitted.token.scopes
         self._fence = None
         if (token := admitted.token) is not None and (token.sandbox or token.tenant):
-            self._fence = Fence(self._router, token, admitted.owner, admitted.quotas)
+            self._fence = TenantFilter(self._router, token, admitted.owner, admitted.quotas)
         self._made: set[str] = set()
         self._most_made = 64
 
@@ -98,7 +98,7 @@ class Guard:
             if isinstance(outside.answer, Error):
                 raise outside.answer from None
             return cast(R, outside.answer)
-        if isinstance(request, migration.Tie) and request.destroy:
+        if isinstance(request, migration.BindLifetime) and request.destroy:
             self._made.add(request.sandbox)
         if isinstance(request, r.Create | r.Fork):
             self._note_made(cast(Any, result if isinstance(result, tuple) else (result,)))
@@ -129,9 +129,9 @@ class Guard:
             case migration.Migrate() if not self._pass.is_near:
                 if parse_endpoint(request.url, "url").scheme == "unix":
                     raise PermissionDenied("a caller on another machine cannot name a socket here")
-            case migration.Tie(destroy=False):
+            case migration.BindLifetime(destroy=False):
                 self._made.discard(request.sandbox)
-            case migration.Tie() if Scope.MANAGE not in self._scopes:
+            case migration.BindLifetime() if Scope.MANAGE not in self._scopes:
                 raise PermissionDenied("the token may not destroy, which needs the scope manage")
             case migration.Offer() if (tenant := request.manifest.tenant) is not None:
                 listed = await blocking(tokens.list_all, self._pass.owner.context.home)
@@ -177,7 +177,7 @@ class Guard:
 
     def _record_denial(self, request: Request[Any], reason: str) -> None:
         # In the host's own chain, so that a stranger can add nothing to a sandbox's.
-        asked = trail.requested(Principal(self._pass.name, self.client), request, None)
+        asked = audit_events.requested(Principal(self._pass.name, self.client), request, None)
         named = {"sandbox": request.sandbox} if isinstance(request, r.SandboxRequest) else {}
         self._pass.owner.context.emit(
             RequestDenied(

@@ -12,6 +12,7 @@ from ._api.host import Host
 from ._api.options import read_options
 from ._api.sandbox import Sandbox
 from ._host import doctor
+from ._host.embedded import open_embedded
 from ._model.address import parse_endpoint
 from ._model.errors import InvalidOption
 from ._model.info import Check
@@ -23,7 +24,6 @@ from ._qemu.settings import read_settings
 from ._remote.redirecting import RedirectingTransport
 from ._remote.remote import Remote
 from ._remote.wire import Dialler
-from ._server.owner import open_owner
 from ._store.home import locate
 
 _BLANKS = "\ufeff \t\r\n"
@@ -61,7 +61,7 @@ async def open_host(
         disk_bandwidth: The most that one sandbox reads and writes in a second; by default "1G".
         disk_iops: The most requests that its disks serve in a second; by default 50,000.
     """
-    opening = open_owner(
+    opening = open_embedded(
         home,
         max_running=max_running,
         max_memory=max_memory,
@@ -70,7 +70,7 @@ async def open_host(
         bridges=bridges,
         confinement=read_settings(confinement, cgroup, disk_bandwidth, disk_iops),
     )
-    async with opening as owner, owner.own_transport() as transport:
+    async with opening as (_, transport):
         yield Host(transport)
 
 

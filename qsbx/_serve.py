@@ -5,22 +5,21 @@ import functools
 import logging
 import os
 import ssl
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 
 import trio
 
 from . import _listening, _tasks
 from ._api.host import Host
-from ._gateway.gateway import Gateway, Site
+from ._gateway.gateway import Site
+from ._host.embedded import open_embedded
 from ._model.address import Endpoint, parse_endpoint
 from ._model.errors import AlreadyExists, Error, InvalidOption
 from ._model.units import Duration, parse_duration
 from ._qemu.settings import read_settings
 from ._remote import server as remote
 from ._server.authenticator import Authenticator
-from ._server.owner import open_owner
-from ._store import locks
-from ._store.home import Home, home_errors, locate
+from ._store.home import Home, locate
 
 _LOOK_SECONDS = 0.25
 
@@ -53,7 +52,7 @@ class Server:
 
 def local_url(home: str | os.PathLike[str] | None = None) -> str:
     """Return the URL at which a home's server always listens, if it has one."""
-    return str(Endpoint("unix", str(locate(home) / "server.sock")))
+    return str(Endpoint("unix", str(Home(locate(home)).server_socket)))
 
 
 @contextlib.asynccontextmanager
@@ -99,13 +98,14 @@ async def open_server(
     tls = _context([*endpoints, *filter(None, [site])], tls_cert, tls_key)
     seconds = parse_duration(grace, "grace")
     async with contextlib.AsyncExitStack() as stack:
-        stack.enter_context(_only_server(Home(locate(home))))
+        if not stack.enter_context(Home(path := locate(home)).as_only_server()):
+            raise AlreadyExists(f"{path} has a server already", hint=f"use {local_url(path)}")
         bound = [stack.enter_context(_listening.listen(endpoint)) for endpoint in endpoints]
         shared = None
         if site is not None:
             listener, site = stack.enter_context(_listening.listen(site))
             shared = Site.at(listener, site, tls if site.encrypted else None, gateway_domain)
-        opening = open_owner(
+        opening = open_embedded(
             home,
             max_running=max_running,
             max_memory=max_memory,
@@ -113,18 +113,18 @@ async def open_server(
             proxy=proxy,
             bridges=bridges,
             confinement=read_settings(confinement, cgroup, disk_bandwidth, disk_iops),
-            gateway=Gateway(shared),
+            site=shared,
         )
-        owner = await stack.enter_async_context(opening)
-        host = Host(await stack.enter_async_context(owner.own_transport()))
-        server = remote.Server(reception := Authenticator(owner), seconds)
-        reception.clients = lambda: server.clients
+        dispatcher, transport = await stack.enter_async_context(opening)
+        host, services = Host(transport), dispatcher.services
+        authenticator = Authenticator(dispatcher, count_clients=lambda: server.clients)
+        server: remote.Server = remote.Server(authenticator, seconds)
         listeners = [(listener, tls if at.encrypted else None) for listener, at in bound]
-        await stack.enter_async_context(server.serving(listeners, owner.context.spawn))
-        stack.callback(owner.begin_stopping)
-        adopt = functools.partial(_adopt, Host(owner.router("the server")))
+        await stack.enter_async_context(server.serving(listeners, services.context.spawn))
+        stack.callback(dispatcher.begin_stopping)
+        adopt = functools.partial(_adopt, Host(dispatcher.router("the server")))
         await _tasks.gather(functools.partial(adopt, info.id) for info in await host.list())
-        owned = owner.dispatcher.registry.owned
+        owned = services.registry.owned
         yield Server([str(at) for _, at in bound], host, lambda: bool(server.clients or owned))
 
 
@@ -146,16 +146,3 @@ def _context(
     if not encrypted and (certificate or key):
         raise InvalidOption("a certificate is given, but nothing listens at wss:// or https://")
     return None if certificate is None else _listening.server_context(certificate, key)
-
-
-@contextlib.contextmanager
-def _only_server(home: Home) -> Iterator[None]:
-    with home_errors(home.path):
-        home.make_folders()
-        (home.locks / "server").touch(0o600)
-    if (held := locks.try_lock(home.locks / "server")) is None:
-        raise AlreadyExists(f"{home.path} has a server already", hint=f"use {local_url(home.path)}")
-    try:
-        yield
-    finally:
-        locks.close(held)

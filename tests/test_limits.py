@@ -75,7 +75,7 @@ FIGURES = {
     "Forks in one call; spares in a pool": of("_model/options", "MAX_FORKS MAX_SPARES"),
     "A name": [longest_name()],
     "Any duration": of("_model/units", "MAX_YEARS"),
-    "`env`, or `labels`": of("_model/options", "MAX_TEXT"),
+    "`env`, or `labels`": of("_model/checks", "MAX_TEXT"),
     "`ssh_keys`": of("_model/keys", "MAX_KEYS _MAX_LINE _MAX_TEXT"),
     "`user_data`": [
         *of("_model/userdata", "MAX_USER_DATA"),
@@ -86,7 +86,7 @@ FIGURES = {
         "_machine/vm", "_SERVICES_START_SECONDS _SERVICES_STOP_SECONDS"
     ),
     "Silence of a guest": [
-        *of("_machine/activity", "SILENCE_SECONDS"),
+        *of("_machine/supervision", "SILENCE_SECONDS"),
         *of("_machine/power", "GREETING_SECONDS"),
     ],
     "A guest taking its settings at a wake or update": of(

@@ -7,9 +7,9 @@ from collections.abc import AsyncIterator, Iterable
 from datetime import datetime, timedelta
 
 from .._model.audit import AuditEntry, AuditReport, ReadAudit, VerifyAudit
+from .._model.checks import check_range
 from .._model.errors import InvalidOption
 from .._model.names import split_key
-from .._model.options import check_range
 from .._model.transport import Transport
 from .._model.units import parse_duration
 

@@ -8,10 +8,11 @@ from pathlib import Path
 import attrs
 
 from .._model import imaging, requests
+from .._model.checks import as_dict, check_env
 from .._model.errors import BuildError, InvalidOption
 from .._model.info import ImageInfo
 from .._model.names import check_name
-from .._model.options import Options, as_dict, check_env
+from .._model.options import Options
 from .._model.transport import Transport
 from . import importing, local, trees
 from .dockerignore import Ignored

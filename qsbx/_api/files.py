@@ -8,8 +8,8 @@ from typing import Any
 import attrs
 
 from .._model import guest
+from .._model.checks import check_range
 from .._model.errors import InvalidOption, LimitExceeded
-from .._model.options import check_range
 from .._model.results import FileInfo, GuestPath, Transfer
 from .._model.units import format_size, parse_size
 from . import contents, trees

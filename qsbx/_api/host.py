@@ -7,12 +7,13 @@ from typing import Unpack
 
 from .._model import requests
 from .._model.address import parse_endpoint
+from .._model.checks import as_dict
 from .._model.errors import InvalidOption
 from .._model.events import Event
 from .._model.info import Removal, SandboxInfo
 from .._model.migration import Drained, SetDraining
 from .._model.names import new_id
-from .._model.options import PoolOptions, SandboxOptions, as_dict
+from .._model.options import PoolOptions, SandboxOptions
 from .._model.states import State
 from .._model.transport import Transport
 from .._model.units import Duration, parse_duration, parse_size

@@ -5,10 +5,10 @@ import os
 
 import trio
 
+from .._model.checks import check_range
 from .._model.errors import Error, InvalidOption
 from .._model.guest import GuestRequest, Release
 from .._model.names import new_id
-from .._model.options import check_range
 from .._model.transport import Done, Transport
 
 _CHUNKS_IN_FLIGHT = 8  # Of all transfers together, so that a keystroke never queues behind more.

@@ -10,9 +10,9 @@ from qsbx_agent.wire import STDIN_CHUNK
 
 from .. import _tasks
 from .._model import guest
+from .._model.checks import as_dict, check_env, check_text
 from .._model.errors import CommandFailed, Error, InvalidOption, ProtocolError
 from .._model.names import new_id
-from .._model.options import as_dict, check_env, check_text
 from .._model.results import GuestPath, Result
 from .._model.units import Duration, MiB, format_size, parse_duration, parse_size
 from .link import Link, guest_bytes

@@ -8,11 +8,12 @@ import attrs
 
 from .. import _tasks
 from .._model import exposure, guest, imaging, requests, watching
+from .._model.checks import check_range, check_text
 from .._model.errors import Error, InvalidOption, NotFound
 from .._model.info import Checkpoint, ImageInfo, Removal, SandboxInfo
 from .._model.migration import Migration, Reclaim
 from .._model.names import check_name
-from .._model.options import ForkOptions, UpdateOptions, check_range, check_text
+from .._model.options import ForkOptions, UpdateOptions
 from .._model.records import Exposure
 from .._model.results import GuestPath, ProcessInfo, Result
 from .._model.transport import Transport

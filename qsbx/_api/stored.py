@@ -9,16 +9,11 @@ from typing import IO, TypeVar, Unpack
 
 from .._images import skopeo
 from .._model import imaging, requests
+from .._model.checks import parse_whole_mib
 from .._model.errors import InvalidOption
 from .._model.info import Checkpoint, ImageInfo, VolumeInfo
 from .._model.names import check_name
-from .._model.options import (
-    DEFAULT_IMAGE,
-    SandboxOptions,
-    ShapeOptions,
-    parse_options,
-    parse_whole_mib,
-)
+from .._model.options import DEFAULT_IMAGE, SandboxOptions, ShapeOptions, parse_options
 from .._model.transport import Request, Transport
 from . import dockerfiles, importing, local
 from .local import LocalPath

@@ -2,12 +2,12 @@
 
 import os
 import re
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Collection, Sequence
 
 from .._model.migration import Piece
 from .._model.units import MiB
-from .._store.transfer import write
+from .._store import transfer
+from .._store.folders import Folder
 from . import folder as audit
 
 _BATCH = 1 * MiB
@@ -15,17 +15,27 @@ _AUDIT_FILE = re.compile(r"head|(main|guest)-[0-9]{6,12}\.jsonl")
 _MAX_AUDIT_FILE = 64 * MiB
 
 
-def write_log(folder: Path, pieces: Sequence[Piece]) -> None:
-    folder.mkdir(0o700, exist_ok=True)
+def write(arriving: Folder, pieces: Sequence[Piece]) -> Folder:
+    """Add to the log that comes with an arriving sandbox, and return its folder."""
+    (log := Folder(arriving.file("audit"))).path.mkdir(0o700, exist_ok=True)
     names = (piece.name for piece in pieces if _AUDIT_FILE.fullmatch(piece.name))
-    write(folder, pieces, dict.fromkeys(names, _MAX_AUDIT_FILE))
+    transfer.write(log, pieces, dict.fromkeys(names, _MAX_AUDIT_FILE))
+    return log
+
+
+def finish(arriving: Folder, pieces: Sequence[Piece], names: Collection[str]) -> Folder:
+    """Like `write`, and remove the files that its source has rotated away meanwhile."""
+    log = write(arriving, pieces)
+    for name in set(os.listdir(log.path)).difference(names):
+        log.remove(name)
+    return log
 
 
 class Log:
     """A chain of the audit log, read in instalments while it grows."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, folder: Folder) -> None:
+        self._folder = folder.path
         self._sent: dict[str, int] = {}
         self.files: tuple[str, ...] = ()
 

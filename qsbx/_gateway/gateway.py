@@ -94,14 +94,12 @@ class _Route:
 class Gateway:
     """With no `site`, each exposure has a loopback address of its own, which needs no DNS."""
 
-    def __init__(self, site: Site | None = None) -> None:
+    def __init__(self, site: Site | None, transport: Transport, spawn: _tasks.Spawn) -> None:
         self._site = site
         self._routes: dict[str, dict[str, _Route]] = {}
         self._by_id: dict[str, _Route] = {}
-
-    def start(self, transport: Transport, spawn: _tasks.Spawn) -> None:
         self._transport, self._spawn = transport, spawn
-        if (site := self._site) is not None:
+        if site is not None:
             handle = functools.partial(self._serve_shared, site)
             spawn(lambda: _tasks.accept_forever(site.listener, handle, _MAX_SHARED_CONNECTIONS))
 

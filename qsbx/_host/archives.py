@@ -2,9 +2,7 @@
 
 import contextlib
 import functools
-import os
 from collections.abc import AsyncIterator, Iterator
-from pathlib import Path
 
 import attrs
 import trio
@@ -12,10 +10,11 @@ import trio
 from .._images.catalogue import Catalogue
 from .._machine import capacity, snapshots, volumes
 from .._model.errors import InvalidOption, NotFound, StorageError
-from .._model.names import check_name, new_checkpoint_id, new_id
+from .._model.info import Checkpoint, ImageInfo, VolumeInfo, checkpoint_info, image_info
+from .._model.names import new_checkpoint_id, new_id
 from .._model.records import MAX_LAYERS, Image, Snapshot, Volume
-from .._store import archive, files, folders
-from .._store.folders import R
+from .._store import archive
+from .._store.folders import Folder, R, Record
 from .._store.home import Home, blocking, storage_errors
 from . import checkpoints
 
@@ -42,35 +41,31 @@ class Archives:
 
     @contextlib.asynccontextmanager
     async def export(self, kind: str, key: str) -> AsyncIterator[AsyncIterator[bytes]]:
-        async with self._home.draft() as draft:
+        async with self._home.staging() as staging:
             with storage_errors():
-                record = await self._borrow(kind, key, draft)
-            with contextlib.closing(archive.pack(kind, record, draft)) as source:
+                record = await self._link(kind, key, staging)
+            with contextlib.closing(archive.pack(kind, record, staging.path)) as source:
                 yield _Chunks(source)
 
     async def upload(self, id: str, offset: int, data: bytes | None) -> None:
         if data is None:
-            await blocking(folders.remove, self._upload(id))
-            return
-        capacity.require_disk(self._home, len(data))
-        fd = os.open(self._upload(id), os.O_WRONLY | os.O_CREAT, 0o600)
-        try:
-            await blocking(files.write_at, fd, data, offset)
-        finally:
-            os.close(fd)
+            await blocking(self._home.owners.remove_upload, id)
+        else:
+            capacity.require_disk(self._home, len(data))
+            await blocking(self._home.owners.write_upload, id, offset, data)
 
-    async def import_image(self, upload: str, name: str | None) -> Image:
-        async with self._unpacked("image", Image, upload) as (image, draft):
+    async def import_image(self, upload: str, name: str | None) -> ImageInfo:
+        async with self._unpacked("image", Image, upload) as (image, staging):
             _require_short(image.chain())
             # With no recipe, an image is never rebuilt behind its user's back. And nothing shows
             # that its layers hold what they claim, so no other image may build on them.
             layers = tuple(attrs.evolve(layer, chain_id=None) for layer in image.layers)
             image = attrs.evolve(image, name=name or image.name, recipe=None, layers=layers)
-            await self._images.add(draft, image)
-            return image
+            await self._images.add(staging, image)
+            return image_info(image)
 
-    async def import_checkpoint(self, upload: str, name: str | None) -> Snapshot:
-        async with self._unpacked("checkpoint", Snapshot, upload) as (snapshot, draft):
+    async def import_checkpoint(self, upload: str, name: str | None) -> Checkpoint:
+        async with self._unpacked("checkpoint", Snapshot, upload) as (snapshot, staging):
             if (name := name or snapshot.name) is None:
                 raise InvalidOption("the checkpoint has no name", hint="give it one with name=")
             _require_short(*(disk.layers for disk in snapshot.disks))
@@ -85,44 +80,36 @@ class Archives:
                 tenant=None,
                 disks=disks,
             )
-            return await checkpoints.publish(self._home, draft, snapshot, name)
+            return checkpoint_info(await checkpoints.publish(self._home, staging, snapshot, name))
 
-    async def import_volume(self, upload: str, name: str | None) -> Volume:
-        async with self._unpacked("volume", Volume, upload) as (volume, draft):
+    async def import_volume(self, upload: str, name: str | None) -> VolumeInfo:
+        async with self._unpacked("volume", Volume, upload) as (volume, staging):
             _require_short(volume.layers)
             volume = attrs.evolve(volume, name=name or volume.name, lease=None, tenant=None)
-            return await volumes.publish(self._home, draft, volume)
-
-    def uploaded(self, id: str) -> Path:
-        """Return the file of an upload, which is empty if nothing was sent."""
-        (path := self._upload(id)).touch(0o600)
-        return path
-
-    def _upload(self, id: str) -> Path:
-        return self._home.scratch / f"upload-{check_name(id, 'upload')}"
+            return await volumes.publish(self._home, staging, volume)
 
     @contextlib.asynccontextmanager
     async def _unpacked(
         self, kind: str, record_type: type[R], upload: str
-    ) -> AsyncIterator[tuple[R, Path]]:
-        path = self.uploaded(upload)
-        async with self._home.draft() as draft:
-            unpack = functools.partial(archive.unpack, kind, record_type, path, draft)
+    ) -> AsyncIterator[tuple[R, Folder]]:
+        path = self._home.owners.upload(upload)
+        async with self._home.staging() as staging:
+            unpack = functools.partial(archive.unpack, kind, record_type, path, staging.path)
             record = await blocking(unpack, capacity.DISK_FLOOR)
             await trio.lowlevel.checkpoint()
-            yield record, draft
+            yield record, staging
 
-    async def _borrow(self, kind: str, key: str, into: Path) -> folders.Record:
-        record: folders.Record | None = None
+    async def _link(self, kind: str, key: str, into: Folder) -> Record:
+        record: Record | None = None
         if kind == "checkpoint":
-            record = checkpoints.borrow(checkpoints.locate(self._home, key), key, into)
+            record = checkpoints.link(checkpoints.locate(self._home, key), key, into)
         elif kind == "image":
             await self._images.get(key)
-            record = folders.borrow(Image, self._images.folder(key), into)
+            record = into.link_all(Image, self._home.images.folder(key))
         elif kind == "volume":
             async with self._home.lock():
                 volumes.require_free(self._home, folder := volumes.locate_anywhere(self._home, key))
-                record = folders.borrow(Volume, folder, into)
+                record = into.link_all(Volume, folder)
         if record is None:
             raise NotFound(f"there is no {kind} named {key!r}")
         return record

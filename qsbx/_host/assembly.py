@@ -1,17 +1,15 @@
 """Making an image of OCI layers, on top of what the home's images already have of them."""
 
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 
 from .._images import blobs, debian
-from .._images.catalogue import Catalogue
 from .._images.tools import Report
 from .._machine import builder_vm, capacity
 from .._machine.context import Context
 from .._model.errors import NotFound
 from .._model.records import Image, ImageLayer, Runtime
 from .._model.units import MiB
-from .._store import files, folders
+from .._store.folders import Folder
 from .._store.home import blocking
 
 _EMPTY_SIZE = 256 * MiB
@@ -36,22 +34,21 @@ def find_parent(images: Sequence[Image], ids: Sequence[str]) -> tuple[int, Image
 
 
 class Assembly:
-    """The files go into `folder`, which has the runtime's. `upload` gives a layer's blob."""
+    """The files go into `folder`, which has the runtime's. `uploads` are the layers sent."""
 
     def __init__(
         self,
         context: Context,
-        images: Catalogue,
         diff_ids: Sequence[str],
-        upload: Callable[[int], Path | None],
-        folder: Path,
+        uploads: Sequence[str | None],
+        folder: Folder,
         report: Report,
     ) -> None:
         self._context = context
-        self._images = images
+        self._images = context.home.images
         self._diff_ids = diff_ids
         self._ids = blobs.chain_ids(diff_ids)
-        self._upload = upload
+        self._uploads = uploads
         self._folder = folder
         self._report = report
 
@@ -60,13 +57,15 @@ class Assembly:
         count, disk, made = await self._start()
         if count == len(self._ids):
             return disk, made
-        pile = blobs.Pile(self._folder / _PILE, builder_vm.MAX_UNPACKED, capacity.DISK_FLOOR)
+        pile = blobs.Pile(self._folder.file(_PILE), builder_vm.MAX_UNPACKED, capacity.DISK_FLOOR)
         spans = {}
         for index in range(count, len(self._ids)):
-            if (blob := self._upload(index)) is None:
+            if (upload := self._uploads[index]) is None:
                 raise NotFound("an image that shares layers with this one was removed meanwhile")
             self._report(f"checking {self._name(index)}")
-            spans[index] = await pile.add(blob, self._diff_ids[index], self._name(index))
+            spans[index] = await pile.add(
+                self._context.home.owners.upload(upload), self._diff_ids[index], self._name(index)
+            )
         self._report("booting a VM to unpack it in")
         chain = (disk, *(layer.file for layer in made))
         size, uncut = made[-1].size if made else _EMPTY_SIZE, 0
@@ -84,17 +83,17 @@ class Assembly:
                     cuts.append((await unpacker.cut(), unpacker.size, self._ids[index]))
                     uncut = 0
         for name, size, id in cuts:
-            file = await blocking(files.seal, self._folder / name, "layer")
+            file = await blocking(self._folder.seal, name, "layer")
             made += (ImageLayer(file=file, size=size, chain_id=id),)
         return disk, made
 
     async def _start(self) -> tuple[int, str, tuple[ImageLayer, ...]]:
         while True:
-            count, parent, depth = find_parent(self._images.list(), self._ids)
+            count, parent, depth = find_parent(self._images.all(), self._ids)
             if parent is None:
-                await debian.format_empty(self._folder / "disk", _EMPTY_SIZE, journal=64 * MiB)
-                return 0, await blocking(files.seal, self._folder / "disk", "raw"), ()
-            if folders.borrow(Image, self._images.folder(parent.name), self._folder) == parent:
+                await debian.format_empty(self._folder.file("disk"), _EMPTY_SIZE, journal=64 * MiB)
+                return 0, await blocking(self._folder.seal, "disk", "raw"), ()
+            if self._folder.link_all(Image, self._images.folder(parent.name)) == parent:
                 return count, parent.disk, parent.layers[:depth]
 
     def _name(self, index: int) -> str:

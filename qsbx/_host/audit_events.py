@@ -7,16 +7,8 @@ from typing import Any
 from .._model.errors import Error
 from .._model.events import Emit, Requested, RequestFailed
 from .._model.guest import Command
-from .._model.options import Options
+from .._model.options import TABLE, Options
 from .._model.transport import Migrated, Principal, Request
-
-# Named one by one, so that an option which holds a secret is never told by default.
-_TOLD_OPTIONS = (
-    *("image", "checkpoint", "name", "cpus", "memory", "disk", "accel", "user", "workdir"),
-    *("labels", "persistent", "ttl", "idle", "pause_after", "volumes", "ssh_keys", "tenant"),
-    *("bridge", "cpu_model", "nested"),
-    *("allow", "extra_hosts", "private_network", "max_connections", "max_lookups", "bandwidth"),
-)
 
 
 def requested(principal: Principal, request: Request[Any], sandbox: str | None) -> Requested:
@@ -26,7 +18,9 @@ def requested(principal: Principal, request: Request[Any], sandbox: str | None) 
         if isinstance(value, Command):
             values.update(id=value.id, command=value, user=value.user, cwd=value.cwd)
         elif isinstance(value, Options):
-            values.update({option: getattr(value, option) for option in _TOLD_OPTIONS})
+            values.update(
+                (name, given) for name, given in value.given().items() if TABLE[name].audited
+            )
         else:
             values[name] = value
     details = {name: _text(value) for name, value in values.items() if value is not None}

@@ -1,45 +1,36 @@
-"""Where checkpoints are kept: named ones in the home, the others inside their sandbox's folder."""
+"""Taking, finding and removing checkpoints."""
 
 import functools
-from pathlib import Path
 
 import trio
 
 from .._machine import snapshots
-from .._machine.machine import Machine
-from .._machine.teardown import CHECKPOINTS
+from .._machine.machine import Machine, Transition
 from .._model.errors import AlreadyExists, NotFound
-from .._model.names import check_checkpoint_name, looks_like_id, split_key
+from .._model.names import check_checkpoint_name, looks_like_id
 from .._model.records import Snapshot
-from .._store import files, folders
+from .._store.folders import Folder
 from .._store.home import Home, blocking
+from .._store.sandboxes import checkpoints_in
 
 
-def with_id(home: Home, id: str) -> Path | None:
-    if not looks_like_id(id):
-        return None
-    if (folder := home.sandboxes / id.partition(".")[0] / CHECKPOINTS / id).exists():
-        return folder
-    named = folders.read_all(Snapshot, home.checkpoints)
-    return next((folder for folder, snapshot in named if snapshot.id == id), None)
-
-
-def locate(home: Home, key: str) -> Path | None:
+def locate(home: Home, key: str) -> Folder | None:
     """Return the folder of the checkpoint that the operator means, to export or remove it."""
-    return with_id(home, key) or home.checkpoint_names.look_up_anywhere(key)
+    return home.checkpoints.with_id(key) or home.checkpoints.names.look_up_anywhere(key)
 
 
-def locate_own(home: Home, key: str, tenant: str | None = None) -> Path | None:
+def locate_own(home: Home, key: str, tenant: str | None = None) -> Folder | None:
     """Return the folder of a checkpoint to run. A bare name is `tenant`'s, or else the operator's.
 
     So no other tenant can put its own guest in the place of one that is missing.
     """
-    names = home.checkpoint_names
-    return with_id(home, key) or names.look_up(key, tenant) or names.look_up(key, None)
+    names = home.checkpoints.names
+    return home.checkpoints.with_id(key) or names.look_up(key, tenant) or names.look_up(key, None)
 
 
-def borrow(folder: Path | None, key: str, into: Path) -> Snapshot:
-    if folder is None or (snapshot := folders.borrow(Snapshot, folder, into)) is None:
+def link(folder: Folder | None, key: str, into: Folder) -> Snapshot:
+    """Link the files of the checkpoint that `key` was found in, or raise NotFound."""
+    if folder is None or (snapshot := into.link_all(Snapshot, folder)) is None:
         raise not_found(key)
     if looks_like_id(key) and key not in (snapshot.id, snapshot.name):  # It was just replaced.
         raise not_found(key)
@@ -52,49 +43,47 @@ async def remove(home: Home, key: str) -> None:
     await home.discard(folder)
 
 
-def list_all(home: Home, sandbox: str | None) -> list[Snapshot]:
-    """Return the checkpoints of one sandbox, or of all, oldest first."""
-    pattern = "*" if sandbox is None else split_key(sandbox, "sandbox")[1]
-    parents = [home.checkpoints, *home.sandboxes.glob(f"{pattern}/{CHECKPOINTS}")]
-    found = (each for parent in parents for _, each in folders.read_all(Snapshot, parent))
-    return sorted((s for s in found if sandbox in (None, s.sandbox)), key=lambda s: s.created_at)
+async def restore(machine: Machine, key: str) -> None:
+    home = machine.context.home
+    async with home.staging() as source:
+        snapshot = link(locate_own(home, key, machine.manifest.tenant), key, source)
+        await snapshots.restore(machine, snapshot, source)
 
 
-async def take(home: Home, machine: Machine, name: str | None) -> Snapshot:
+async def take(machine: Machine, name: str | None) -> Snapshot:
     """Checkpoint a machine. If this is cancelled, the sandbox runs on and nothing is listed."""
+    home = machine.context.home
     if name is not None:
         _require_free(home, machine.manifest.tenant, name)
-    async with home.draft() as draft:
-        snapshot = await snapshots.capture(machine, draft, name)
+    async with home.staging() as staging:
+        snapshot = await snapshots.capture(machine, staging, name)
         await trio.lowlevel.checkpoint()
         if name is not None:
-            return await publish(home, draft, snapshot, name)
+            return await publish(home, staging, snapshot, name)
 
-        async def keep_with_sandbox() -> None:
-            (parent := machine.folder / CHECKPOINTS).mkdir(0o700, exist_ok=True)
-            durable = machine.manifest.persistent
-            await blocking(
-                functools.partial(
-                    folders.publish, draft, snapshot, parent / snapshot.id, durable=durable
-                )
-            )
+        async def keep_with_sandbox(t: Transition) -> None:
+            place = checkpoints_in(machine.folder, make=True).folder(snapshot.id)
+            durable = t.manifest.persistent
+            await blocking(functools.partial(staging.publish, snapshot, place, durable=durable))
 
         await machine.transition(keep_with_sandbox, wait_out=True)
         return snapshot
 
 
-async def publish(home: Home, draft: Path, snapshot: Snapshot, name: str) -> Snapshot:
-    await blocking(files.sync, *(draft / file for file in snapshot.files()))  # Not under the lock.
+async def publish(home: Home, staging: Folder, snapshot: Snapshot, name: str) -> Snapshot:
+    await blocking(staging.sync, snapshot.files())  # Which is slow, so not under the lock.
     async with home.lock():
         _require_free(home, snapshot.tenant, name)
-        place = home.checkpoint_names.place(snapshot.tenant, name)
-        await blocking(folders.publish, draft, snapshot, place)
+        await blocking(
+            staging.publish, snapshot, home.checkpoints.names.place(snapshot.tenant, name)
+        )
     return snapshot
 
 
 def _require_free(home: Home, tenant: str | None, name: str) -> None:
-    is_an_id = tenant is None and with_id(home, check_checkpoint_name(name))  # Of an early import.
-    if is_an_id or home.checkpoint_names.find(tenant, check_checkpoint_name(name)):
+    check_checkpoint_name(name)
+    is_an_id = tenant is None and home.checkpoints.with_id(name)  # Of an early import.
+    if is_an_id or home.checkpoints.names.find(tenant, name):
         raise AlreadyExists(f"there is a checkpoint named {name!r} already")
 
 

@@ -5,38 +5,42 @@ import copy
 import functools
 import os
 import time
-from collections.abc import AsyncIterator, Sequence
-from pathlib import Path
-from typing import Any
+from collections.abc import AsyncIterator, Mapping, Sequence
 
 import attrs
 import trio
 
 from .. import _tasks
 from .._images.catalogue import Catalogue
-from .._machine import bridging, capacity, lifecycle, provisioning, snapshots, volumes, waking
+from .._machine import (
+    bridging,
+    capacity,
+    lifecycle,
+    provisioning,
+    snapshots,
+    supervision,
+    volumes,
+    waking,
+)
 from .._machine.capacity import Reservation
 from .._machine.context import Context
-from .._machine.machine import Machine
+from .._machine.machine import Machine, Transition
 from .._machine.stopwatch import Stopwatch
 from .._machine.templates import Templates
-from .._model import options as defaults
+from .._model.checks import check_env, check_range
 from .._model.errors import AlreadyExists, InUse, InvalidOption
 from .._model.events import StateChanged
 from .._model.names import check_name, new_id
 from .._model.network import Network
-from .._model.options import MAX_FORKS, Options, check_env, check_range
-from .._model.records import Defaults, Manifest, Snapshot
+from .._model.options import DEFAULT_IDLE, DEFAULT_TTL, MAX_FORKS, Options
+from .._model.records import Defaults, Inherited, Manifest, Snapshot
 from .._model.states import State
 from .._net import settings as network_settings
-from .._store import files, folders
+from .._store.folders import Folder
 from .._store.home import blocking
 from . import checkpoints, recovery
 from .pools import Pools, Spare
 from .registry import Registry
-
-_ALSO_INHERITED = ("ssh_keys", "tenant", "arrived_by")
-_SPARES_OWN = ("epoch", "image", "hardware", "disks", "memory", "saved")
 
 
 @attrs.frozen
@@ -44,8 +48,8 @@ class _Origin:
     """What new sandboxes start from: a snapshot in `folder`, or a spare that runs one already."""
 
     snapshot: Snapshot
-    folder: Path
-    tickets: list[Reservation]
+    folder: Folder
+    reservations: list[Reservation]
     spare: Machine | None = None
     single_use: bool = False
 
@@ -66,17 +70,13 @@ class Creator:
         names = await self._free_names(options, 1, options.tenant)
         for mount in (options.volumes or {}).values():
             await self._require_volume(mount.volume, options.tenant)
-        inherited: dict[str, Any] = {
-            "persistent": bool(options.persistent),
-            "expires_at": None if options.persistent else time.time() + defaults.DEFAULT_TTL,
-            # Packets from a bridge cannot wake a guest.
-            "idle": None if options.bridge else defaults.DEFAULT_IDLE,
-            "pause_after": None,
-            "labels": {},
-            "tenant": options.tenant,
-            "accel": options.accel or "auto",
-            "network": network_settings.changed(Network(), options, self._context.host_network),
-        }
+        inherited = Inherited(
+            persistent=False,
+            expires_at=_usual_deadline(options),
+            idle=None if options.bridge else DEFAULT_IDLE,  # Packets from a bridge cannot wake it.
+            accel=options.accel or "auto",
+            network=network_settings.changed(Network(), options, self._context.host_network),
+        )
         watch = Stopwatch()
 
         async def attempt() -> Machine:
@@ -84,7 +84,7 @@ class Creator:
                 origin = await self._origin(options, stack)
                 watch.lap("find the source")
                 try:
-                    return (await self._clone(origin, inherited, options, names, watch))[0]
+                    return (await self._clone(origin, inherited, options, names, watch, {}))[0]
                 except waking.MemoryUnusable:
                     if options.checkpoint is None:
                         await self._templates.discard(origin.snapshot)
@@ -97,74 +97,71 @@ class Creator:
                 raise
         return await attempt()  # With a new template, as is needed after a change of microcode.
 
-    async def prepare(self, options: Options) -> None:
-        shape = await self._templates.shape_of(options)
-        async with self._home.draft() as source, self._room(1, shape.memory):
-            await self._templates.borrow(shape, source)
-
-    async def _origin(self, options: Options, stack: contextlib.AsyncExitStack) -> _Origin:
-        """Find what a create starts from, and room for it. `stack` holds both."""
-        if options.checkpoint is not None:
-            source = await stack.enter_async_context(self._home.draft())
-            snapshot = await self._from_checkpoint(options, options.checkpoint, source)
-            tickets = await stack.enter_async_context(self._room(1, snapshot.hardware.memory))
-            return _Origin(snapshot, source, tickets)
-        shape = await self._templates.shape_of(options)
-        if not options.volumes and (  # QEMU is given its disks at its start.
-            spare := stack.enter_context(self.pools.lend(shape, bool(options.persistent)))
-        ):
-            tickets = await stack.enter_async_context(self._room(1, shape.memory, spare))
-            return _Origin(spare.snapshot, spare.machine.folder, tickets, spare.machine)
-        tickets = await stack.enter_async_context(self._room(1, shape.memory))
-        source = await stack.enter_async_context(self._home.draft())
-        return _Origin(await self._templates.borrow(shape, source), source, tickets)
-
     async def fork(self, parent: Machine, count: int, options: Options) -> list[Machine]:
         check_range("count", count, 1, MAX_FORKS)
         names = await self._free_names(options, count, parent.manifest.tenant)
         manifest = parent.manifest
         lifecycle.grown(manifest.disks, options.disk)
-        fields = ("persistent", "expires_at", "idle", "pause_after", "labels", "accel")
-        inherited = {name: getattr(manifest, name) for name in (*fields, *_ALSO_INHERITED)}
-        inherited["network"] = network_settings.changed(
-            manifest.network, options, parent.gate.host_network
-        )
-        bridge = inherited["network"].bridge
+        network = network_settings.changed(manifest.network, options, self._context.host_network)
+        bridge = network.bridge
         if bridge and bridge.address and (count > 1 or bridge == manifest.network.bridge):
             raise InvalidOption(
                 f"two sandboxes cannot have the address {bridge.address}",
                 hint="fork one at a time, each with a bridge= of its own",
             )
-        values = dict(parent.gate.values)
+        inherited, secrets = attrs.evolve(manifest, network=network), dict(parent.gate.values)
         if options.persistent not in (None, manifest.persistent):
-            expires_at = None if options.persistent else time.time() + defaults.DEFAULT_TTL
-            inherited.update(persistent=options.persistent, expires_at=expires_at)
+            inherited = attrs.evolve(inherited, expires_at=_usual_deadline(options))
         memory, awake = manifest.hardware.memory, manifest.state.has_process
         hint = "its parent counts too, unless that is asleep" if awake else ""
         self._context.capacity.require_possible(count + awake, memory, hint)
-        async with self._home.draft() as source:
-            # Before the tickets, since the capture may need one to wake the parent.
+        async with self._home.staging() as source:
+            # Before reserving, since the capture may need capacity to wake the parent.
             watch = Stopwatch()
             snapshot = await snapshots.capture(parent, source, None)
-            async with self._room(count, memory) as tickets:
+            async with self._reserving(count, memory) as reservations:
                 watch.lap("capture the parent")
-                origin = _Origin(snapshot, source, tickets, single_use=count == 1)
-                return await self._clone(origin, inherited, options, names, watch, values)
+                origin = _Origin(snapshot, source, reservations, single_use=count == 1)
+                return await self._clone(origin, inherited, options, names, watch, secrets)
+
+    async def prepare(self, options: Options) -> None:
+        shape = await self._templates.shape_of(options)
+        async with self._home.staging() as source, self._reserving(1, shape.memory):
+            await self._templates.link(shape, source)
+
+    async def _origin(self, options: Options, stack: contextlib.AsyncExitStack) -> _Origin:
+        """Find what a create starts from, and capacity for it. `stack` holds both."""
+        enter = stack.enter_async_context
+        if options.checkpoint is not None:
+            source = await enter(self._home.staging())
+            snapshot = await self._from_checkpoint(options, options.checkpoint, source)
+            return _Origin(
+                snapshot, source, await enter(self._reserving(1, snapshot.hardware.memory))
+            )
+        shape = await self._templates.shape_of(options)
+        if not options.volumes and (  # QEMU is given its disks at its start.
+            spare := stack.enter_context(self.pools.lend(shape, bool(options.persistent)))
+        ):
+            reservations = await enter(self._reserving(1, shape.memory, spare))
+            return _Origin(spare.snapshot, spare.machine.folder, reservations, spare.machine)
+        reservations = await enter(self._reserving(1, shape.memory))
+        source = await enter(self._home.staging())
+        return _Origin(await self._templates.link(shape, source), source, reservations)
 
     @contextlib.asynccontextmanager
-    async def _room(
+    async def _reserving(
         self, count: int, memory: int, spare: Spare | None = None
     ) -> AsyncIterator[list[Reservation]]:
-        """Yield tickets to take from. Those that are left are given back."""
+        """Yield reservations to take from. Those that are left are given back."""
         capacity.require_not_draining(self._home)
         limits = self._context.capacity
-        tickets = [limits.promote(spare.ticket)] if spare else await limits.take(count, memory)
+        left = [limits.promote(spare.reservation)] if spare else await limits.take(count, memory)
         try:
             capacity.require_disk(self._home, 0 if spare else count * memory)
-            yield tickets
+            yield left
         finally:
-            for ticket in tickets:
-                ticket.give_back()
+            for reservation in left:
+                reservation.give_back()
 
     async def _free_names(
         self, options: Options, count: int, tenant: str | None
@@ -191,8 +188,8 @@ class Creator:
             await self._registry.sweep()  # Its writer's owner may have died.
             volumes.require_free(self._home, volumes.locate(self._home, key, tenant))
 
-    async def _from_checkpoint(self, options: Options, key: str, into: Path) -> Snapshot:
-        snapshot = checkpoints.borrow(checkpoints.locate_own(self._home, key), key, into)
+    async def _from_checkpoint(self, options: Options, key: str, into: Folder) -> Snapshot:
+        snapshot = checkpoints.link(checkpoints.locate_own(self._home, key), key, into)
         hardware = snapshot.hardware
         fixed = {"image": snapshot.image, "cpus": hardware.cpus, "memory": hardware.memory}
         for name, value in {
@@ -209,50 +206,50 @@ class Creator:
     async def _clone(
         self,
         origin: _Origin,
-        inherited: dict[str, Any],
+        inherited: Inherited,
         options: Options,
         names: Sequence[str | None],
         began: Stopwatch,
-        secret_values: dict[str, str] | None = None,
+        secrets: Mapping[str, str],
     ) -> list[Machine]:
-        bridging.require_card(inherited["network"], origin.snapshot.hardware)
+        bridging.require_card(inherited.network, origin.snapshot.hardware)
         snapshot = snapshots.without_leases(origin.snapshot)
-        snapshot = attrs.evolve(snapshot, disks=lifecycle.grown(snapshot.disks, options.disk))
-        fields = {**inherited, **lifecycle.settings(options)}
-        fields["defaults"] = _with_overrides(snapshot.defaults, options)
-        ids = [origin.spare.manifest.id if origin.spare else new_id() for _ in names]
+        snapshot = attrs.evolve(
+            snapshot,
+            disks=lifecycle.grown(snapshot.disks, options.disk),
+            defaults=_with_overrides(snapshot.defaults, options),
+        )
+        inherited, spare = inherited.keeping(options), origin.spare
+        ids = [spare.id if spare else new_id() for _ in names]
 
-        async def add_copy(id: str, name: str) -> Machine:
-            async with self._home.draft() as draft:
-                own = snapshots.instantiate(snapshot, origin.folder, draft)
-                machine = await self._add(draft, id, name, {**fields, **own}, options)
-                snapshots.start_from(machine, snapshot, origin.folder, consume=origin.single_use)
-                return machine
+        async def add(id: str, name: str) -> Machine:
+            manifest = Manifest.new(id, name, self._home.owner, inherited, snapshot)
+            if spare is not None:
+                return await self._publish(
+                    spare.folder, manifest.with_guest_of(spare.manifest), options
+                )
+            async with self._home.staging() as staging:
+                manifest = snapshots.instantiate(manifest, snapshot, origin.folder, staging)
+                return await self._publish(staging, manifest, options)
 
-        async def add_spare(spare: Machine, id: str, name: str) -> Machine:
-            own = {field: getattr(spare.manifest, field) for field in _SPARES_OWN}
-            machine = await self._add(spare.folder, id, name, {**fields, **own}, options)
-            machine.first_wake = functools.partial(waking.from_spare, spare)
-            return machine
+        async def first_wake(t: Transition) -> None:
+            t.hold(origin.reservations.pop())
+            if spare is not None:
+                await waking.from_spare(t, spare)
+            else:
+                await snapshots.start(t, snapshot, origin.folder, consume=origin.single_use)
+            _require_taken(t.machine, options, is_clone=bool(snapshot.name or snapshot.sandbox))
+            if options.volumes:
+                await snapshots.shorten_chains(t)
 
         async def start(id: str, name: str | None) -> Machine:
-            watch, spare = copy.deepcopy(began), origin.spare
+            watch = copy.deepcopy(began)
             async with contextlib.nullcontext() if spare else self._starting:
                 watch.lap("wait for a CPU")
-                machine = await (functools.partial(add_spare, spare) if spare else add_copy)(
-                    id, name or id
-                )
+                machine = await add(id, name or id)
                 watch.lap("record")
-                machine.ticket = origin.tickets.pop()
-                machine.gate.begin(options.secrets, secret_values or {})
-                async with lifecycle.in_use(machine):
-                    _require_taken(
-                        machine, options, is_clone=bool(snapshot.name or snapshot.sandbox)
-                    )
-                    if options.volumes:
-                        await machine.transition(
-                            functools.partial(snapshots.shorten_chains, machine)
-                        )
+                machine.gate.begin(options.secrets, secrets)
+                await machine.transition(first_wake)
             watch.lap("wake")
             if options.user_data is not None:
                 await provisioning.provision(machine, options.user_data)
@@ -260,7 +257,7 @@ class Creator:
             self._context.emit(watch.event(id, "create"))
             return machine
 
-        async with recovery.all_or_nothing(self._home, ids, durable=fields["persistent"]):
+        async with recovery.all_or_nothing(self._home, ids, durable=inherited.persistent):
             try:
                 jobs = (functools.partial(start, *each) for each in zip(ids, names, strict=True))
                 return await _tasks.gather(jobs)
@@ -269,51 +266,39 @@ class Creator:
                     await self._registry.destroy(machine, "its creation failed", unfinished=True)
                 raise
 
-    async def _add(
-        self, draft: Path, id: str, name: str, fields: dict[str, Any], options: Options
-    ) -> Machine:
-        """Turn a draft into a sandbox. No other task sees it before the caller's next await."""
-        home = self._home
+    async def _publish(self, staging: Folder, manifest: Manifest, options: Options) -> Machine:
+        """Turn a staging folder into a sandbox. No task sees it before the caller's next await."""
+        home, id = self._home, manifest.id
+
+        def publish() -> None:
+            home.sandboxes.stage(staging, manifest, durable=manifest.durable)
+            home.sandboxes.publish(staging, manifest, durable=manifest.durable)
+
         async with home.lock():
-            self._require_free_name(name, fields["tenant"])
-            fields["disks"] = await volumes.attach(home, id, fields["disks"], options, draft)
-            manifest = Manifest(
-                id=id,
-                name=name,
-                owner=home.owner,
-                state=State.CREATING,
-                created_at=time.time(),
-                **fields,
-            )
-            home.sandbox_names.link(manifest)
+            self._require_free_name(manifest.name, manifest.tenant)
+            disks = await volumes.attach(home, id, manifest.disks, options, staging)
+            manifest = attrs.evolve(manifest, disks=disks, created_at=time.time())
             if manifest.durable:
-                await blocking(_publish, draft, manifest, home.sandboxes / id, home.names)
+                await blocking(publish)
             else:
-                _publish(draft, manifest, home.sandboxes / id, home.names)
-            self._registry.owned[id] = machine = Machine(self._context, manifest)
+                publish()
+            self._registry.owned[id] = machine = Machine(
+                self._context, manifest, supervision.supervise
+            )
         self._context.emit(StateChanged(sandbox=id, state=State.CREATING, name=manifest.name))
         return machine
 
 
+def _usual_deadline(options: Options) -> float | None:
+    return None if options.persistent else time.time() + DEFAULT_TTL
+
+
 def _require_taken(machine: Machine, options: Options, *, is_clone: bool) -> None:
     """Raise InvalidOption for a refused option, unless the guest is only as its original was."""
-    for option, why in machine.refused.items():
+    for option, why in machine.health.refused.items():
         asked = getattr(options, option, None) or (option == "ca_certs" and options.secrets)
         if asked or not is_clone:
             raise InvalidOption(why)
-
-
-def _publish(draft: Path, manifest: Manifest, target: Path, names: Path) -> None:
-    if manifest.durable:
-        # Not the memory, which is about to be marked as consumed.
-        kept = (draft / name for name in manifest.files() if name != manifest.memory)
-        files.sync(*kept, names)
-    else:
-        (draft / recovery.DISPOSABLE).touch(0o600)
-    folders.commit(draft, manifest, durable=manifest.durable)
-    draft.rename(target)
-    if manifest.durable:
-        files.sync(target.parent)
 
 
 def _with_overrides(base: Defaults, options: Options) -> Defaults:

@@ -1,6 +1,5 @@
 """Checking that this host can build and run sandboxes."""
 
-import os
 from pathlib import Path
 
 from .._images import tools
@@ -11,7 +10,6 @@ from .._model.options import DEFAULT_IMAGE, DEFAULT_MEMORY
 from .._model.units import GiB, format_size
 from .._qemu import confinement, probe
 from .._qemu.settings import read_settings
-from .._store import files
 from .._store.home import Home, open_home
 
 _BUILD_SPACE = 2 * GiB
@@ -19,7 +17,7 @@ _BUILD_SPACE = 2 * GiB
 
 async def diagnose(path: Path) -> list[Check]:
     home = Home(path)
-    built = os.path.exists(home.images / DEFAULT_IMAGE)
+    built = DEFAULT_IMAGE in home.images
     confined = await _confinement(path) if (qemu := await _qemu()).status == "ok" else []
     return [qemu, _kvm(), *confined, await _builder(built), *await _storage(path, built)]
 
@@ -69,9 +67,9 @@ async def _builder(built: bool) -> Check:
 
 async def _storage(path: Path, built: bool) -> list[Check]:
     try:
-        async with open_home(path) as home, home.draft() as draft:
-            files.write_new(draft / "file")
-            os.link(draft / "file", draft / "link")
+        async with open_home(path) as home, home.staging() as staging:
+            async with home.staging() as other:
+                other.link([staging.add(b"", "raw")], staging)
             free = home.free_space()
     except Error as error:
         return [_failed("Home", error)]

@@ -1,7 +1,6 @@
 """Answering the requests about migration."""
 
 import contextlib
-from typing import Any
 
 from .._machine import capacity
 from .._machine.context import Context
@@ -16,11 +15,9 @@ from .._model.errors import Error, InvalidOption, NotFound, PermissionDenied, Sa
 from .._model.names import check_name
 from .._model.records import Route
 from .._model.tokens import TokenInfo
-from .._model.transport import Request
-from .._store import files
 from .._store.home import blocking
 from . import tokens
-from .registry import SOCKET, Registry
+from .registry import Registry
 from .retirement import Retirement
 
 
@@ -31,7 +28,6 @@ class Moves:
         self.arrivals = Arrivals(context, registry)
         self.departures = Departures(registry, self.forwarding)
         self.retirement = Retirement(context)
-        registry.before_adopting = self._before_adopting
 
     def start(self) -> None:
         """Start the clearing up after moves, also after those of the home's earlier owners."""
@@ -45,30 +41,14 @@ class Moves:
             await self.retirement.review()
         return tuple(await blocking(tokens.list_all, self._home))
 
-    async def call(self, request: Request[Any]) -> object:
+    async def invite(self, sandbox: str) -> m.Invitation:
         home = self._home
-        match request:
-            case m.Invite():
-                capacity.require_not_draining(home)
-                token = await tokens.invite(home, check_name(request.id, "sandbox"))
-                url = str(Endpoint("unix", str(home.scratch / SOCKET)))
-                return m.Invitation(move=token.id, token=token.secret, url=url)
-            case m.Locate():
-                return await self._locate(request)
-            case m.CountRelays():
-                return self.forwarding.duties()
-            case m.SetDraining():
-                if request.draining:
-                    home.draining.touch(0o600)
-                else:
-                    home.draining.unlink(missing_ok=True)
-                await blocking(files.sync, home.path)
-                return None
-            case m.MoveRequest():
-                return await self._of_source(request)
-        raise InvalidOption(f"{request.op} is not a call")
+        capacity.require_not_draining(home)
+        token = await tokens.invite(home, check_name(sandbox, "sandbox"))
+        url = str(Endpoint("unix", str(home.owners.socket(home.owner))))
+        return m.Invitation(move=token.id, token=token.secret, url=url)
 
-    async def _locate(self, request: m.Locate) -> Route:
+    async def locate(self, request: m.Locate) -> Route:
         with contextlib.suppress(SandboxGone):  # While it has an owner, ask that.
             await self._registry.machine(request.id)
         try:
@@ -84,44 +64,36 @@ class Moves:
                 tokens.require_valid(self._home, request.holder)
         return route
 
-    async def _of_source(self, request: m.MoveRequest[Any]) -> object:
-        match request:
-            case m.Offer():
-                if request.manifest.id != self._invited(request.move):
-                    raise PermissionDenied("the invitation is for another sandbox")
-                tokens.require_in_force(self._home, tokens.invitation(self._home, request.move))
-                return await self.arrivals.offer(request)
-            case m.Put():
-                await self.arrivals.put(request)
-            case m.PrepareArrival():
-                await self.arrivals.prepare(request.move)
-            case m.SumMemory():
-                return await self.arrivals.sum_memory(request.move)
-            case m.TakeOver():
-                sandbox = self._invited(request.move)
-                await self.arrivals.take_over(request)
-                self._spawn(lambda: self._drop_unused(sandbox))
-            case m.Settle():
-                return await self._settle(request.move)
-            case m.IsAlive():
-                return await self.retirement.is_alive(request)
-            case m.Delegate():
-                invitation = tokens.invitation(self._home, request.move)
-                return (await tokens.delegate(self._home, invitation, request.holder)).secret
-            case m.Withdraw(holder=str(holder)):
-                await tokens.withdraw_stand_ins(self._home, holder, self.forwarding.withdraw)
-            case m.Withdraw():
-                if await self._settle(request.move):
-                    raise InvalidOption("the move has been made, and cannot be called off")
-                await tokens.withdraw(self._home, lambda info: info.migration == request.move)
-        return None
+    async def offer(self, request: m.Offer) -> tuple[str, ...]:
+        invited = tokens.invitation(self._home, request.move)
+        if request.manifest.id != invited.sandbox:
+            raise PermissionDenied("the invitation is for another sandbox")
+        tokens.require_in_force(self._home, invited)
+        return await self.arrivals.offer(request)
+
+    async def take_over(self, request: m.TakeOver) -> None:
+        sandbox = self._invited(request.move)
+        await self.arrivals.take_over(request)
+        self._spawn(lambda: self._drop_unused(sandbox))
+
+    async def delegate(self, request: m.Delegate) -> str:
+        invitation = tokens.invitation(self._home, request.move)
+        return (await tokens.delegate(self._home, invitation, request.holder)).secret
+
+    async def withdraw(self, request: m.Withdraw) -> None:
+        if request.holder is not None:
+            await tokens.withdraw_stand_ins(self._home, request.holder, self.forwarding.withdraw)
+        elif await self.settle(request.move):
+            raise InvalidOption("the move has been made, and cannot be called off")
+        else:
+            await tokens.withdraw(self._home, lambda info: info.migration == request.move)
 
     async def _drop_unused(self, sandbox: str) -> None:
         """Revoke the tokens of earlier moves of a sandbox that failed, now that it is here."""
 
         def is_unused(info: TokenInfo) -> bool:
             move = info.migration if info.sandbox == sandbox else None
-            return move is not None and not arrival.receipt(self._home, move).exists()
+            return move is not None and move not in self._home.receipts
 
         with contextlib.suppress(Error, OSError):
             await tokens.withdraw(self._home, is_unused)
@@ -129,10 +101,10 @@ class Moves:
     def _invited(self, move: str) -> str:
         return tokens.invitation(self._home, move).sandbox or ""
 
-    async def _settle(self, move: str) -> bool:
+    async def settle(self, move: str) -> bool:
         return await self.arrivals.settle(move, self._invited(move))
 
-    async def _before_adopting(self, machine: Machine) -> None:
+    async def before_adopting(self, machine: Machine) -> None:
         await blocking(arrival.complete, self._home, machine.manifest)
         if machine.manifest.leaving is not None:
-            machine.context.spawn(lambda: self.departures.keep_asking(machine))
+            machine.spawn(lambda: self.departures.keep_asking(machine))

@@ -1,28 +1,28 @@
 """Pools of spare VMs, started ahead of the creates that will take them.
 
-A spare lives in a draft, so nothing lists it and it goes with its owner. It runs nothing but
-qsbx's own warm-up, and serves one sandbox only.
+A spare lives in a staging folder, so nothing lists it and it goes with its owner. It runs nothing
+but qsbx's own warm-up, and serves one sandbox only.
 """
 
 import contextlib
 import copy
+import functools
 import logging
-import time
 from collections.abc import AsyncIterator, Iterator
-from pathlib import Path
 
 import attrs
 import trio
 
-from .._machine import capacity, power, snapshots, waking
+from .._machine import capacity, snapshots, supervision, waking
 from .._machine.context import Context
-from .._machine.machine import Machine
+from .._machine.machine import Machine, Transition
 from .._machine.templates import Shape, Templates
 from .._model.errors import AlreadyExists, NotFound
 from .._model.names import new_id
 from .._model.options import Options
-from .._model.records import Manifest, Snapshot
-from .._model.states import State
+from .._model.records import Inherited, Manifest, Snapshot
+from .._model.states import Phase
+from .._store.folders import Folder
 from .._store.home import storage_errors
 
 _REFILL_SECONDS = 0.1  # Leaves the CPUs to the first command of the sandbox that took a spare.
@@ -38,7 +38,7 @@ class Spare:
     machine: Machine
     shape: Shape
     snapshot: Snapshot
-    ticket: capacity.Reservation
+    reservation: capacity.Reservation
     retire: trio.CancelScope
     lent: trio.Lock = attrs.Factory(trio.Lock)
 
@@ -180,16 +180,19 @@ class _Pool:
         home, shape = self._context.home, await self._templates.shape_of(self._options)
         async with contextlib.AsyncExitStack() as stack:
             waiting = self._context.capacity.for_spare(shape.memory, retire.cancel)
-            ticket = await stack.enter_async_context(waiting)
+            reservation = await stack.enter_async_context(waiting)
             capacity.require_not_draining(home)
-            folder = await stack.enter_async_context(home.draft())
-            async with self._starting, home.draft() as source:
-                snapshot = await self._templates.borrow(shape, source)
+            folder = await stack.enter_async_context(home.staging())
+            async with self._starting, home.staging() as source:
+                snapshot = await self._templates.link(shape, source)
                 machine = self._new_machine(snapshot, source, folder)
-                spare = Spare(machine, shape, snapshot, ticket, retire)
+                spare = Spare(machine, shape, snapshot, reservation, retire)
                 stack.push_async_callback(_end, spare)
                 try:
-                    await waking.resume(machine)
+                    start = functools.partial(
+                        snapshots.start, snapshot=snapshot, source=source, consume=False
+                    )
+                    await machine.transition(start, wait_out=True)
                 except waking.MemoryUnusable:
                     await self._templates.discard(snapshot)
                     raise
@@ -205,28 +208,19 @@ class _Pool:
                 if spare in self.ready:
                     self.ready.remove(spare)
 
-    def _new_machine(self, snapshot: Snapshot, source: Path, folder: Path) -> Machine:
-        manifest = Manifest(
-            id=(id := new_id()),
-            name=id,
-            owner=self._context.home.owner,
-            state=State.CREATING,
-            created_at=time.time(),
-            expires_at=None,
+    def _new_machine(self, snapshot: Snapshot, source: Folder, folder: Folder) -> Machine:
+        inherited = Inherited(
             persistent=bool(self._options.persistent),
+            expires_at=None,
             idle=None,
-            pause_after=None,
-            labels={},
             accel=snapshot.hardware.accel,
-            defaults=snapshot.defaults,
-            **snapshots.instantiate(snapshot, source, folder),
         )
-        machine = Machine(self._context, manifest, folder)
-        snapshots.start_from(machine, snapshot, source, consume=False)
-        return machine
+        manifest = Manifest.new(id := new_id(), id, self._context.home.owner, inherited, snapshot)
+        manifest = snapshots.instantiate(manifest, snapshot, source, folder)
+        return Machine(self._context, manifest, supervision.supervise, (Phase.SPARE, folder))
 
 
 async def _end(spare: Spare) -> None:
     with trio.CancelScope(shield=True):
         async with spare.lent:
-            await power.drop_vm(spare.machine)
+            await spare.machine.transition(Transition.drop_vm, final=True)

@@ -1,27 +1,23 @@
 """Clearing up after owners that died."""
 
 import contextlib
+import functools
 import logging
 import time
 from collections.abc import AsyncIterator, Container, Sequence
-from pathlib import Path
 
 from .. import _tasks
-from .._machine import reservations, teardown
+from .._machine import teardown
 from .._machine.context import Context
 from .._model.errors import Error
 from .._model.events import StateChanged
 from .._model.info import Removal
-from .._model.names import new_id
 from .._model.records import Manifest
 from .._model.states import State
 from .._qemu import launcher
-from .._store import files, folders, locks
+from .._store.folders import Folder
 from .._store.home import Home, blocking
-
-# Marks a sandbox whose record is not synced, so that a power loss may leave that unreadable.
-DISPOSABLE = "disposable"
-_MARK = "creating-"
+from .._store.sandboxes import Trashed
 
 _log = logging.getLogger("qsbx")
 
@@ -29,16 +25,12 @@ _log = logging.getLogger("qsbx")
 @contextlib.asynccontextmanager
 async def all_or_nothing(home: Home, ids: Sequence[str], *, durable: bool) -> AsyncIterator[None]:
     """If this process dies inside the block, have the next sweep remove all these sandboxes."""
-    mark = home.scratch / f"{_MARK}{new_id()}"
-    try:
-        files.write_new(mark, " ".join(ids).encode())
+    with home.owners.marking_unfinished(ids) as mark:
         if durable:
-            await blocking(files.sync, mark, home.scratch, home.owners)
+            await blocking(home.owners.sync, mark)
         yield
-    finally:
-        mark.unlink(missing_ok=True)
     if durable:
-        await blocking(files.sync, home.scratch)
+        await blocking(home.owners.sync)
 
 
 async def sweep(context: Context, own: Container[str] = ()) -> Removal:
@@ -46,49 +38,42 @@ async def sweep(context: Context, own: Container[str] = ()) -> Removal:
 
     `own` has the ids of this host's sandboxes, which need not be read.
     """
-    home = context.home
+    home, remains = context.home, []
     async with home.lock():
-        dead = [folder for folder in home.owners.iterdir() if not locks.is_locked(folder)]
-        _condemn_orphans(context, dead, own)
-        _condemn_unreadable(home, own)
-        trash = {}
-        for folder in home.trash.iterdir():
+        dead = home.owners.dead()
+        _trash_orphans(context, dead, own)
+        _trash_unreadable(home, own)
+        trash = list(home.trash.claim_all())
+        for owner in dead:
             with contextlib.suppress(FileNotFoundError):
-                if (held := locks.try_lock(folder)) is not None:
-                    trash[folder.name] = held
-        for folder in dead:
-            with contextlib.suppress(FileNotFoundError):
-                folder.rename(home.scratch / f"dead-{folder.name}")
-    return await _tasks.shielded(_clear, home, dead, trash)
+                remains.append(home.owners.take_remains(owner))
+    return await _tasks.shielded(_clear, home, remains, trash)
 
 
-async def _clear(home: Home, dead: Sequence[Path], trash: dict[str, int]) -> Removal:
+async def _clear(home: Home, remains: Sequence[Folder], trash: Sequence[Trashed]) -> Removal:
     removed, freed = [], 0
-    for folder in dead:
-        freed += await home.discard(home.scratch / f"dead-{folder.name}")
-    for id, held in trash.items():
+    for folder in remains:
+        freed += await home.discard(folder)
+    for trashed in trash:
+        id = trashed.folder.name
         try:
-            freed += (await teardown.finish(home, id, held)).freed
+            freed += (await teardown.finish(home, trashed)).freed
             removed.append(f"sandbox {id}")
         except (Error, OSError) as error:
             _log.warning("cannot remove the remains of the sandbox %s yet: %s", id, error)
-    reservations.remove_stale(home)
+    home.reservations.remove_stale()
     return Removal(removed=tuple(removed), freed=freed)
 
 
-def _condemn_orphans(context: Context, dead: Sequence[Path], own: Container[str]) -> None:
+def _trash_orphans(context: Context, dead: Sequence[str], own: Container[str]) -> None:
     home = context.home
-    unfinished = {
-        id for owner in dead for mark in owner.glob(f"{_MARK}*") for id in mark.read_text().split()
-    }
-    alive: dict[str, bool] = {}
-    for folder, manifest in folders.read_all(Manifest, home.sandboxes, own):
-        if manifest.owner not in alive:
-            alive[manifest.owner] = home.is_alive(manifest.owner)
-        doomed = manifest.id in unfinished or manifest.expired(time.time())
-        if not alive[manifest.owner] and (doomed or not manifest.persistent):
-            _condemn(home, folder, unfinished=manifest.id in unfinished)
-            why = "its time to live ran out" if manifest.expired(time.time()) else "its owner died"
+    unfinished = {id for owner in dead for id in home.owners.unfinished_of(owner)}
+    is_alive = functools.cache(home.owners.is_alive)
+    for folder, manifest in home.sandboxes.items(skip=own):
+        expired, is_unfinished = manifest.expired(time.time()), manifest.id in unfinished
+        if not is_alive(manifest.owner) and (expired or is_unfinished or not manifest.persistent):
+            home.trash.add(folder, unfinished=is_unfinished).release()
+            why = "its time to live ran out" if expired else "its owner died"
             context.emit(
                 StateChanged(
                     sandbox=manifest.id, name=manifest.name, state=State.DESTROYED, reason=why
@@ -96,17 +81,9 @@ def _condemn_orphans(context: Context, dead: Sequence[Path], own: Container[str]
             )
 
 
-def _condemn_unreadable(home: Home, own: Container[str]) -> None:
-    for mark in list(home.sandboxes.glob(f"*/{DISPOSABLE}")):
+def _trash_unreadable(home: Home, own: Container[str]) -> None:
+    for folder in home.sandboxes.disposable():
         with contextlib.suppress(Error):
-            if (
-                mark.parent.name not in own
-                and folders.read_if_whole(Manifest, mark.parent) is None
-                and not launcher.is_running(mark.parent)
-            ):
-                _condemn(home, mark.parent, unfinished=False)
-
-
-def _condemn(home: Home, folder: Path, *, unfinished: bool) -> None:
-    if (held := teardown.condemn(home, folder, unfinished=unfinished)) is not None:
-        locks.close(held)
+            is_damaged = folder.name not in own and folder.read_if_whole(Manifest) is None
+            if is_damaged and not launcher.is_running(folder.path):
+                home.trash.add(folder).release()

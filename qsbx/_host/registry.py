@@ -11,20 +11,18 @@ import attrs
 import trio
 
 from .. import _tasks
-from .._machine import adoption, capacity, lifecycle, power, teardown
+from .._machine import adoption, capacity, lifecycle, power, supervision, teardown
 from .._machine.context import Context
-from .._machine.machine import Machine
+from .._machine.machine import Machine, Transition
 from .._model.errors import Error, InvalidOption, NotFound, SandboxGone, StorageError
 from .._model.info import Removal, SandboxInfo, sandbox_info
 from .._model.names import check_name, split_key
-from .._model.records import Departure, Manifest
-from .._model.states import State
+from .._model.records import Manifest
+from .._model.states import Phase, State
 from .._model.transport import Migrated, Moved
 from .._qemu import launcher
-from .._store import folders
 from . import recovery
 
-SOCKET = "socket"
 SWEEP_SECONDS = 60
 _TICK_SECONDS = 0.5
 _MAX_REMEMBERED = 4096  # Reasons why sandboxes are gone, for the handles that outlive them.
@@ -37,19 +35,23 @@ def no_sandbox(key: str) -> NotFound:
 
 
 class Registry:
-    def __init__(self, context: Context) -> None:
+    """`before_adopting` finishes what a dead owner left of a move, in the adoption's turn."""
+
+    def __init__(
+        self, context: Context, before_adopting: Callable[[Machine], Awaitable[None]]
+    ) -> None:
         self._context = context
         self._home = context.home
         self._gone: OrderedDict[str, str] = OrderedDict()
         self.owned: dict[str, Machine] = {}
         self.swept = Removal()
-        self.before_adopting: Callable[[Machine], Awaitable[None]] = lambda _: trio.sleep(0)
+        self._before_adopting = before_adopting
 
     def resolve(self, key: str) -> str | None:
         """Return the id of the sandbox that the operator means by `key`."""
         if (id := self._as_id(key)) is not None:
             return id
-        folder = self._home.sandbox_names.look_up_anywhere(key)
+        folder = self._home.sandboxes.names.look_up_anywhere(key)
         return folder.name if folder else None
 
     def resolve_for(self, tenant: str | None, key: str) -> str | None:
@@ -61,7 +63,7 @@ class Registry:
             with contextlib.suppress(StorageError):
                 if tenant is None or self._tenant_of(id) == tenant:
                     return id
-        folder = self._home.sandbox_names.look_up(key, tenant)
+        folder = self._home.sandboxes.names.look_up(key, tenant)
         return folder.name if folder else None
 
     def find_peer(self, asker: str, network: str, name: str) -> str | None:
@@ -72,7 +74,7 @@ class Registry:
         with contextlib.suppress(InvalidOption, StorageError):
             if (own := self._manifest(asker)) is None:
                 return None
-            named = self._home.sandbox_names.in_any_case(own.tenant, check_name(name, "sandbox"))
+            named = self._home.sandboxes.names.in_any_case(own.tenant, check_name(name, "sandbox"))
             by_name = filter(None, (self._manifest(folder.name) for folder in named))
             for peer in (self._manifest(name), *sorted(by_name, key=lambda each: each.created_at)):
                 if peer and (peer.tenant, peer.network.private_network) == (own.tenant, network):
@@ -81,12 +83,12 @@ class Registry:
 
     def _as_id(self, key: str) -> str | None:
         _, id = split_key(key, "sandbox")
-        return id if id == key and (self._home.sandboxes / id).exists() else None
+        return id if id == key and id in self._home.sandboxes else None
 
     def _manifest(self, id: str) -> Manifest | None:
         if id in self.owned:
             return self.owned[id].manifest
-        return folders.read(Manifest, self._home.sandboxes / id)
+        return self._home.sandboxes.read(id)
 
     def _tenant_of(self, id: str) -> str | None:
         manifest = self._manifest(id)
@@ -99,23 +101,23 @@ class Registry:
                 try:
                     return (await self.machine(id)).info()
                 except Moved:
-                    if manifest := folders.read(Manifest, self._home.sandboxes / id):
+                    if manifest := self._home.sandboxes.read(id):
                         return sandbox_info(manifest, None)
         missing = no_sandbox(key)
-        left = folders.read_all(Departure, self._home.departures)
+        left = self._home.departures.items()
         if moves := [(d.at, d.leaving.to.url) for at, d in left if key in (at.name, d.name)]:
             missing.hint = f"it has moved to {max(moves)[1]}"
         raise missing
 
     def list(self, labels: Mapping[str, str], state: State | None) -> list[SandboxInfo]:
         """Describe the home's sandboxes, oldest first, without claiming or waking any."""
-        found = [machine.info() for machine in self.owned.values() if machine.ending is None]
-        is_alive = functools.cache(self._home.is_alive)
-        for folder, manifest in folders.read_all(Manifest, self._home.sandboxes, self.owned):
+        found = [machine.info() for machine in self.owned.values() if not machine.is_ending]
+        is_alive = functools.cache(self._home.owners.is_alive)
+        for folder, manifest in self._home.sandboxes.items(skip=self.owned):
             if not is_alive(manifest.owner):
                 if not manifest.persistent or manifest.expired(time.time()):
                     continue
-                if manifest.state.has_process and not launcher.is_running(folder):
+                if manifest.state.has_process and not launcher.is_running(folder.path):
                     manifest = attrs.evolve(manifest, state=State.FAILED, reason=adoption.UNSAVED)
             found.append(sandbox_info(manifest, None))
         return sorted(
@@ -127,29 +129,29 @@ class Registry:
         """Return a sandbox's machine. Raise Moved if a live process other than this owns it."""
         if id not in self.owned:
             manifest = self._unowned(check_name(id, "sandbox"))
-            unswept = (self._home.owners / manifest.owner).exists()
+            unswept = manifest.owner in self._home.owners
             if unswept or not manifest.persistent or manifest.expired(time.time()):
                 await self.sweep()
             async with self._home.lock():
                 claimed = None if id in self.owned else await self._claim(id)
             if claimed is not None:
                 await _tasks.shielded(self._adopt, *claimed)
-        if (machine := self.owned[id]).onward is not None:
-            raise machine.gone()
+        if (machine := self.owned[id]).phase is Phase.MOVED:
+            raise machine.refusal()
         return machine
 
     async def destroy(self, machine: Machine, why: str, *, unfinished: bool = False) -> Removal:
         try:
             return await teardown.destroy(machine, why, unfinished=unfinished)
         finally:
-            if machine.state is State.DESTROYED and machine.manifest.id in self.owned:
+            if machine.state is State.DESTROYED and machine.id in self.owned:
                 self.forget(machine)
-                self._gone[machine.manifest.id] = machine.gone().message
+                self._gone[machine.id] = machine.refusal().message
                 if len(self._gone) > _MAX_REMEMBERED:
                     self._gone.popitem(last=False)
 
     def forget(self, machine: Machine) -> None:
-        if self.owned.get(id := machine.manifest.id) is machine:
+        if self.owned.get(id := machine.id) is machine:
             del self.owned[id]
             self._context.gateway.follow(id, ())
 
@@ -170,13 +172,13 @@ class Registry:
         """Destroy what has expired, and pause all guests while the disk is nearly full."""
         while True:
             await trio.sleep(_TICK_SECONDS)
-            now, machines = time.time(), [m for m in self.owned.values() if m.ending is None]
+            now, machines = time.time(), [m for m in self.owned.values() if not m.is_ending]
             for machine in machines:
                 if machine.manifest.expired(now):
                     machine.end("its time to live ran out")
-                    machine.in_background(functools.partial(self.destroy, machine, ""))
+                    machine.spawn(functools.partial(self.destroy, machine, ""))
             with contextlib.suppress(OSError):
-                self._mind_disk([m for m in machines if m.state.has_process and m.settled])
+                self._mind_disk([m for m in machines if m.state.has_process and m.is_settled])
 
     async def close(self) -> None:
         """Destroy the sandboxes that are not persistent, and put the others to sleep."""
@@ -190,57 +192,59 @@ class Registry:
             if machine.state is State.RUNNING and free < capacity.DISK_FLOOR:
                 lifecycle.pause_for_disk(machine)
             elif machine.manifest.reason == lifecycle.DISK_FULL and free > 2 * capacity.DISK_FLOOR:
-                machine.in_background(functools.partial(lifecycle.wake, machine))
+                machine.spawn(functools.partial(lifecycle.wake, machine))
 
     async def _give_up(self, machine: Machine) -> None:
-        async def put_to_sleep() -> None:
-            machine.channel.fail_all(machine.gone())
+        async def put_to_sleep(t: Transition) -> None:
+            machine.channel.fail_all(machine.refusal())
             if machine.state.has_process and machine.manifest.leaving is None:
-                await power.save(machine, "its host closed")
+                await power.save(t, "its host closed")
 
         try:
-            if machine.manifest.persistent and machine.ending is None:
+            if machine.manifest.persistent and not machine.is_ending:
                 machine.end("its host has closed; `get` it from another")
                 await machine.transition(put_to_sleep, final=True)
-            elif machine.onward is not None:
-                await machine.transition(trio.lowlevel.checkpoint, final=True)  # It is clearing up.
+            elif machine.phase is Phase.MOVED:
+                await machine.wait_for_turn(final=True)  # It is clearing up.
             else:
                 await self.destroy(machine, "its host has closed")
         except Error as error:
             _log.warning("%s is left for its next owner: %s", machine.manifest.name, error)
 
     def _unowned(self, id: str) -> Manifest:
-        if (manifest := folders.read(Manifest, self._home.sandboxes / id)) is None:
-            if (left := folders.read(Departure, self._home.departures / id)) is not None:
+        if (manifest := self._home.sandboxes.read(id)) is None:
+            if (left := self._home.departures.read(id)) is not None:
                 where = left.leaving.to.url
                 raise Migrated(f"the sandbox {left.name} is gone: it has moved to {where}")
             raise SandboxGone(self._gone.get(id, f"the sandbox {id} has been destroyed"))
-        if manifest.owner != self._home.owner and self._home.is_alive(manifest.owner):
-            raise Moved(str(self._home.owners / manifest.owner / SOCKET))
+        if manifest.owner != self._home.owner and self._home.owners.is_alive(manifest.owner):
+            raise Moved(str(self._home.owners.socket(manifest.owner)))
         return manifest
 
     async def _claim(self, id: str) -> tuple[Machine, str]:
         """Become a sandbox's owner, and return it with its last one. This needs the home's lock."""
         before = self._unowned(id)
-        if (self._home.owners / before.owner).exists():  # It died just now, and needs a sweep.
-            raise Moved(str(self._home.owners / before.owner / SOCKET))
-        machine = Machine(self._context, before)
-        await machine.commit(owner=self._home.owner)
+        if before.owner in self._home.owners:  # It died just now, and needs a sweep.
+            raise Moved(str(self._home.owners.socket(before.owner)))
+        machine = Machine(self._context, before, supervision.supervise)
+        await machine.transition(
+            lambda t: t.commit(owner=self._home.owner), final=True, wait_out=True
+        )
         self.owned[id] = machine
         return machine, before.owner
 
     async def _adopt(self, machine: Machine, last_owner: str) -> None:
-        async def work() -> None:
+        async def work(t: Transition) -> None:
             try:
-                await self.before_adopting(machine)
-                await adoption.adopt(machine)
+                await self._before_adopting(machine)
+                await adoption.adopt(t)
             except (Error, OSError) as error:
                 if machine.state.has_process and machine.vm is None:
                     # Its QEMU is out of reach, so leave it for one who can reach it.
                     machine.end(f"it could not be adopted: {error}")
-                    del self.owned[machine.manifest.id]
-                    await machine.commit(owner=last_owner)
+                    del self.owned[machine.id]
+                    await t.commit(owner=last_owner)
                 raise
-            self._context.gateway.follow(machine.manifest.id, machine.manifest.exposures)
+            self._context.gateway.follow(machine.id, machine.manifest.exposures)
 
-        await lifecycle.run_transition(machine, work, final=True)
+        await machine.transition(work, final=True)

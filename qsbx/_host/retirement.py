@@ -8,7 +8,6 @@ ask the next. Everything is read from the home, so it does not matter which proc
 import collections
 import contextlib
 import functools
-import os
 import time
 from collections.abc import Collection
 
@@ -20,10 +19,9 @@ from .._migration import arrival, next_hosts
 from .._model import migration as m
 from .._model.errors import Error, NotFound, PermissionDenied
 from .._model.events import Event, StateChanged
-from .._model.records import Departure, Leaving, Manifest
+from .._model.records import Leaving
 from .._model.states import State
 from .._model.tokens import TokenInfo
-from .._store import folders
 from .._store.home import Home, blocking
 from . import tokens
 
@@ -53,13 +51,13 @@ class Retirement:
             await trio.sleep(_BATCH_SECONDS)
             self._some_ended = trio.Event()
             with contextlib.suppress(Error, OSError):  # The next review tries again.
-                if os.listdir(self._home.arrivals):
+                if self._home.receipts.all():
                     await self._retire(await self._in_force(), refused=())
 
     async def keep_reviewing(self) -> None:
         while True:
             with contextlib.suppress(Error, OSError):  # A host in that state tells its callers.
-                if os.listdir(self._home.tokens):
+                if self._home.tokens.list_keys():
                     await self.review(float("inf"))
             await trio.sleep(REVIEW_SECONDS)
 
@@ -73,22 +71,22 @@ class Retirement:
         """Answer the host that a sandbox came from."""
         home, invited = self._home, tokens.invitation(self._home, request.move)
         sandbox = invited.sandbox or ""
-        if (home.sandboxes / sandbox).exists():
+        if sandbox in home.sandboxes:
             return True
         if not tokens.is_retired(home, invited):
             await self._retire([invited], await self._ask_after([sandbox], request.seconds))
         if not tokens.is_retired(home, invited):
             return True
-        if (home.departures / sandbox).exists():
+        if sandbox in home.departures:
             raise PermissionDenied("the host that the sandbox went to no longer answers for it")
         return False
 
     async def has_ended(self, sandbox: str) -> bool:
         """Whether a sandbox that has left is known to have ended, after asking."""
-        if not (self._home.departures / sandbox).exists():
+        if sandbox not in self._home.departures:
             return False
         await self._ask_after([sandbox], WAIT_SECONDS)
-        return not (self._home.departures / sandbox).exists()
+        return sandbox not in self._home.departures
 
     async def _in_force(self) -> list[TokenInfo]:
         return [info for info in await blocking(tokens.list_all, self._home) if info.migration]
@@ -140,7 +138,7 @@ class Retirement:
 
 def _last_move(home: Home, sandbox: str) -> Leaving | None:
     with contextlib.suppress(Error):
-        if departure := folders.read(Departure, home.departures / sandbox):
+        if departure := home.departures.read(sandbox):
             return departure.leaving
     return None
 
@@ -149,17 +147,17 @@ def _unneeded(home: Home, infos: Collection[TokenInfo], refused: Collection[str]
     """Return the moves whose tokens have nothing left to reach. This blocks."""
     moves = {i.migration for i in infos if i.migration and not _is_needed(home, i, refused)}
     if moves:
-        moves -= {each.arrived_by for _, each in folders.read_all(Manifest, home.sandboxes)}
+        moves -= {each.arrived_by for each in home.sandboxes.all()}
     return moves
 
 
 def _is_needed(home: Home, info: TokenInfo, refused: Collection[str]) -> bool:
     move, sandbox = info.migration or "", info.sandbox or ""
-    if not arrival.receipt(home, move).exists():
+    if move not in home.receipts:
         is_new = time.time() - info.created_at < INVITATION_SECONDS
-        return is_new or arrival.folder_of(home, move).exists()
-    if (home.sandboxes / sandbox).exists():
+        return is_new or arrival.trash_name(move) in home.trash
+    if sandbox in home.sandboxes:
         return True
     if (leaving := _last_move(home, sandbox)) is not None:
         return leaving.move not in refused
-    return (home.departures / sandbox).exists()  # A record that cannot be read proves no end.
+    return sandbox in home.departures  # A record that cannot be read proves no end.

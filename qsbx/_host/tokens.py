@@ -5,15 +5,12 @@ is not listed, but its record stays for a time: the move's source may have yet t
 and a revocation may have to pass through here to a fork that has moved on.
 """
 
-import contextlib
 import hashlib
 import hmac
-import os
 import re
 import secrets
 import time
 from collections.abc import Awaitable, Callable, Collection, Sequence
-from pathlib import Path
 
 import attrs
 import trio
@@ -29,7 +26,6 @@ from .._model.errors import (
 from .._model.names import check_name, new_id
 from .._model.tokens import MAX_TOKENS, CreateToken, NewToken, Token, TokenInfo
 from .._model.transport import Scope
-from .._store import files, folders
 from .._store.home import Home, blocking
 
 PassOn = Callable[[str], Awaitable[None]]
@@ -37,8 +33,6 @@ PassOn = Callable[[str], Awaitable[None]]
 
 RETIRED_SECONDS = 30 * 86400  # For the record of a retired token.
 _ORPHAN_SECONDS = 30 * 86400
-_RETIRED = "retired"
-_MARK = "revoked-"
 _SECRET = re.compile(r"qsbx_([0-9a-f]{16})_[0-9a-f]{48}")
 
 
@@ -75,7 +69,7 @@ async def invite(home: Home, sandbox: str) -> NewToken:
 
 
 def invitation(home: Home, move: str) -> TokenInfo:
-    token = folders.read(Token, home.tokens / check_name(move, "move"))
+    token = home.tokens.read(move)
     if token is None or token.info.migration != move:
         raise NotFound("the destination has no invitation for the move")
     return token.info
@@ -102,8 +96,7 @@ async def retire(home: Home, moves: Collection[str]) -> None:
         found = [info for info in list_all(home) if info.migration in moves]
         # Invitations last, so that whoever finds one retired knows that its stand-ins are.
         for info in sorted(found, key=lambda info: info.id == info.migration):
-            with contextlib.suppress(FileNotFoundError):
-                (home.tokens / info.id / _RETIRED).touch(0o600)
+            home.tokens.retire(info.id)
 
     if moves:
         async with home.lock("tokens"):
@@ -111,7 +104,7 @@ async def retire(home: Home, moves: Collection[str]) -> None:
 
 
 def is_retired(home: Home, info: TokenInfo) -> bool:
-    return info.migration is not None and os.path.exists(f"{home.tokens}/{info.id}/{_RETIRED}")
+    return info.migration is not None and home.tokens.retired_at(info.id) is not None
 
 
 def require_in_force(home: Home, info: TokenInfo) -> None:
@@ -134,7 +127,7 @@ async def withdraw_stand_ins(home: Home, origin: str, pass_on: PassOn) -> None:
             await _revoke(home, origin, found, found, pass_on)
         else:
             _set_mark(home, origin, found)
-            await blocking(files.sync, home.arrivals)
+            await blocking(home.tokens.sync)
 
 
 async def _revoke(
@@ -155,53 +148,37 @@ async def _revoke(
 
 async def _remove(home: Home, infos: Sequence[TokenInfo]) -> None:
     for info in infos:
-        await home.discard(home.tokens / info.id)
-    await blocking(files.sync, home.tokens, home.arrivals)
+        await home.discard(home.tokens.folder(info.id))
+    await blocking(home.tokens.sync)
 
 
 def _origin(info: TokenInfo) -> str:
     return info.stands_for or info.id
 
 
-def _mark(home: Home, origin: str) -> Path:
-    return home.arrivals / f"{_MARK}{check_name(origin, 'token')}"
-
-
 def _set_mark(home: Home, origin: str, copies: Sequence[TokenInfo]) -> None:
     """Let no token stand for `origin`, whichever host asks, for as long as its `copies` last."""
-    if not (mark := _mark(home, origin)).exists():
-        mark.touch(0o600)
-        ends = [info.expires_at for info in copies if info.expires_at is not None]
-        if copies and len(ends) == len(copies):
-            with contextlib.suppress(OSError):  # On a full disk it stays empty, and so for ever.
-                mark.write_text(str(max(ends)))
-
-
-def _remove_spent_marks(home: Home) -> None:
-    """A stand-in expires with its origin, so after that time a mark keeps nothing out."""
-    for mark in home.arrivals.glob(f"{_MARK}*"):
-        with contextlib.suppress(FileNotFoundError, ValueError):
-            if float(mark.read_text()) <= time.time():
-                mark.unlink()
+    ends = [info.expires_at for info in copies if info.expires_at is not None]
+    home.tokens.mark_revoked(origin, max(ends) if copies and len(ends) == len(copies) else None)
 
 
 async def _add(home: Home, info: TokenInfo) -> NewToken:
     secret = f"qsbx_{info.id}_{secrets.token_hex(24)}"
-    async with home.lock("tokens"), home.draft() as draft:
+    async with home.lock("tokens"), home.staging() as staging:
         # Under the lock, so that a revocation either finds this token or is found by it.
-        if info.stands_for is not None and _mark(home, info.stands_for).exists():
+        if info.stands_for is not None and home.tokens.is_revoked(info.stands_for):
             raise PermissionDenied("the token has been revoked")
         if info.migration is not None and info.migration != info.id:
             require_in_force(home, invitation(home, info.migration))
-        if info.name is not None or len(os.listdir(home.tokens)) >= MAX_TOKENS:
+        if info.name is not None or len(home.tokens.list_keys()) >= MAX_TOKENS:
             await discard_spent(home)
             if len(others := await blocking(list_all, home)) >= MAX_TOKENS:
                 raise CapacityError(f"a home takes {MAX_TOKENS} tokens", hint="revoke some")
-            taken = {*os.listdir(home.tokens), *(other.name for other in others)}
+            taken = {*home.tokens.list_keys(), *(other.name for other in others)}
             if info.name is not None and info.name in taken:
                 raise AlreadyExists(f"there is a token named {info.name!r} already")
         record = Token(info=info, digest=_digest(secret))
-        await blocking(folders.publish, draft, record, home.tokens / info.id)
+        await blocking(staging.publish, record, home.tokens.folder(info.id))
     return NewToken(**attrs.asdict(info, recurse=False), secret=secret)
 
 
@@ -211,7 +188,7 @@ def list_all(home: Home) -> list[TokenInfo]:
 
 
 def _unexpired(home: Home) -> list[TokenInfo]:
-    found = (token.info for _, token in folders.read_all(Token, home.tokens))
+    found = (token.info for token in home.tokens.all())
     return sorted((info for info in found if not _expired(info)), key=lambda i: i.created_at)
 
 
@@ -219,7 +196,7 @@ async def revoke(home: Home, key: str, pass_on: PassOn) -> None:
     """Revoke a token with all that derive from it. A `key` that is an id is not tried as a name."""
     check_name(key, "token")
     async with home.lock("tokens"):
-        stored, is_id = await blocking(_unexpired, home), (home.tokens / key).exists()
+        stored, is_id = await blocking(_unexpired, home), key in home.tokens
         token = next((info for info in stored if key == (info.id if is_id else info.name)), None)
         if token is None or is_retired(home, token):
             raise NotFound(f"there is no token with the name or id {key!r}")
@@ -231,8 +208,8 @@ async def revoke(home: Home, key: str, pass_on: PassOn) -> None:
 
 async def discard_spent(home: Home) -> None:
     """Remove the tokens and marks that have expired, and old tokens of sandboxes that have gone."""
-    await blocking(_remove_spent_marks, home)
-    for folder, token in await blocking(lambda: list(folders.read_all(Token, home.tokens))):
+    await blocking(home.tokens.remove_spent_marks)
+    for folder, token in await blocking(lambda: list(home.tokens.items())):
         if _is_spent(home, token.info):
             await home.discard(folder)
 
@@ -241,11 +218,10 @@ def _is_spent(home: Home, info: TokenInfo) -> bool:
     if _expired(info):
         return True
     if info.migration is not None:
-        with contextlib.suppress(FileNotFoundError):
-            retired_at = (home.tokens / info.id / _RETIRED).stat().st_mtime
+        if (retired_at := home.tokens.retired_at(info.id)) is not None:
             return time.time() - retired_at > RETIRED_SECONDS
     elif info.sandbox is not None and time.time() - info.created_at > _ORPHAN_SECONDS:
-        return not any((at / info.sandbox).exists() for at in (home.sandboxes, home.departures))
+        return not home.knows(info.sandbox)
     return False
 
 
@@ -254,7 +230,7 @@ def verify(home: Home, secret: str) -> TokenInfo:
     match, token = _SECRET.fullmatch(secret), None
     if match is not None:
         try:
-            token = folders.read(Token, home.tokens / match[1])
+            token = home.tokens.read(match[1])
         except StorageError:
             raise PermissionDenied("the token's record cannot be read") from None
     if token is None or not hmac.compare_digest(token.digest, _digest(secret)):
@@ -266,7 +242,7 @@ def verify(home: Home, secret: str) -> TokenInfo:
 def require_valid(home: Home, info: TokenInfo) -> None:
     if _expired(info):
         raise PermissionDenied("the token has expired")
-    if not os.path.exists(f"{home.tokens}/{info.id}"):
+    if info.id not in home.tokens:
         raise PermissionDenied("the token has been revoked")
 
 

@@ -1,6 +1,7 @@
 """The images of a home, with the built-in ones made on first use."""
 
 import contextlib
+import os
 import platform
 import time
 from collections.abc import Iterator
@@ -13,7 +14,8 @@ from .._model.events import Emit, Progress
 from .._model.names import check_name
 from .._model.options import DEFAULT_IMAGE
 from .._model.records import Defaults, Image, Runtime
-from .._store import files, folders
+from .._store import files
+from .._store.folders import Folder, Record
 from .._store.home import Home, blocking
 from . import debian, runtime, tools
 from .tools import Report
@@ -39,21 +41,16 @@ def progress(emit: Emit, task: str) -> Iterator[Report]:
 
 
 class Catalogue:
-    """Builds happen in a draft under a lock, so an interrupted one leaves nothing half made."""
+    """Builds are staged under a lock, so an interrupted one leaves nothing half made."""
 
     def __init__(self, home: Home, emit: Emit) -> None:
         self._home = home
+        self._images = home.images
         self._emit = emit
-
-    def folder(self, name: str) -> Path:
-        return self._home.images / check_name(name, "image")
-
-    def list(self) -> list[Image]:
-        return [image for _, image in folders.read_all(Image, self._home.images)]
 
     async def get(self, name: str) -> Image:
         """Return an image, building a built-in one that is missing or outdated."""
-        image = folders.read(Image, self.folder(name))
+        image = self._images.read(name)
         if image is not None and _is_current(image):
             return image
         if name not in RECIPES:
@@ -69,57 +66,57 @@ class Catalogue:
             )
         with progress(self._emit, f"Building the image {name}") as report:
             async with self._home.lock(f"image-{name}", lambda: report("waiting for its builder")):
-                image = None if force else folders.read(Image, self.folder(name))
+                image = None if force else self._images.read(name)
                 if image is None or not _is_current(image):
                     image = await self._build(name, RECIPES[name], report, force=force)
                 return image
 
-    async def runtime_for(self, image: Image) -> tuple[Runtime, Path]:
+    async def runtime_for(self, image: Image) -> tuple[Runtime, Folder]:
         """Return the runtime to boot `image` with, and its folder.
 
         The runtime that came with an imported image serves that image alone.
         """
-        folder = self._home.runtimes / runtime.current_key()
-        if (local := folders.read(Runtime, folder)) is not None:
+        folder = self._home.runtimes.folder(runtime.current_key())
+        if (local := folder.read(Runtime)) is not None:
             return local, folder
         if image.runtime.key == runtime.current_key():
-            return image.runtime, self.folder(image.name)
+            return image.runtime, self._images.folder(image.name)
         return await self._runtime(force=False)
 
-    async def lend_runtime(self, into: Path, disk: str | None = None) -> Runtime:
+    async def link_runtime(self, into: Folder, disk: str | None = None) -> Runtime:
         """Link a runtime for a new image into a folder.
 
-        A home that has built none lends that of `base`, or one whose disk is `disk`.
+        A home that has built none uses that of `base`, or one whose disk is `disk`.
         """
-        for image in self.list():
+        for image in self._images.all():
             trusted = image.name == DEFAULT_IMAGE or image.runtime.disk == disk
             if trusted and image.runtime.key == runtime.current_key():
                 found, folder = await self.runtime_for(image)
                 break
         else:
             found, folder = await self._runtime(force=False)
-        files.link_all(found.files(), folder, into)
+        into.link(found.files(), folder)
         return found
 
     def require_free(self, name: str) -> None:
         """Raise AlreadyExists unless a user's own image can have this name."""
         if name in RECIPES:
             raise AlreadyExists(f"{name!r} is the name of a built-in image", hint="choose another")
-        if self.folder(name).exists():
+        if self._images.folder(name).exists():
             raise _taken(name)
 
-    async def add(self, draft: Path, image: Image) -> None:
-        """Publish a draft, without whatever else was left in it, or raise AlreadyExists."""
-        for name in {path.name for path in draft.iterdir()}.difference(image.files()):
-            await blocking(folders.remove, draft / name)
+    async def add(self, staging: Folder, image: Image) -> None:
+        """Publish a staging folder, without what else was left in it, or raise AlreadyExists."""
+        for name in set(os.listdir(staging.path)).difference(image.files()):
+            await blocking(staging.remove, name)
         try:
-            await blocking(folders.publish, draft, image, self.folder(image.name))
+            await blocking(staging.publish, image, self._images.folder(image.name))
         except FileExistsError:
             raise _taken(image.name) from None
 
     async def remove(self, name: str) -> None:
         """Remove an image. Sandboxes and checkpoints made from it go on working."""
-        folder = self.folder(name)
+        folder = self._images.folder(name)
         async with self._home.lock(f"image-{name}"):
             if not folder.exists():
                 raise self._not_found(name)
@@ -128,38 +125,38 @@ class Catalogue:
     async def _build(self, name: str, recipe: Recipe, report: Report, *, force: bool) -> Image:
         unshare = await tools.require_builder(name)
         built, runtime_folder = await self._runtime(force=force)
-        async with self._home.draft() as work, self._home.draft() as draft:
-            files.link_all(built.files(), runtime_folder, draft)
-            await debian.install(recipe, work / "root.tar", report, unshare=unshare)
+        async with self._home.staging() as work, self._home.staging() as staging:
+            staging.link(built.files(), runtime_folder)
+            await debian.install(recipe, work.file("root.tar"), report, unshare=unshare)
             report("packing the filesystem")
-            await debian.pack_tarball(work / "root.tar", work / "disk")
-            await blocking(_copy_compact, work / "disk", draft / "disk")
+            await debian.pack_tarball(work.file("root.tar"), work.file("disk"))
+            await blocking(_copy_compact, work.file("disk"), staging.file("disk"))
             image = Image(
                 name=name,
                 arch=platform.machine(),
-                size=(draft / "disk").stat().st_size,
-                disk=await blocking(files.seal, draft / "disk", "raw"),
+                size=staging.size("disk"),
+                disk=await blocking(staging.seal, "disk", "raw"),
                 recipe=_recipe_key(recipe),
                 created_at=time.time(),
                 defaults=Defaults(user=recipe.user, workdir=recipe.workdir, env=recipe.env),
                 runtime=built,
             )
-            await blocking(_store, draft, image, self.folder(name))
+            await blocking(_store, staging, image, self._images.folder(name))
             return image
 
-    async def _runtime(self, *, force: bool) -> tuple[Runtime, Path]:
-        folder = self._home.runtimes / runtime.current_key()
+    async def _runtime(self, *, force: bool) -> tuple[Runtime, Folder]:
+        folder = self._home.runtimes.folder(runtime.current_key())
         with progress(self._emit, "Building the agent's runtime") as report:
             async with self._home.lock("runtime", lambda: report("waiting for its builder")):
-                built = None if force else folders.read(Runtime, folder)
+                built = None if force else folder.read(Runtime)
                 if built is None:
-                    async with self._home.draft() as draft:
-                        built = await runtime.build(draft, report)
-                        await blocking(_store, draft, built, folder)
+                    async with self._home.staging() as staging:
+                        built = await runtime.build(staging.path, report)
+                        await blocking(_store, staging, built, folder)
                 return built, folder
 
     def _not_found(self, name: str) -> NotFound:
-        known = sorted({*RECIPES, *(image.name for image in self.list())})
+        known = sorted({*RECIPES, *(image.name for image in self._images.all())})
         listed = ", ".join(known[:_MAX_LISTED]) + (", ..." if known[_MAX_LISTED:] else "")
         hint = f"images: {listed}; `qsbx image import` adds one from a file or a registry"
         return NotFound(f"there is no image named {name!r}", hint=hint)
@@ -184,8 +181,8 @@ def _copy_compact(source: Path, target: Path) -> None:
     files.copy_sparse(source, target, skip_zeros=True)
 
 
-def _store(draft: Path, record: folders.Record, folder: Path) -> None:
+def _store(staging: Folder, record: Record, folder: Folder) -> None:
     if folder.exists():
-        folders.replace(folder, record, draft)
+        folder.replace(record, staging)
     else:
-        folders.publish(draft, record, folder)
+        staging.publish(record, folder)

@@ -1,41 +1,42 @@
-"""Taking over a sandbox whose owner has died. This runs inside a transition."""
+"""Taking over a sandbox whose owner has died."""
 
 import attrs
 
 from .._model.errors import BootError
 from .._model.states import State
 from .._qemu import command, control, launcher, live_copy
-from .._store import folders
 from .._store.home import blocking
 from . import power
-from .machine import Machine
+from .machine import Transition
 from .vm import Vm
 
 UNSAVED = "its VM ended unsaved while it had no owner, as in a power loss, so its memory is lost"
 
 
-async def adopt(machine: Machine) -> None:
+async def adopt(t: Transition) -> None:
     """Take over whatever a dead owner left: a running QEMU, a stray one, or none."""
-    if launcher.is_running(machine.folder):
+    machine = t.machine
+    if launcher.is_running(machine.folder.path):
         plan = await machine.context.confiner.plan()
-        if (process := await launcher.find(machine.folder)) is not None:
+        if (process := await launcher.find(machine.folder.path)) is not None:
             hardware, memory = machine.manifest.hardware, str(machine.manifest.memory)
-            machine.vm = Vm(machine.context, plan, process, machine.channel, hardware, memory)
+            t.set_vm(Vm(machine.context, plan, process, machine.channel, hardware, memory))
     if not machine.state.has_process:
-        await power.drop_vm(machine)
+        await t.drop_vm()
     elif machine.vm is None:
-        await power.fail(machine, UNSAVED)
+        await power.fail(t, UNSAVED)
     else:
-        machine.ticket = machine.context.capacity.count_in(machine.manifest.hardware.memory)
+        t.hold(machine.context.capacity.count_in(machine.manifest.hardware.memory))
         machine.vm.process.set_deadline(power.watchdog_deadline(machine.manifest))
-        await _reconcile(machine, machine.vm)
+        await _reconcile(t)
     if machine.manifest.leaving is not None:
-        await power.hold(machine)
-    await blocking(folders.prune, machine.folder, machine.manifest)
+        await power.hold(t)
+    await blocking(machine.folder.prune, machine.manifest)
 
 
-async def _reconcile(machine: Machine, vm: Vm) -> None:
+async def _reconcile(t: Transition) -> None:
     """Undo or finish what the dead owner was doing in QEMU."""
+    machine, vm = t.machine, t.vm
     try:
         async with vm.step("take over the VM"):
             await vm.connect(machine.manifest.disks)
@@ -46,7 +47,7 @@ async def _reconcile(machine: Machine, vm: Vm) -> None:
             chains = await control.open_chains(vm.monitor)
             merging = await vm.monitor.execute("query-block-jobs")
     except BootError as error:
-        await power.fail(machine, error.message)
+        await power.fail(t, error.message)
         return
     # The manifest names a new, empty layer just before QEMU starts to use it.
     disks = tuple(
@@ -55,8 +56,8 @@ async def _reconcile(machine: Machine, vm: Vm) -> None:
         else attrs.evolve(disk, layers=disk.layers[:-1])
         for disk in machine.manifest.disks
     )
-    await machine.commit(state=State.RUNNING, disks=disks, leaving=None)
-    await power.thaw(machine)
+    await t.commit(state=State.RUNNING, disks=disks, leaving=None)
+    await power.thaw(t)
     lengths = [chains.get(command.node_name(disk.slot, disk.layers[-1])) for disk in disks]
     if merging or lengths != [len(disk.layers) for disk in disks] or not vm.is_as_planned:
-        await power.save(machine)  # The next wake starts a QEMU as this host and the record say.
+        await power.save(t)  # The next wake starts a QEMU as this host and the record say.

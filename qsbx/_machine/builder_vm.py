@@ -2,23 +2,20 @@
 
 import contextlib
 from collections.abc import AsyncIterator, Sequence
-from pathlib import Path
-
-import attrs
 
 from .._channel.channel import Channel
-from .._images import initrd
 from .._model.errors import BuildError, InvalidOption
 from .._model.guest import Unpacked
 from .._model.names import new_id
 from .._model.records import Disk, Runtime
 from .._model.units import GiB, MiB
 from .._qemu import control
-from .._store import files
-from .._store.home import blocking
+from .._store import memory
+from .._store.folders import Folder
+from .._store.home import blocking, verify
 from . import capacity, hardware, layers
 from .context import Context
-from .vm import BOOT_SECONDS, Vm, new_memory, verify_files
+from .vm import BOOT_SECONDS, Vm
 
 MAX_UNPACKED = 256 * GiB
 
@@ -29,7 +26,7 @@ _WORK_SECONDS = 4 * 3600  # A large layer, under emulation.
 class Unpacker:
     """Applies OCI layers to a filesystem of `size` bytes."""
 
-    def __init__(self, vm: Vm, channel: Channel, folder: Path, target: Disk, size: int) -> None:
+    def __init__(self, vm: Vm, channel: Channel, folder: Folder, target: Disk, size: int) -> None:
         self._vm = vm
         self._channel = channel
         self._folder = folder
@@ -52,29 +49,31 @@ class Unpacker:
         """Return a disk layer with all since the last cut. Seal it once the VM has ended."""
         (self._target,) = layers.with_new_tops(self._folder, [self._target])
         async with self._vm.step("finish a disk layer"):
-            await control.add_layers(self._vm.monitor, self._folder, [self._target], durable=False)
+            await control.add_layers(
+                self._vm.monitor, self._folder.path, [self._target], durable=False
+            )
             await control.switch_to_new_layers(self._vm.monitor, [self._target])
         return self._target.layers[-2]
 
 
 @contextlib.asynccontextmanager
 async def open_unpacker(
-    context: Context, runtime: Runtime, folder: Path, chain: Sequence[str], size: int, source: str
+    context: Context, runtime: Runtime, folder: Folder, chain: Sequence[str], size: int, source: str
 ) -> AsyncIterator[Unpacker]:
     """Boot a VM to unpack from the file `source` onto `chain`, whose first is an empty filesystem.
 
     All of these files, and the runtime's, are in `folder`.
     """
-    await verify_files(folder, chain)
+    await verify(folder, chain)
     disks = layers.with_new_tops(
         folder,
         [
-            Disk(slot=0, size=(folder / chain[0]).stat().st_size, layers=(chain[0],)),
+            Disk(slot=0, size=folder.size(chain[0]), layers=(chain[0],)),
             Disk(slot=1, size=MAX_UNPACKED, layers=tuple(chain)),
-            Disk(slot=2, size=(folder / source).stat().st_size, layers=(source,)),
+            Disk(slot=2, size=folder.size(source), layers=(source,)),
         ],
     )
-    (ticket,) = await context.capacity.take(1, _MEMORY)
+    (reservation,) = await context.capacity.take(1, _MEMORY)
     try:
         capacity.require_disk(context.home, _MEMORY + disks[2].size)
         async with _open_vm(context, runtime, folder, disks) as (vm, channel):
@@ -82,35 +81,33 @@ async def open_unpacker(
                 await vm.thaw(new_id())
             yield Unpacker(vm, channel, folder, disks[1], size)
     finally:
-        ticket.give_back()
+        reservation.give_back()
 
 
-async def merge(context: Context, runtime: Runtime, folder: Path, disk: Disk, keep: int) -> str:
+async def merge(context: Context, runtime: Runtime, folder: Folder, disk: Disk, keep: int) -> str:
     """Return one sealed layer that stands for all of `disk`'s but the first `keep`."""
-    capacity.require_disk(
-        context.home, files.allocated(folder / name for name in disk.layers[keep:])
-    )
+    capacity.require_disk(context.home, folder.allocated(disk.layers[keep:]))
     (disk,) = layers.with_new_tops(folder, [disk])
     async with (
         _open_vm(context, runtime, folder, [disk]) as (vm, _),
         vm.step("merge disk layers", _WORK_SECONDS),
     ):
         await control.merge_into_top(vm.monitor, disk, keep)
-    return await blocking(files.seal, folder / disk.layers[-1], "layer")
+    return await blocking(folder.seal, disk.layers[-1], "layer")
 
 
 @contextlib.asynccontextmanager
 async def _open_vm(
-    context: Context, runtime: Runtime, folder: Path, disks: Sequence[Disk]
+    context: Context, runtime: Runtime, folder: Folder, disks: Sequence[Disk]
 ) -> AsyncIterator[tuple[Vm, Channel]]:
     """Yield a VM that has yet to run. If the block ends well, its disks are written out."""
-    await verify_files(folder, runtime.files())
+    await verify(folder, runtime.files())
     fitted = await hardware.for_boot(accel="auto", cpus=1, memory=_MEMORY, files=runtime.files())
-    fitted = attrs.evolve(fitted, initrd=initrd.with_agent(folder, fitted.initrd))
+    fitted = hardware.with_current_agent(fitted, folder)
     channel = Channel(context.spawn, context.home.owner, lambda why: vm.abort(why))
-    memory = new_memory(folder, _MEMORY)
+    blank = memory.new(folder, _MEMORY)
     plan = await context.confiner.plan()
-    vm = Vm.launch(context, plan, channel, folder, fitted, disks, memory, incoming=False)
+    vm = Vm.launch(context, plan, channel, folder, fitted, disks, blank, incoming=False)
     vm.on_disk_full = lambda: vm.abort("the host's disk is full")
     try:
         async with vm.step("start QEMU"):

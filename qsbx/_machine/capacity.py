@@ -10,7 +10,6 @@ import trio
 from .._model.errors import CapacityError
 from .._model.units import MiB, format_size
 from .._store.home import Home
-from . import reservations
 
 # Guest memory is a sparse file, and QEMU dies if a page of it finds the disk full. So guests are
 # paused below this much free space, and start only with room for all their memory above it.
@@ -22,8 +21,8 @@ DISK_RESERVE = 16 * MiB
 def require_disk(home: Home, needed: int) -> None:
     """Raise CapacityError unless `needed` bytes are free, besides all that is reserved."""
     free, needed = home.free_space(), needed + DISK_FLOOR
-    if free - reservations.at_most(home) < needed:
-        _require_free(free, needed, reservations.total(home))
+    if free - home.reservations.at_most() < needed:
+        _require_free(free, needed, home.reservations.total())
 
 
 def require_floor(home: Home) -> None:
@@ -46,7 +45,7 @@ def _require_free(free: int, needed: int, reserved: int = 0) -> None:
 
 
 def require_not_draining(home: Home) -> None:
-    if home.draining.exists():
+    if home.is_draining:
         raise CapacityError(
             "the host is being drained, and takes no new sandbox",
             hint="`qsbx drain --undo` ends that",
@@ -56,16 +55,16 @@ def require_not_draining(home: Home) -> None:
 class Reservation:
     """The right to run one VM."""
 
-    def __init__(self, room: "Capacity", memory: int) -> None:
-        self._room = room
+    def __init__(self, capacity: "Capacity", memory: int) -> None:
+        self._capacity = capacity
         self.memory = memory
 
     def give_back(self) -> None:
-        self._room.give_back(self)
+        self._capacity.give_back(self)
 
 
 class Capacity:
-    """Hands out tickets in the order in which they were asked for.
+    """Hands out reservations in the order in which they were asked for.
 
     Spare VMs only use room that nobody wants, and are ended as soon as somebody does.
     """
@@ -112,41 +111,42 @@ class Capacity:
         """Wait for room that is left over. `evict` is called if it is wanted during the block."""
         while self._queue or not self._fits(1, memory, self._spares):
             await self._changed.wait()
-        self._spares[ticket := Reservation(self, memory)] = evict
+        self._spares[reservation := Reservation(self, memory)] = evict
         try:
-            yield ticket
+            yield reservation
         finally:
-            self._spares.pop(ticket, None)
+            self._spares.pop(reservation, None)
             self._nudge()
 
     def promote(self, spare: Reservation) -> Reservation:
-        """Return an ordinary ticket in place of a spare's."""
+        """Return an ordinary reservation in place of a spare's."""
         del self._spares[spare]
         return self.count_in(spare.memory)
 
     def take_now(self, memory: int) -> Reservation:
-        """Return a ticket, or raise CapacityError rather than wait."""
+        """Return a reservation, or raise CapacityError rather than wait."""
         self.require_possible(1, memory)
         if self._queue or not self._fits(1, memory):
             raise CapacityError("the host is running all that max_running and max_memory allow")
         return self.count_in(memory)
 
-    def give_back(self, ticket: Reservation) -> None:
-        self._out.discard(ticket)
+    def give_back(self, reservation: Reservation) -> None:
+        self._out.discard(reservation)
         self._nudge()
 
     def count_in(self, memory: int) -> Reservation:
-        """Return a ticket for a VM that is running already, room or no room."""
-        self._out.add(ticket := Reservation(self, memory))
+        """Return a reservation for a VM that is running already, room or no room."""
+        self._out.add(reservation := Reservation(self, memory))
         while self._spares and not self._fits(0, 0, self._spares):
             self._spares.popitem()[1]()
-        return ticket
+        return reservation
 
     def _fits(self, count: int, memory: int, besides: Collection[Reservation] = ()) -> bool:
-        tickets = (*self._out, *besides)
+        reservations = (*self._out, *besides)
         return (
-            len(tickets) + count <= self._max_running
-            and sum(ticket.memory for ticket in tickets) + count * memory <= self._max_memory
+            len(reservations) + count <= self._max_running
+            and sum(reservation.memory for reservation in reservations) + count * memory
+            <= self._max_memory
         )
 
     def _nudge(self) -> None:

@@ -1,49 +1,135 @@
-"""What callers leave behind in a guest: commands that go on, and things that they hold open."""
+"""Who is using one sandbox, and what they have left going on in its guest."""
 
+from typing import Protocol
+
+from .._channel.channel import Channel
 from .._model.errors import Error
-from .._model.events import CommandEnded
+from .._model.events import CommandEnded, Emit
+from .._model.migration import Carried
+from .._model.records import Manifest
 from .._model.results import Exit
 from .._model.transport import Migrated, Principal
-from .machine import Machine
 
 
-def follow_command(machine: Machine, id: str, command: str, exit: Exit | None = None) -> None:
-    """Tell of a command's end, now or when it comes, whether or not its caller still listens."""
-    emit, sandbox = machine.context.emit, machine.manifest.id
+class Guest(Protocol):
+    @property
+    def channel(self) -> Channel: ...
 
-    def ended(outcome: Exit | Error | OSError) -> None:
-        machine.commands.pop(id, None)
-        if isinstance(outcome, Exit):
-            emit(CommandEnded(sandbox=sandbox, id=id, command=command, exit=outcome))
-        elif not isinstance(outcome, Migrated):  # The next host tells of it.
-            why = getattr(outcome, "message", str(outcome))
-            emit(CommandEnded(sandbox=sandbox, id=id, command=command, exit=None, unknown=why))
-
-    if id not in machine.commands and exit is not None:
-        ended(exit)
-    elif id not in machine.commands:
-        machine.commands[id] = command
-        machine.channel.post_for_reply("wait", {"id": id}, Exit, ended)
+    @property
+    def manifest(self) -> Manifest: ...
 
 
-def end_session(machine: Machine, principal: Principal) -> None:
-    """Release a client's holds, unless it has another session that uses this sandbox."""
-    if principal in machine.clients:
-        machine.clients.remove(principal)
-        if all(other.client != principal.client for other in machine.clients):
-            release(machine, principal.client)
+class Clients:
+    """A client is known by its id, and has a `Principal` for each of its sessions."""
 
+    def __init__(self, guest: Guest, emit: Emit) -> None:
+        self._guest = guest
+        self._emit = emit
+        self._sessions: set[Principal] = set()
+        self._expected: set[str] = set()  # Clients of its last host that have yet to follow it.
+        self._bound_to: str | None = None  # The client with which the sandbox is to end.
+        self._relayed: dict[str, str] = {}  # The client that carries each earlier connection.
+        self._commands: dict[str, str] = {}  # The text of each whose end is yet to be told.
+        self._last_outbound = 0
 
-def release(machine: Machine, client: str) -> None:
-    """Let go of all that a client holds open, when the guest next runs."""
-    if machine.state.has_memory:
-        machine.channel.post("release", {"prefix": client})
-    cut_relayed(machine, client)
+    @property
+    def are_expected(self) -> bool:
+        return bool(self._expected)
 
+    @property
+    def last_outbound(self) -> int:
+        """The number of the guest's newest lookup or connection that has been dealt with."""
+        return self._last_outbound
 
-def cut_relayed(machine: Machine, client: str | None = None) -> None:
-    """Reset the connections that earlier hosts carry, or those of one."""
-    for id in [id for id, carrier in machine.relayed.items() if client in (None, carrier)]:
-        del machine.relayed[id]
-        if machine.state.has_memory:
-            machine.channel.post("disconnect", {"id": id, "reset": True, "sent": 0, "received": 0})
+    def note_outbound(self, number: int) -> None:
+        self._last_outbound = number
+
+    def start_epoch(self) -> None:
+        self._last_outbound = 0
+
+    def add(self, session: Principal) -> None:
+        self._sessions.add(session)
+        self._expected.discard(session.client)
+
+    def bind_to(self, client: str) -> None:
+        self._bound_to = client
+
+    def end_session(self, session: Principal) -> None:
+        """Let go of what its client holds open, unless that has another session here."""
+        if session in self._sessions:
+            self._sessions.remove(session)
+            if all(other.client != session.client for other in self._sessions):
+                self._release(session.client)
+
+    def give_up_on_expected(self) -> bool:
+        """Let go of what they hold open. Return whether the sandbox was to end with one."""
+        missing, self._expected = self._expected, set()
+        for client in missing:
+            self._release(client)
+        return self._bound_to in missing
+
+    def forget_relayed(self, connection: str) -> None:
+        self._relayed.pop(connection, None)
+
+    def reset_relayed(self, client: str | None = None) -> None:
+        """Reset the connections that earlier hosts carry, or those of one."""
+        for id in [id for id, carrier in self._relayed.items() if client in (None, carrier)]:
+            del self._relayed[id]
+            self._post("disconnect", {"id": id, "reset": True, "sent": 0, "received": 0})
+
+    def follow_command(self, id: str, command: str, exit: Exit | None = None) -> None:
+        """Tell of a command's end, now or when it comes, whether or not its caller listens."""
+        sandbox = self._guest.manifest.id
+
+        def ended(outcome: Exit | Error | OSError) -> None:
+            self._commands.pop(id, None)
+            if isinstance(outcome, Exit):
+                self._emit(CommandEnded(sandbox=sandbox, id=id, command=command, exit=outcome))
+            elif not isinstance(outcome, Migrated):  # The next host tells of it.
+                why = outcome.message if isinstance(outcome, Error) else str(outcome)
+                self._emit(
+                    CommandEnded(sandbox=sandbox, id=id, command=command, exit=None, unknown=why)
+                )
+
+        if id not in self._commands and exit is not None:
+            ended(exit)
+        elif id not in self._commands:
+            self._commands[id] = command
+            self._guest.channel.post_for_reply("wait", {"id": id}, Exit, ended)
+
+    def export(
+        self,
+        secrets: dict[str, str],
+        owner: str,
+        timeouts: dict[str, float] | None,
+        relayed: dict[str, str],
+    ) -> Carried:
+        return Carried(
+            secrets=secrets,
+            owner=owner,
+            timeouts=timeouts,
+            last_wish=self._last_outbound,
+            clients=tuple({each.client for each in self._sessions} | self._expected),
+            tied_to=self._bound_to,
+            relayed=self._relayed | relayed,
+            commands=self._commands,
+        )
+
+    def take_over(self, carried: Carried) -> None:
+        self._last_outbound, self._bound_to = carried.last_wish, carried.tied_to
+        self._relayed = dict(carried.relayed)
+        self._expected = {
+            *carried.clients,
+            *carried.relayed.values(),
+            *filter(None, [carried.tied_to]),
+        }
+        for id, command in carried.commands.items():
+            self.follow_command(id, command)
+
+    def _release(self, client: str) -> None:
+        self._post("release", {"prefix": client})
+        self.reset_relayed(client)
+
+    def _post(self, op: str, args: object) -> None:
+        if self._guest.manifest.state.has_memory:
+            self._guest.channel.post(op, args)

@@ -1,4 +1,4 @@
-"""Bringing a guest into line with its manifest. Each of these runs inside a transition.
+"""Bringing a guest into line with its manifest.
 
 A guest is its user's to change, so it may be unable to take a setting. That costs it nothing: the
 refusal is told in the sandbox's `reason`, and the setting is offered again at each wake.
@@ -15,7 +15,7 @@ from .._model.guest import Configuration, Entry, GuestDisk
 from .._model.records import Manifest
 from .._net.settings import guest_authorities, guest_defaults
 from . import bridging
-from .machine import Machine
+from .machine import Health, Transition
 
 CONFIGURE_SECONDS = 30.0
 ALL = "settings"  # Stands for every option, when the guest does not say which it cannot take.
@@ -23,76 +23,72 @@ _OPTIONS = ("user", "workdir", "disk", "ca_certs")
 _MAX_WHY = 200
 
 
-async def configure(machine: Machine, manifest: Manifest) -> dict[str, str]:
+async def configure(t: Transition, manifest: Manifest) -> dict[str, str]:
     """Give the guest the manifest's settings, and return why, for each option that it refused."""
-    assert machine.vm is not None
     wanted = Configuration(
         hostname=manifest.name,
         machine_id=hashlib.sha256(manifest.id.encode()).hexdigest()[:32],
         defaults=guest_defaults(manifest.network, manifest.defaults),
-        authorities=guest_authorities(manifest.network, machine.context.host_network),
+        authorities=guest_authorities(manifest.network, t.machine.context.host_network),
         disks=tuple(
             GuestDisk(slot=disk.slot, size=disk.size, path=disk.path, read_only=disk.read_only)
             for disk in manifest.disks
         ),
     )
-    refused = await machine.vm.configure(wanted, manifest.disks)
+    refused = await t.vm.configure(wanted, manifest.disks)
     return {option: _brief(refused[option]) for option in _OPTIONS if option in refused}
 
 
-async def set_up(machine: Machine) -> None:
+async def set_up(t: Transition) -> None:
     """Configure a guest that is new or has just booted. It has no work to lose, so errors raise."""
-    assert machine.vm is not None
-    refused = await configure(machine, machine.manifest)
-    await bridging.plug(machine.vm, machine.manifest)
-    await machine.report(silent=False, refused=refused)
+    refused = await configure(t, t.manifest)
+    await bridging.plug(t.vm, t.manifest)
+    await t.report(Health(refused=refused))
 
 
-async def catch_up(machine: Machine) -> None:
+async def catch_up(t: Transition) -> None:
     """Configure a guest that has work to lose, as far as it lets that be done."""
-    assert machine.vm is not None
-    refused = await _offer(machine, machine.manifest)
+    refused = await _offer(t, t.manifest)
     try:
-        async with machine.vm.step("plug in its network card"):
-            await bridging.plug(machine.vm, machine.manifest)
+        async with t.vm.step("plug in its network card"):
+            await bridging.plug(t.vm, t.manifest)
     except (Error, OSError) as error:
         refused["bridge"] = _why(error)
-    await machine.report(silent=False, refused=refused)
+    await t.report(Health(refused=refused))
 
 
-async def try_out(machine: Machine, wanted: Manifest) -> None:
+async def try_out(t: Transition, wanted: Manifest) -> None:
     """Raise InvalidOption, having changed nothing, unless a running guest can take an update.
 
     The guest has a say only in more disk and more trust, never in what is taken from it.
     """
-    before = machine.manifest
+    before = t.manifest
     grows = wanted.disks != before.disks
     trusts = wanted.network.ca_certs not in ("", before.network.ca_certs) or (
         bool(wanted.network.secrets) and not before.network.secrets
     )
     if not (grows or trusts):
         return
-    if grows and (why := await _why_root_is_unwritable(machine)):
+    if grows and (why := await _why_root_is_unwritable(t)):
         raise _refusal(f"cannot grow the disk: {why}")
     # With the old size, since a filesystem that has grown cannot be shrunk again.
-    refused = await _offer(machine, attrs.evolve(wanted, disks=before.disks))
+    refused = await _offer(t, attrs.evolve(wanted, disks=before.disks))
     if why := refused.get(ALL) or (refused.get("ca_certs", "") if trusts else ""):
-        await catch_up(machine)
+        await catch_up(t)
         raise _refusal(why)
 
 
-async def _offer(machine: Machine, manifest: Manifest) -> dict[str, str]:
-    assert machine.vm is not None
+async def _offer(t: Transition, manifest: Manifest) -> dict[str, str]:
     try:
-        async with machine.vm.step("configure it", CONFIGURE_SECONDS):
-            return await configure(machine, manifest)
+        async with t.vm.step("configure it", CONFIGURE_SECONDS):
+            return await configure(t, manifest)
     except Error as error:
         return {ALL: _why(error)}
 
 
-async def _why_root_is_unwritable(machine: Machine) -> str:
+async def _why_root_is_unwritable(t: Transition) -> str:
     """Set the mode of / to what it is, which fails or waits wherever growing it would."""
-    root, channel = {"path": b"/", "user": "root"}, machine.channel
+    root, channel = {"path": b"/", "user": "root"}, t.machine.channel
     try:
         with trio.move_on_after(CONFIGURE_SECONDS), contextlib.suppress(Error):
             found = await channel.call("stat", {**root, "follow": True}, Entry, own=True)

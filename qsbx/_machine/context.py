@@ -15,7 +15,7 @@ from .capacity import Capacity
 
 @attrs.frozen(kw_only=True)
 class Context:
-    """`spawn` starts a task that the host owns. `lifeline` closes when this process dies."""
+    """`spawn` starts a task in the host's nursery. `lifeline` closes when this process dies."""
 
     home: Home
     spawn: Spawn

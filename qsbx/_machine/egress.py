@@ -2,8 +2,6 @@
 
 import contextlib
 import functools
-from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager
 from typing import Any
 
 import trio
@@ -14,19 +12,18 @@ from .._model.guest import GuestRequest
 from .._model.transport import Migrated
 from .._net.pace import Bucket
 from .._net.stream import Connection
+from . import lifecycle
 from .machine import Machine
-
-InUse = Callable[[Machine], AbstractAsyncContextManager[None]]
 
 _REQUESTS_PER_SECOND = 1000  # Denied ones too: each costs the host a task and an event.
 _RETRY_SECONDS = 1.0
 _STALLED_SECONDS = 5.0  # After this, bytes that the guest does not take no longer keep it awake.
 
 
-async def listen(machine: Machine, in_use: InUse) -> None:
+async def listen(machine: Machine) -> None:
     """Hand the guest's lookups and connections to its gate, for as long as one VM runs."""
     epoch, pace = machine.manifest.epoch, Bucket(_REQUESTS_PER_SECOND)
-    call = functools.partial(_call, machine, in_use)
+    call, clients = functools.partial(_call, machine), machine.clients
 
     def answer(number: int, outcome: str) -> None:
         if _is_current(machine, epoch):
@@ -34,38 +31,38 @@ async def listen(machine: Machine, in_use: InUse) -> None:
 
     while _is_current(machine, epoch):
         try:
-            args = {"after": machine.last_wish}
-            wishes = (
+            args = {"after": clients.last_outbound}
+            batch = (
                 await machine.channel.call("next_wishes", args, traffic.OutboundRequests)
             ).wishes
         except (Error, OSError):
             await trio.sleep(_RETRY_SECONDS)
             continue
-        for wish in wishes:
-            if wish.number > machine.last_wish and _is_current(machine, epoch):
-                machine.last_wish = wish.number
-                if wish.port is None:
-                    machine.gate.look_up(wish, functools.partial(answer, wish.number))
+        for request in batch:
+            if request.number > clients.last_outbound and _is_current(machine, epoch):
+                clients.note_outbound(request.number)
+                if request.port is None:
+                    machine.gate.look_up(request, functools.partial(answer, request.number))
                 else:
-                    client = Connection(call, machine.manifest.id, epoch, f"out.{wish.number}")
-                    await machine.gate.connect(wish, client)
-        await pace.spend(len(wishes) or 1)
+                    client = Connection(call, machine.id, epoch, f"out.{request.number}")
+                    await machine.gate.connect(request, client)
+        await pace.spend(len(batch) or 1)
 
 
 def _is_current(machine: Machine, epoch: str | None) -> bool:
     return machine.manifest.epoch == epoch and machine.state.has_memory
 
 
-async def _call(machine: Machine, in_use: InUse, request: GuestRequest[Any]) -> Any:
+async def _call(machine: Machine, request: GuestRequest[Any]) -> Any:
     """Make a request about an outgoing connection, of the guest wherever it now is."""
     if machine.onward is None:
         with contextlib.suppress(Migrated):
-            return await _call_here(machine, in_use, request)
+            return await _call_here(machine, request)
     assert machine.onward is not None
     return await machine.onward.call(request.but(resumed=True))
 
 
-async def _call_here(machine: Machine, in_use: InUse, request: GuestRequest[Any]) -> Any:
+async def _call_here(machine: Machine, request: GuestRequest[Any]) -> Any:
     """Only bytes count as use of the guest."""
     args = request.arguments()
 
@@ -73,17 +70,17 @@ async def _call_here(machine: Machine, in_use: InUse, request: GuestRequest[Any]
         if not _is_current(machine, request.epoch):
             raise StaleHandle("the sandbox was restored, rebooted or stopped")
         if machine.onward is not None:
-            raise machine.gone()
+            raise machine.refusal()
         if isinstance(request, traffic.Disconnect):
             return machine.channel.post(request.op, args)
         return await machine.channel.call(request.op, args, request.reply)
 
     has_data = isinstance(request, traffic.Send) and bool(request.data)
     if has_data:
-        async with in_use(machine):
+        async with lifecycle.in_use(machine):
             with trio.move_on_after(_STALLED_SECONDS):
                 return await ask()
     reply = await ask()
     if has_data or (isinstance(reply, traffic.Received) and reply.data):
-        machine.last_use = trio.current_time()
+        machine.activity.touch()
     return reply

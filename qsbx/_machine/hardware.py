@@ -1,13 +1,12 @@
 """Fitting a guest's recorded hardware to this host."""
 
-from pathlib import Path
-
 import attrs
 
 from .._images import initrd
 from .._model.errors import BootError, InvalidOption
 from .._model.records import Hardware, Manifest
 from .._qemu import architectures, command, probe
+from .._store.folders import Folder
 
 
 async def for_boot(
@@ -61,9 +60,9 @@ async def for_reboot(old: Hardware, accel: str) -> Hardware:
     return attrs.evolve(new, devices=old.devices)
 
 
-def with_current_agent(hardware: Hardware, folder: Path) -> Hardware:
+def with_current_agent(hardware: Hardware, folder: Folder) -> Hardware:
     """Return hardware that boots this release's agent. Its files are in `folder`. This blocks."""
-    return attrs.evolve(hardware, initrd=initrd.with_agent(folder, hardware.initrd))
+    return attrs.evolve(hardware, initrd=initrd.with_agent(folder.path, hardware.initrd))
 
 
 def as_resumed(hardware: Hardware) -> Hardware:

@@ -2,29 +2,27 @@
 
 import itertools
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 
 import attrs
 
 from .._model.records import Disk
-from .._store import files, qcow2
+from .._store.folders import Folder, is_sealed
 
 # Each layer costs a descriptor, time at every wake, and a lookup on reads that miss it.
 LONG_CHAIN = 12
 _SHORT_CHAIN = 6
 
 
-def with_new_tops(folder: Path, disks: Iterable[Disk]) -> tuple[Disk, ...]:
+def with_new_tops(folder: Folder, disks: Iterable[Disk]) -> tuple[Disk, ...]:
     """Put an empty layer on each disk, so that the one beneath never changes again."""
     return tuple(
-        attrs.evolve(disk, layers=(*disk.layers, qcow2.new_layer(folder, disk.size)))
-        for disk in disks
+        attrs.evolve(disk, layers=(*disk.layers, folder.new_layer(disk.size))) for disk in disks
     )
 
 
 def count_shared(disk: Disk) -> int:
     """Return how many of a chain's first layers are its image's, which no merge copies."""
-    return max(1, len(list(itertools.takewhile(files.digest_in_name, disk.layers[:-1]))))
+    return max(1, len(list(itertools.takewhile(is_sealed, disk.layers[:-1]))))
 
 
 def is_long(disk: Disk) -> bool:

@@ -1,16 +1,19 @@
-"""One sandbox in its owner: the manifest, the order of transitions, and calls to the guest.
+"""One sandbox in the process that owns it: its state, and the only way to change that.
 
-What each transition does is in `lifecycle`, `snapshots` and `teardown`.
+Anyone may read a `Machine`. Only the `Transition` that `Machine.transition` hands out can change
+it, and there is one of those at a time. The other modules here are the steps that they take.
 """
 
 import contextlib
 import copy
+import functools
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable
-from pathlib import Path
-from typing import Any, TypeVar
+import time
+from collections.abc import Awaitable, Callable, Iterator
+from typing import Any, Final, TypeVar
 
 import attrs
+import outcome
 import trio
 
 from .._channel.channel import Channel
@@ -18,16 +21,17 @@ from .._model import states
 from .._model.errors import Error, OutcomeUnknown, SandboxGone
 from .._model.events import StateChanged
 from .._model.info import SandboxInfo, sandbox_info
-from .._model.names import new_id
+from .._model.migration import Carried
 from .._model.records import Manifest
-from .._model.states import State
-from .._model.transport import Migrated, Principal, Transport
+from .._model.states import Phase, State
+from .._model.transport import Migrated, Transport
 from .._net.gate import Gate
-from .._store import folders
+from .._store.folders import Folder
 from .._store.home import blocking, storage_errors
+from .activity import Activity
 from .capacity import Reservation
+from .clients import Clients
 from .context import Context
-from .stopwatch import Stopwatch
 from .timeouts import Timeouts
 from .vm import Vm
 
@@ -38,116 +42,172 @@ SILENT = "the guest does not answer"
 _log = logging.getLogger("qsbx")
 
 
-class Machine:
-    """A sandbox that this process owns. Asleep or stopped, it holds no task and no descriptor.
+@attrs.frozen
+class Health:
+    """What is wrong with a running guest. `refused` says why, for each option it could not take."""
 
-    Attributes:
-        is_spare: Whether it is in a draft, unlisted, waiting to become a sandbox.
-        first_wake: How a new one gets its running guest.
-        users: How many calls are keeping it awake.
-        clients: Those that may hold something open in the guest.
-        tied_to: The id of a server's client with which it is to end.
-        last_use: When it was last in use, by trio's clock.
-        last_wish: The number of the guest's newest lookup or connection that the gate has had.
-        ending: Why it is being destroyed or given up, from the moment that is decided.
-        commands: The text of each command whose end is still to be told, by id.
-        answers_meanwhile: Whether the transition that is under way leaves the guest running.
-        interruptible: The part of that transition which `end` cancels.
-        expected: Clients of its last host that have yet to follow it here.
-        relayed: For each connection that an earlier host carries, that host's client id.
-        relay_client: The id under which this host would do so, after the move it last began.
-        onward: The way to it, once it has migrated.
-        is_silent: Whether its guest runs and does not answer.
-        refused: Why, for each option that its guest could not take.
-        awake_for: What the last look at its guest found that counts as use.
-        flushing: Whether it is being woken, after `end`, to write out its volumes.
+    is_silent: bool = False
+    refused: dict[str, str] = attrs.Factory(dict)
+
+    def __str__(self) -> str:
+        refusals = (f"the guest refused its {name}: {why}" for name, why in self.refused.items())
+        return "; ".join([*[SILENT] * self.is_silent, *refusals])
+
+
+class Machine:
+    """Asleep or stopped, it holds no task and no descriptor.
+
+    `supervise` is run as one of its tasks for each VM that it gets, once it is listed.
     """
 
-    def __init__(self, context: Context, manifest: Manifest, draft: Path | None = None) -> None:
-        self.context = context
-        self.manifest = manifest
-        self.folder = draft or context.home.sandboxes / manifest.id
-        self.is_spare = draft is not None
-        self.first_wake: Callable[[Machine, Stopwatch], Awaitable[None]] | None = None
-        self.channel = Channel(context.spawn, context.home.owner, self._on_violation)
-        self.gate = Gate(
-            manifest.id, manifest.network, context.host_network, context.spawn, context.emit
+    def __init__(
+        self,
+        context: Context,
+        manifest: Manifest,
+        supervise: Callable[["Machine", Vm], Awaitable[None]],
+        unlisted: tuple[Phase, Folder] | None = None,
+    ) -> None:
+        self.context: Final = context
+        self.id: Final = manifest.id
+        self.gate: Final = Gate(
+            self.id, manifest.network, context.host_network, self.spawn, context.emit
         )
-        self.last_wish = 0
-        self.vm: Vm | None = None
-        self.ticket: Reservation | None = None
-        self.users = 0
-        self.clients: set[Principal] = set()
-        self.tied_to: str | None = None
-        self.last_use = trio.current_time()
-        self.woke_at: float | None = None
-        self.wake_seconds: float | None = None
-        self.ending: str | None = None
-        self.commands: dict[str, str] = {}
-        self.answers_meanwhile = False
-        self.interruptible = trio.CancelScope()
-        self.expected: set[str] = set()
-        self.relayed: dict[str, str] = {}
-        self.relay_client = new_id()
-        self.onward: Transport | None = None
-        self.is_silent = self.flushing = False
-        self.refused: dict[str, str] = {}
-        self.awake_for: tuple[str, ...] = ()
-        self.work: tuple[float, tuple[str, ...]] | None = None  # When it was asked, and its answer.
-        self.timeouts = Timeouts(self.channel)
-        self.settings_changed = trio.Event()
+        self.activity: Final = Activity()
+        self.clients: Final = Clients(self, context.emit)
+        self._manifest = manifest
+        phase = Phase.OWNED if manifest.leaving is None else Phase.HELD
+        self._phase, self._folder = unlisted or (phase, context.home.sandboxes.folder(self.id))
+        self._ending: str | None = None
+        self._onward: Transport | None = None
+        self._channel = Channel(context.spawn, context.home.owner, self._on_violation)
+        self._timeouts = Timeouts(self._channel)
+        self._vm: Vm | None = None
+        self._reservation: Reservation | None = None
+        self._health = Health()
+        self._last_wake: tuple[float, float] | None = None
+        self._supervise = supervise
+        self._supervised: Vm | None = None
         self._turn = trio.Semaphore(1)
         self._first_in_queue = trio.Lock()
-        self._queueing = trio.CancelScope()
+        self._ended_by_end: set[trio.CancelScope] = set()
+
+    @property
+    def manifest(self) -> Manifest:
+        return self._manifest
 
     @property
     def state(self) -> State:
-        return self.manifest.state
+        return self._manifest.state
 
     @property
-    def settled(self) -> bool:
+    def phase(self) -> Phase:
+        return self._phase
+
+    @property
+    def folder(self) -> Folder:
+        return self._folder
+
+    @property
+    def channel(self) -> Channel:
+        return self._channel
+
+    @property
+    def timeouts(self) -> Timeouts:
+        return self._timeouts
+
+    @property
+    def vm(self) -> Vm | None:
+        return self._vm
+
+    @property
+    def health(self) -> Health:
+        return self._health
+
+    @property
+    def last_wake(self) -> tuple[float, float] | None:
+        """When it last woke in this process, and how many seconds that took."""
+        return self._last_wake
+
+    @property
+    def onward(self) -> Transport | None:
+        """The way to it at its next host, in the phase MOVED."""
+        return self._onward
+
+    @property
+    def is_ending(self) -> bool:
+        return self._phase in (Phase.ENDING, Phase.MOVED)
+
+    @property
+    def is_settled(self) -> bool:
         """Whether no transition is under way."""
         return self._turn.value == 1
 
     @property
-    def answering(self) -> bool:
+    def is_answering(self) -> bool:
         """Whether a call can go straight to the guest."""
-        free = self.settled or self.answers_meanwhile
-        return free and self.state is State.RUNNING and self.ending is None
-
-    def take_guest(self, spare: "Machine") -> None:
-        """Take over the VM of a spare whose folder has become this one's."""
-        assert spare.vm is not None
-        self.channel, self.vm, spare.vm = spare.channel, spare.vm, None
-        self.channel.on_violation, self.timeouts = self._on_violation, spare.timeouts
-        self.vm.process.folder = self.folder
+        is_free = self._phase is Phase.COPYING or (self.is_settled and not self.is_ending)
+        return is_free and self.state is State.RUNNING
 
     def info(self) -> SandboxInfo:
-        if self.vm is None:
-            return sandbox_info(self.manifest, None)
-        return sandbox_info(self.manifest, self.vm.process.pid, self.vm.confinement)
+        if self._vm is None:
+            return sandbox_info(self._manifest, None)
+        return sandbox_info(self._manifest, self._vm.process.pid, self._vm.confinement)
 
-    def gone(self) -> SandboxGone:
-        kind = SandboxGone if self.onward is None else Migrated
-        return kind(f"the sandbox {self.manifest.name} is gone: {self.ending}")
-
-    def unsettled(self) -> OutcomeUnknown:
+    def refusal(self) -> Error:
+        """Return the error for a call that comes while it is HELD, ENDING or MOVED."""
+        name = self._manifest.name
+        if self.is_ending:
+            kind = Migrated if self._phase is Phase.MOVED else SandboxGone
+            return kind(f"the sandbox {name} is gone: {self._ending}")
         return OutcomeUnknown(
-            f"the sandbox {self.manifest.name} is held still: {self.manifest.reason}",
+            f"the sandbox {name} is held still: {self._manifest.reason}",
             hint="this is settled once that host answers; if it never will, `reclaim` the sandbox",
         )
 
     def end(self, why: str) -> None:
-        """Refuse all further use."""
-        self.ending = self.ending or why
-        self._queueing.cancel()
-        self.interruptible.cancel()
+        """Refuse all further use. This does not wait for a turn, and cuts short those who do."""
+        if not self.is_ending:
+            self._ending = why
+            self._enter(Phase.ENDING)
+        for scope in self._ended_by_end:
+            scope.cancel()
+
+    @contextlib.contextmanager
+    def until_end(self, scope: trio.CancelScope) -> Iterator[None]:
+        """Run the block in `scope`, which `end` cancels."""
+        self._ended_by_end.add(scope)
+        try:
+            with scope:
+                yield
+        finally:
+            self._ended_by_end.remove(scope)
+
+    def spawn(self, job: Callable[[], Awaitable[object]]) -> None:
+        """Start a task that is this sandbox's. If it fails, the sandbox does, and the host goes on.
+
+        A qsbx error is an outcome and no fault: calls that wait for a guest in vain are told it.
+        """
+
+        async def run() -> None:
+            try:
+                await job()
+            except Error as error:
+                if self.state is not State.RUNNING:
+                    self._channel.fail_all(copy.copy(error))
+            except Exception as error:
+                _log.exception("a task of the sandbox %s failed", self._manifest.name)
+                if (vm := self._vm) is not None:
+                    if self.is_answering:
+                        await vm.flush()
+                    vm.abort(f"one of qsbx's tasks for it failed with {error!r}")
+
+        self.context.spawn(run)
 
     async def transition(
         self,
-        work: Callable[[], Awaitable[T]],
+        work: Callable[["Transition"], Awaitable[T]],
         *,
-        needs_room: Callable[[], bool] = lambda: False,
+        launches: Callable[[], bool] = lambda: False,
         final: bool = False,
         wait_out: bool = False,
     ) -> T:
@@ -156,71 +216,128 @@ class Machine:
         Once begun, it runs to its end in a task of the host's, whatever becomes of the caller.
 
         Args:
-            needs_room: Says, when its turn has come, whether `work` will launch a VM.
-            final: Whether it may run after `end`, and while a move is unsettled.
+            launches: Says, when its turn has come, whether `work` needs capacity for a VM.
+            final: Whether it may run in the phases HELD, ENDING and MOVED.
             wait_out: Whether a cancelled caller still waits for work that has begun.
         """
-        await self._take_turn(needs_room)
-        if (self.ending is not None or self.manifest.leaving is not None) and not final:
-            self._release()
-            raise self.unsettled() if self.ending is None else self.gone()
-        done = trio.Event()
-        outcome: list[Any] = []
+        await self._take_turn(launches)
+        if self._refuses and not final:
+            self._release_turn()
+            raise self.refusal()
+        done, transition = trio.Event(), Transition(self, final)
+        result: outcome.Outcome[T] | None = None
 
         async def run() -> None:
+            nonlocal result
             try:
                 with storage_errors():
-                    outcome.append(await work())
+                    result = outcome.Value(await work(transition))
             except Exception as error:
-                outcome.append(error)
+                result = outcome.Error(error)
             finally:
-                self._release()
+                del transition._machine  # So that it cannot be used out of turn.
+                self._supervise_new_vm()
+                self._release_turn()
                 done.set()
 
         self.context.spawn(run)
         with trio.CancelScope(shield=wait_out):
             await done.wait()
-        if not outcome or (isinstance(outcome[0], Error) and self.ending and not final):
-            raise self.gone()
-        if isinstance(outcome[0], Exception):
-            raise outcome[0]
-        return outcome[0]  # type: ignore[no-any-return]
+        failed = isinstance(result, outcome.Error) and isinstance(result.error, Error)
+        if result is None or (failed and self.is_ending and not final):
+            self.end("its host has closed")
+            raise self.refusal()
+        return result.unwrap()
 
-    def in_background(self, work: Callable[[], Awaitable[object]]) -> None:
-        """Start work that no caller asked for. If it fails, the calls that are waiting hear why."""
+    async def wait_for_turn(self, *, final: bool = False) -> None:
+        """Wait until the transitions before this have ended, and raise as another would."""
+        await self.transition(lambda _: trio.lowlevel.checkpoint(), final=final)
 
-        async def run() -> None:
-            try:
-                await work()
-            except Error as error:
-                if self.state is not State.RUNNING:
-                    self.channel.fail_all(copy.copy(error))
-            except Exception:  # One sandbox's fault must not end its host, and all the others.
-                _log.exception("background work for the sandbox %s failed", self.manifest.name)
+    @property
+    def _refuses(self) -> bool:
+        return self.is_ending or self._manifest.leaving is not None
 
-        self.context.spawn(run)
+    def _enter(self, phase: Phase) -> None:
+        if not states.can_enter(self._phase, phase):
+            raise AssertionError(f"a sandbox cannot go from {self._phase} to {phase}")
+        self._phase = phase
 
-    @contextlib.asynccontextmanager
-    async def counted_as_use(self) -> AsyncIterator[None]:
-        self.users += 1
+    def _supervise_new_vm(self) -> None:
+        is_listed = self._phase not in (Phase.SPARE, Phase.ARRIVING)
+        if self._vm is not self._supervised and is_listed:
+            self._supervised = vm = self._vm
+            if vm is not None:
+                self.activity.touch()
+                self.spawn(functools.partial(self._supervise, self, vm))
+
+    async def _take_turn(self, launches: Callable[[], bool]) -> None:
+        """Wait for a turn, and for capacity if that is needed. Queueing for it blocks no one."""
+
+        def lacks_capacity() -> bool:
+            return not self._refuses and self._reservation is None and launches()
+
         try:
-            yield
-        finally:
-            self.users -= 1
-            self.last_use = trio.current_time()
+            await self._turn.acquire()
+            while lacks_capacity():
+                self._turn.release()
+                async with self._first_in_queue:
+                    if lacks_capacity():
+                        with self.until_end(trio.CancelScope()):
+                            memory = self._manifest.hardware.memory
+                            (self._reservation,) = await self.context.capacity.take(1, memory)
+                await self._turn.acquire()
+        except BaseException:
+            if self.is_settled:
+                self._give_back_unused()
+            raise
 
-    async def commit(self, **changes: Any) -> None:
-        """Change the manifest in one step, then remove the files that it no longer names."""
-        old, new = self.manifest, self._changed(changes)
+    def _release_turn(self) -> None:
+        self._give_back_unused()
+        self._turn.release()
+
+    def _give_back_unused(self) -> None:
+        if self._vm is None and self._reservation is not None:
+            self._reservation.give_back()
+            self._reservation = None
+
+    def _on_violation(self, why: str) -> None:
+        if self._vm is not None:
+            self._vm.abort(f"the guest's agent broke the protocol: {why}")
+
+
+class Transition:
+    """The right to change one machine, for as long as the work that was given it runs."""
+
+    def __init__(self, machine: Machine, is_final: bool) -> None:
+        self._machine = machine
+        self.is_final: Final = is_final
+
+    @property
+    def machine(self) -> Machine:
+        return self._machine
+
+    @property
+    def manifest(self) -> Manifest:
+        return self._machine._manifest
+
+    @property
+    def vm(self) -> Vm:
+        """The VM of a sandbox that is known to have one."""
+        assert self._machine._vm is not None
+        return self._machine._vm
+
+    async def commit(self, base: Manifest | None = None, /, **changes: Any) -> None:
+        """Store the manifest, or `base`, with some changes. Then remove the files it dropped."""
+        folder, old, new = self._machine._folder, self.manifest, self._changed(changes, base)
         if new.durable:
-            await blocking(lambda: folders.commit(self.folder, new, durable=True))
+            await blocking(lambda: folder.commit(new, durable=True))
         else:
-            folders.commit(self.folder, new, durable=False)
+            folder.commit(new, durable=False)
         self._adopt(new)
         if set(old.files()) - set(new.files()) - {old.saved}:
-            await blocking(folders.prune, self.folder, new)
+            await blocking(folder.prune, new)
         elif old.saved and old.saved != new.saved:
-            (self.folder / old.saved).unlink(missing_ok=True)
+            folder.remove(old.saved)
 
     async def note(self, **changes: Any) -> None:
         """Commit what has already happened. It holds in memory even if the disk is full."""
@@ -229,71 +346,102 @@ class Machine:
         except OSError:
             self._adopt(self._changed(changes))
 
-    async def report(self, *, silent: bool, refused: dict[str, str] | None = None) -> None:
-        """Record what is wrong with a guest. That is the sandbox's `reason` while it runs."""
-        self.is_silent, self.refused = silent, self.refused if refused is None else refused
-        if self.state is State.RUNNING and self.manifest.reason != self._troubles():
+    async def report(self, health: Health) -> None:
+        """Record what is wrong with the guest. That is the sandbox's `reason` while it runs."""
+        self._machine._health = health
+        if self.manifest.state is State.RUNNING and self.manifest.reason != str(health):
             await self.note(state=State.RUNNING)
 
-    def _troubles(self) -> str:
-        refusals = (
-            f"the guest refused its {option}: {why}" for option, why in self.refused.items()
-        )
-        return "; ".join([*[SILENT] * self.is_silent, *refusals])
+    def note_wake(self, seconds: float) -> None:
+        self._machine._last_wake = (time.time(), seconds)
 
     def mark_destroyed(self) -> None:
-        self._adopt(self._changed({"state": State.DESTROYED, "reason": self.ending}))
+        self._adopt(self._changed({"state": State.DESTROYED, "reason": self._machine._ending}))
 
-    def _changed(self, changes: dict[str, Any]) -> Manifest:
-        if "state" in changes:
-            reason = self._troubles() if changes["state"] is State.RUNNING else ""
+    def hold(self, reservation: Reservation) -> None:
+        """Take over capacity, which is given back once there is no VM."""
+        self._machine._reservation = reservation
+
+    def set_vm(self, vm: Vm) -> Vm:
+        self._machine._vm = vm
+        return vm
+
+    async def drop_vm(self) -> None:
+        """Kill the VM, if there is one, and wait until it has gone."""
+        machine = self._machine
+        if machine._vm is not None:
+            await machine._vm.kill()
+        machine._vm, machine._health = None, Health()
+
+    def take_guest(self, spare: Machine) -> None:
+        """Take over the VM of a spare whose folder has become this sandbox's."""
+        machine = self._machine
+        machine._channel, machine._timeouts = spare._channel, spare._timeouts
+        machine._vm, spare._vm = spare._vm, None
+        machine._channel.on_violation = machine._on_violation
+        self.vm.process.folder = machine._folder.path
+
+    @contextlib.contextmanager
+    def copying(self) -> Iterator[None]:
+        """Let calls reach a running guest during the block, though this transition goes on."""
+        machine = self._machine
+        if machine._phase is Phase.OWNED and machine._vm is not None:
+            machine._enter(Phase.COPYING)
+        try:
+            yield
+        finally:
+            if machine._phase is Phase.COPYING:
+                machine._enter(Phase.OWNED if self.manifest.leaving is None else Phase.HELD)
+
+    def export(self, relay: str) -> Carried:
+        """Return what only this process knows of it. `relay` is to carry its open connections."""
+        machine = self._machine
+        return machine.clients.export(
+            secrets=machine.gate.values,
+            owner=machine._channel.owner,
+            timeouts=machine._timeouts.remaining() or None,
+            relayed=dict.fromkeys(machine.gate.connection_ids(), relay),
+        )
+
+    def arrive(self, carried: Carried) -> None:
+        """Become a sandbox of this home, whose folder is in place, with what its last host knew."""
+        machine = self._machine
+        machine._folder = machine.context.home.sandboxes.folder(machine.id)
+        if machine._phase is Phase.ARRIVING:
+            machine._enter(Phase.OWNED)
+        if machine._vm is not None:
+            machine._vm.process.folder = machine._folder.path
+        machine.gate.values = dict(carried.secrets)
+        machine._channel.owner = carried.owner
+        machine.clients.take_over(carried)
+        for id, seconds in (carried.timeouts or {}).items():
+            machine._timeouts.start(id, seconds)
+
+    def hand_over(self, url: str, onward: Transport) -> None:
+        """Record that it is another host's now, and reached through `onward`."""
+        machine = self._machine
+        machine.end(f"it has moved to {url}")
+        machine._enter(Phase.MOVED)
+        machine._onward = onward
+
+    def _changed(self, changes: dict[str, Any], base: Manifest | None = None) -> Manifest:
+        if (state := changes.get("state")) is not None:
+            if not states.can_become(self.manifest.state, state):
+                raise AssertionError(f"a sandbox cannot go from {self.manifest.state} to {state}")
+            reason = str(self._machine._health) if state is State.RUNNING else ""
             changes = {"reason": reason, "flushed": None, **changes}
-            if not states.can_become(self.state, changes["state"]):
-                raise AssertionError(f"a sandbox cannot go from {self.state} to {changes['state']}")
-        return attrs.evolve(self.manifest, **changes)
+        return attrs.evolve(base or self.manifest, **changes)
 
     def _adopt(self, new: Manifest) -> None:
-        old, self.manifest = self.manifest, new
+        machine = self._machine
+        old, machine._manifest = machine._manifest, new
+        if machine._phase in (Phase.OWNED, Phase.HELD):
+            machine._enter(Phase.OWNED if new.leaving is None else Phase.HELD)
         if old.epoch != new.epoch or not new.state.has_memory:
-            self.gate.close_all("the sandbox was restored, stopped or destroyed")
-            self.last_wish = 0
-            self.timeouts.clear()
+            machine.gate.close_all("the sandbox was restored, stopped or destroyed")
+            machine.clients.start_epoch()
+            machine._timeouts.clear()
         if (old.state, old.reason) != (new.state, new.reason):
-            self.context.emit(
+            machine.context.emit(
                 StateChanged(sandbox=new.id, state=new.state, reason=new.reason, name=new.name)
             )
-
-    async def _take_turn(self, needs_room: Callable[[], bool]) -> None:
-        """Wait for a turn, with a ticket if one is needed. Queueing for it blocks no one."""
-
-        def lacks_room() -> bool:
-            refused = self.ending is not None or self.manifest.leaving is not None
-            return not refused and self.ticket is None and needs_room()
-
-        try:
-            await self._turn.acquire()
-            while lacks_room():
-                self._turn.release()
-                async with self._first_in_queue:
-                    if lacks_room():
-                        with trio.CancelScope() as self._queueing:
-                            memory = self.manifest.hardware.memory
-                            (self.ticket,) = await self.context.capacity.take(1, memory)
-                await self._turn.acquire()
-        except BaseException:
-            if self.settled:
-                self._return_unused_ticket()
-            raise
-
-    def _release(self) -> None:
-        self._return_unused_ticket()
-        self._turn.release()
-
-    def _return_unused_ticket(self) -> None:
-        if self.vm is None and self.ticket is not None:
-            self.ticket.give_back()
-            self.ticket = None
-
-    def _on_violation(self, why: str) -> None:
-        if self.vm is not None:
-            self.vm.abort(f"the guest's agent broke the protocol: {why}")

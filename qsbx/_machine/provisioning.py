@@ -67,7 +67,7 @@ async def _run(machine: Machine, user_data: str, show: Callable[[str], None]) ->
     request: guest.Run | guest.Poll = guest.Run(sandbox=sandbox, spec=spec, reader=id, eager=True)
     log = rest = b""
     while True:
-        polled = await lifecycle.call(machine, request)
+        polled = await lifecycle.send(machine, request)
         chunk = polled.chunks[0]
         data = chunk.data if chunk else b""
         log = (log + data)[-_LOG_BYTES:]
@@ -75,7 +75,7 @@ async def _run(machine: Machine, user_data: str, show: Callable[[str], None]) ->
         for line in lines:
             show(line.decode(errors="replace").strip())
         if polled.exit is not None and (chunk is None or chunk.eof):
-            await lifecycle.call(machine, guest.Forget(sandbox=sandbox, id=id))
+            await lifecycle.send(machine, guest.Forget(sandbox=sandbox, id=id))
             return polled.exit, log.decode(errors="replace")
         offsets = (chunk.next_offset if chunk else 0, 0)
         request = guest.Poll(

@@ -2,57 +2,50 @@
 
 import contextlib
 import functools
-import os
 import time
-from pathlib import Path
-from typing import Any
 
 import attrs
 
 from .._model.errors import InvalidOption, StaleHandle
 from .._model.names import new_checkpoint_id, new_id
-from .._model.records import Disk, Snapshot
+from .._model.records import Disk, Manifest, Snapshot
 from .._model.states import State
 from .._model.transport import Migrated
 from .._qemu import control
-from .._store import files, folders
-from .._store.home import blocking
+from .._store import memory
+from .._store.folders import Folder
+from .._store.home import blocking, verify
 from . import bridging, capacity, hardware, layers, lifecycle, power, waking
-from .machine import Machine
+from .machine import Machine, Transition
 from .stopwatch import Stopwatch
-from .vm import verify_files
 
 _MERGE_SECONDS = 3600
 
 
-def instantiate(snapshot: Snapshot, source: Path, folder: Path) -> dict[str, Any]:
-    """Give `folder` its own top layers and a blank memory, and return the manifest's fields."""
-    memory = f"memory-{new_id()}"
-    files.link_all(set(snapshot.files()) - {snapshot.memory}, source, folder)
-    files.write_new(folder / memory, size=(source / snapshot.memory).stat().st_size)
-    return {
-        "epoch": new_id(),
-        "image": snapshot.image,
-        "hardware": snapshot.hardware,
-        "disks": layers.with_new_tops(folder, snapshot.disks),
-        "memory": memory,
-        "memory_digest": None,
-        "saved": snapshot.saved,
-    }
+def instantiate(manifest: Manifest, snapshot: Snapshot, source: Folder, folder: Folder) -> Manifest:
+    """Give `folder` a snapshot's files, with its own top layers and a blank memory to fill."""
+    folder.link(set(snapshot.files()) - {snapshot.memory}, source)
+    return attrs.evolve(
+        manifest,
+        epoch=new_id(),
+        image=snapshot.image,
+        hardware=snapshot.hardware,
+        disks=layers.with_new_tops(folder, snapshot.disks),
+        memory=memory.new(folder, source.size(snapshot.memory)),
+        memory_digest=None,
+        saved=snapshot.saved,
+    )
 
 
-def start_from(machine: Machine, snapshot: Snapshot, source: Path, *, consume: bool) -> None:
-    """Have a new machine's first wake copy the snapshot's memory, which QEMU's start then hides.
+async def start(t: Transition, snapshot: Snapshot, source: Folder, *, consume: bool) -> None:
+    """Run a new sandbox on a copy of the snapshot's memory, which is made while QEMU starts.
 
-    With `consume`, nothing else needs that file, so the machine takes it in place of a copy.
+    With `consume`, nothing else needs that memory, so the sandbox takes it in place of a copy.
     """
-    assert machine.manifest.memory is not None
-    paths = (source / snapshot.memory, machine.folder / machine.manifest.memory)
+    ends = (source, snapshot.memory, t.machine.folder, str(t.manifest.memory))
     if consume:
-        os.replace(*paths)
-    else:
-        fill = functools.partial(files.fill, *paths)
-        machine.first_wake = functools.partial(waking.from_saved, fill_memory=fill)
+        memory.move(*ends)
+    await waking.from_saved(t, None if consume else functools.partial(memory.fill, *ends))
 
 
 def without_leases(snapshot: Snapshot) -> Snapshot:
@@ -61,14 +54,14 @@ def without_leases(snapshot: Snapshot) -> Snapshot:
     return attrs.evolve(snapshot, disks=tuple(disks))
 
 
-async def require_resumable(snapshot: Snapshot, folder: Path) -> None:
-    await verify_files(folder, snapshot.files())
+async def require_resumable(snapshot: Snapshot, folder: Folder) -> None:
+    await verify(folder, snapshot.files())
     if problem := await hardware.why_not_resumable(snapshot.hardware):
         raise waking.MemoryUnusable(f"the checkpoint cannot run on this host: {problem}")
 
 
-async def capture(machine: Machine, draft: Path, name: str | None) -> Snapshot:
-    """Put a snapshot's files in `draft`. A cancelled caller waits for the work to end.
+async def capture(machine: Machine, staging: Folder, name: str | None) -> Snapshot:
+    """Put a snapshot's files in `staging`. A cancelled caller waits for the work to end.
 
     The guest ends in the state that it was in, though one at rest may run for a moment.
     """
@@ -76,61 +69,58 @@ async def capture(machine: Machine, draft: Path, name: str | None) -> Snapshot:
     def must_wake() -> bool:
         return machine.state is State.ASLEEP and bool(_long_chains(machine))
 
-    async def work() -> Snapshot:
+    async def work(t: Transition) -> Snapshot:
         if not machine.state.has_memory:
             raise power.not_running(machine.manifest)
         before, watch = machine.manifest, Stopwatch()
         if before.state is State.PAUSED or must_wake():
-            await waking.resume(machine)  # Merging needs QEMU, and it saves only a guest that ran.
-        await shorten_chains(machine)
-        snapshot = await _capture(machine, draft, name, watch)
+            await waking.resume(t)  # Merging needs QEMU, and it saves only a guest that ran.
+        await shorten_chains(t)
+        snapshot = await _capture(t, staging, name, watch)
         machine.context.emit(watch.event(before.id, "checkpoint"))
-        if machine.state is not before.state and not machine.users:
-            await (power.pause if before.state is State.PAUSED else power.save)(
-                machine, before.reason
-            )
+        if machine.state is not before.state and not machine.activity.has_calls:
+            await (power.pause if before.state is State.PAUSED else power.save)(t, before.reason)
         return snapshot
 
-    return await lifecycle.run_transition(machine, work, needs_room=must_wake, wait_out=True)
+    return await machine.transition(work, launches=must_wake, wait_out=True)
 
 
-async def _capture(machine: Machine, draft: Path, name: str | None, watch: Stopwatch) -> Snapshot:
-    before, folder, memory = machine.manifest, machine.folder, f"memory-{new_id()}"
+async def _capture(t: Transition, staging: Folder, name: str | None, watch: Stopwatch) -> Snapshot:
+    machine, before, folder = t.machine, t.manifest, t.machine.folder
     assert before.memory is not None
-    capacity.require_disk(machine.context.home, files.allocated([folder / before.memory]))
+    capacity.require_disk(machine.context.home, folder.allocated([before.memory]))
     # A guest that runs meanwhile is then stopped only for long enough to find what it changed.
-    await blocking(files.copy_sparse, folder / before.memory, draft / memory)
+    copy = await blocking(memory.copy, folder, before.memory, staging)
     watch.lap("copy memory")
     # An empty layer changes nothing, so the manifest can name it before QEMU writes to it.
     disks = layers.with_new_tops(folder, before.disks)
     if before.durable:
-        await blocking(files.sync, *(folder / disk.layers[-1] for disk in disks))
+        await blocking(folder.sync, [disk.layers[-1] for disk in disks])
     if before.saved is not None:
-        await machine.commit(disks=disks)
+        await t.commit(disks=disks)
         saved = before.saved
-        files.link_all([saved], folder, draft)
+        staging.link([saved], folder)
     else:
-        assert machine.vm is not None
-        async with machine.vm.step("open new disk layers"):
-            await control.add_layers(machine.vm.monitor, folder, disks, durable=before.persistent)
+        async with t.vm.step("open new disk layers"):
+            await control.add_layers(t.vm.monitor, folder.path, disks, durable=before.persistent)
         watch.lap("add layers")
         stopped_at = watch.seconds
-        async with power.frozen(machine) as vm:
-            await machine.commit(disks=disks)
+        async with power.frozen(t) as vm:
+            await t.commit(disks=disks)
             try:
                 async with vm.step("snapshot the disks"):
                     await control.switch_to_new_layers(vm.monitor, disks)
             except Exception:
                 # Whether QEMU switched is unknown, and going on could change a frozen layer.
-                await power.fail(machine, "its disks could not be snapshotted")
+                await power.fail(t, "its disks could not be snapshotted")
                 raise
             watch.lap("stop, and switch layers")
             async with vm.step("save the guest"):
-                saved = await vm.save(draft)
+                saved = await vm.save(staging)
             watch.lap("save devices")
-            await blocking(files.refresh, folder / before.memory, draft / memory)
+            await blocking(memory.refresh, folder, before.memory, staging, copy)
             watch.lap("copy changes")
-        await power.thaw(machine)
+        await power.thaw(t)
         watch.lap("resume")
         watch.paused = watch.seconds - stopped_at
     snapshot = Snapshot(
@@ -142,11 +132,11 @@ async def _capture(machine: Machine, draft: Path, name: str | None, watch: Stopw
         defaults=before.defaults,
         hardware=before.hardware,
         disks=before.disks,
-        memory=memory,
+        memory=copy,
         saved=saved,
         tenant=before.tenant,
     )
-    files.link_all(snapshot.files(), folder, draft)
+    staging.link(snapshot.files(), folder)
     return snapshot
 
 
@@ -154,29 +144,27 @@ def _long_chains(machine: Machine) -> list[Disk]:
     return [disk for disk in machine.manifest.disks if layers.is_long(disk)]
 
 
-async def shorten_chains(machine: Machine) -> None:
-    """Merge the long chains of a running guest. This runs inside a transition."""
+async def shorten_chains(t: Transition) -> None:
+    """Merge the long chains of a running guest."""
+    machine = t.machine
     for disk in _long_chains(machine):
-        assert machine.vm is not None
-        sizes = [files.allocated([machine.folder / layer]) for layer in disk.layers]
+        sizes = [machine.folder.allocated([layer]) for layer in disk.layers]
         beneath = layers.count_shared(disk) - 1
         keep = beneath + layers.layers_to_keep(sizes[beneath:])
         capacity.require_disk(machine.context.home, min(disk.size, sum(sizes[keep:-1])))
-        async with machine.vm.step("merge disk layers", _MERGE_SECONDS):
-            await control.merge_into_top(machine.vm.monitor, disk, keep)
+        async with t.vm.step("merge disk layers", _MERGE_SECONDS):
+            await control.merge_into_top(t.vm.monitor, disk, keep)
         # The copies are only in QEMU's cache until it flushes, and stopping is how QMP asks that.
-        async with power.frozen(machine):
+        async with power.frozen(t):
             pass
-        await power.thaw(machine)
+        await power.thaw(t)
         merged = attrs.evolve(disk, layers=(*disk.layers[:keep], disk.layers[-1]))
-        await machine.commit(
-            disks=tuple(merged if d == disk else d for d in machine.manifest.disks)
-        )
+        await t.commit(disks=tuple(merged if d == disk else d for d in machine.manifest.disks))
 
 
-async def restore(machine: Machine, snapshot: Snapshot, source: Path) -> None:
+async def restore(machine: Machine, snapshot: Snapshot, source: Folder) -> None:
     """Roll a machine back to a snapshot whose files are in `source`, and wake it."""
-    if snapshot.sandbox != machine.manifest.id:
+    if snapshot.sandbox != machine.id:
         snapshot = without_leases(snapshot)
     bridging.require_card(machine.manifest.network, snapshot.hardware)
     await require_resumable(snapshot, source)
@@ -184,7 +172,7 @@ async def restore(machine: Machine, snapshot: Snapshot, source: Path) -> None:
     def leases(disks: tuple[Disk, ...]) -> set[str | None]:
         return {disk.volume for disk in disks if disk.leased}
 
-    async def work() -> None:
+    async def work(t: Transition) -> None:
         if leases(snapshot.disks) != leases(machine.manifest.disks):
             raise InvalidOption(
                 "a sandbox with a writable volume can be restored only to its own checkpoints",
@@ -192,18 +180,17 @@ async def restore(machine: Machine, snapshot: Snapshot, source: Path) -> None:
             )
         capacity.require_disk(machine.context.home, snapshot.hardware.memory)
         try:
-            fields = instantiate(snapshot, source, machine.folder)
-            await blocking(files.fill, source / snapshot.memory, machine.folder / fields["memory"])
-            if machine.manifest.durable:
-                names = attrs.evolve(machine.manifest, **fields).files()
-                await blocking(files.sync, *(machine.folder / name for name in names))
-            await machine.commit(state=State.ASLEEP, defaults=snapshot.defaults, **fields)
+            new = instantiate(t.manifest, snapshot, source, folder := machine.folder)
+            await blocking(memory.fill, source, snapshot.memory, folder, new.memory)
+            if new.durable:
+                await blocking(folder.sync, new.files())
+            await t.commit(new, state=State.ASLEEP, defaults=snapshot.defaults)
         except BaseException:
-            await blocking(folders.prune, machine.folder, machine.manifest)
+            await blocking(machine.folder.prune, machine.manifest)
             raise
-        await power.drop_vm(machine)
+        await t.drop_vm()
         machine.channel.fail_all(StaleHandle("the sandbox was restored to a checkpoint"))
 
-    await lifecycle.run_transition(machine, work, wait_out=True)
+    await machine.transition(work, wait_out=True)
     with contextlib.suppress(Migrated):  # Which would have the caller restore it again.
         await lifecycle.wake(machine)

@@ -1,9 +1,7 @@
 """Templates: each image and hardware shape boots once, and every create resumes the result."""
 
 import hashlib
-import os
 import time
-from pathlib import Path
 
 import attrs
 import trio
@@ -19,11 +17,12 @@ from .._model.options import Options
 from .._model.records import Disk, Hardware, Image, Snapshot
 from .._model.units import GiB, MiB, format_size
 from .._qemu import probe
-from .._store import files, folders, qcow2
-from .._store.home import Home, blocking
+from .._store import memory
+from .._store.folders import Folder
+from .._store.home import Home, blocking, verify
 from . import hardware as fitting
 from .context import Context
-from .vm import BOOT_SECONDS, Vm, new_memory, verify_files
+from .vm import BOOT_SECONDS, Vm
 
 DEFAULT_LIMIT = 2 * GiB  # About fifteen shapes.
 _SETTLE_SECONDS = 0.5  # For work that the kernel has put off, which every clone would inherit.
@@ -71,7 +70,7 @@ class Templates:
             card=options.bridge is not None,
         )
 
-    async def borrow(self, shape: Shape, into: Path) -> Snapshot:
+    async def link(self, shape: Shape, into: Folder) -> Snapshot:
         """Link a template's files into a folder, booting the template first if there is none."""
         image, disk = shape.image, shape.disk
         runtime, runtime_folder = await self._images.runtime_for(image)
@@ -86,37 +85,36 @@ class Templates:
         )
         inputs = repr((image.name, image.chain(), image.defaults, hardware, disk)).encode()
         key = hashlib.sha256(inputs + initrd.agent_part()).hexdigest()[:32]
-        folder = self._home.templates / key
-        if (snapshot := _borrow(folder, into)) is not None:
+        folder = self._home.templates.folder(key)
+        if (snapshot := _link(folder, into)) is not None:
             return snapshot
         with progress(self._context.emit, f"Preparing a template of {image.name}") as report:
             async with self._home.lock(f"template-{key}", lambda: report("waiting for its boot")):
-                while (snapshot := _borrow(folder, into)) is None:
+                while (snapshot := _link(folder, into)) is None:
                     report("booting it once")
-                    async with self._home.draft() as draft:
-                        files.link_all(runtime.files(), runtime_folder, draft)
-                        files.link_all(image.chain(), self._images.folder(image.name), draft)
+                    async with self._home.staging() as staging:
+                        staging.link(runtime.files(), runtime_folder)
+                        staging.link(image.chain(), self._home.images.folder(image.name))
                         await self._home.discard(folder)
-                        await self._make(key, image, hardware, disk, draft)
+                        await self._make(key, image, hardware, disk, staging)
         await trim(self._home, DEFAULT_LIMIT, spare=folder)
         return snapshot
 
     async def discard(self, snapshot: Snapshot) -> None:
         """Remove a template that no longer loads, unless it has been made again already."""
         async with self._home.lock(f"template-{snapshot.id}"):
-            if folders.read(Snapshot, folder := self._home.templates / snapshot.id) == snapshot:
-                await self._home.discard(folder)
+            if self._home.templates.read(snapshot.id) == snapshot:
+                await self._home.discard(self._home.templates.folder(snapshot.id))
 
     async def _make(
-        self, key: str, image: Image, hardware: Hardware, size: int, draft: Path
+        self, key: str, image: Image, hardware: Hardware, size: int, staging: Folder
     ) -> None:
-        await verify_files(draft, [*hardware.files(), *image.chain()])
-        hardware = attrs.evolve(hardware, initrd=initrd.with_agent(draft, hardware.initrd))
-        disks = (Disk(slot=0, size=size, layers=(*image.chain(), qcow2.new_layer(draft, size))),)
-        booted = new_memory(draft, hardware.memory)
-        saved = await self._boot(image, hardware, disks, booted, draft)
-        memory = f"memory-{new_id()}"
-        await blocking(lambda: files.copy_sparse(draft / booted, draft / memory, skip_zeros=True))
+        await verify(staging, [*hardware.files(), *image.chain()])
+        hardware = fitting.with_current_agent(hardware, staging)
+        disks = (Disk(slot=0, size=size, layers=(*image.chain(), staging.new_layer(size))),)
+        booted = memory.new(staging, hardware.memory)
+        saved = await self._boot(image, hardware, disks, booted, staging)
+        compact = await blocking(lambda: memory.copy(staging, booted, staging, skip_zeros=True))
         snapshot = Snapshot(
             id=key,
             name=None,
@@ -126,17 +124,19 @@ class Templates:
             defaults=image.defaults,
             hardware=hardware,
             disks=disks,
-            memory=memory,
+            memory=compact,
             saved=saved,
         )
-        await blocking(folders.publish, draft, snapshot, self._home.templates / key)
+        await blocking(staging.publish, snapshot, self._home.templates.folder(key))
 
     async def _boot(
-        self, image: Image, hardware: Hardware, disks: tuple[Disk], memory: str, draft: Path
+        self, image: Image, hardware: Hardware, disks: tuple[Disk], blank: str, staging: Folder
     ) -> str:
         channel = Channel(self._context.spawn, self._home.owner, lambda why: vm.abort(why))
         plan = await self._context.confiner.plan()
-        vm = Vm.launch(self._context, plan, channel, draft, hardware, disks, memory, incoming=False)
+        vm = Vm.launch(
+            self._context, plan, channel, staging, hardware, disks, blank, incoming=False
+        )
         root = GuestDisk(slot=0, size=disks[0].size, path="/", read_only=False)
         wanted = Configuration(
             hostname="sandbox", machine_id="1" * 32, defaults=image.defaults, disks=(root,)
@@ -151,34 +151,26 @@ class Templates:
                 await channel.call("sync", {}, type(None))
                 await trio.sleep(_SETTLE_SECONDS)
                 await vm.freeze()
-                return await vm.save(draft)
+                return await vm.save(staging)
         finally:
             await vm.kill()
 
 
-def _borrow(folder: Path, into: Path) -> Snapshot | None:
-    if (snapshot := folders.borrow(Snapshot, folder, into)) is not None:
-        folders.touch(folder)
+def _link(folder: Folder, into: Folder) -> Snapshot | None:
+    if (snapshot := into.link_all(Snapshot, folder)) is not None:
+        folder.note_use()
     return snapshot
 
 
-async def trim(home: Home, limit: int, *, spare: Path | None = None) -> tuple[list[str], int]:
+async def trim(home: Home, limit: int, *, spare: Folder | None = None) -> tuple[list[str], int]:
     """Remove templates whose image has gone, then the least recently used beyond `limit` bytes.
 
     Returns their descriptions and the bytes freed. Sandboxes made from them are not affected.
     """
-    current = {image.chain() for _, image in folders.read_all(Image, home.images)}
-    found = []
-    for folder, snapshot in folders.read_all(Snapshot, home.templates):
-        try:
-            size = files.allocated(
-                [folder / snapshot.memory, folder / snapshot.disks[0].layers[-1]]
-            )
-            found.append((os.stat(folder).st_mtime, folder, snapshot, size))
-        except FileNotFoundError:
-            continue
+    current = {image.chain() for image in home.images.all()}
     removed, freed, kept = [], 0, 0
-    for _, folder, snapshot, size in sorted(found, reverse=True):
+    for folder, snapshot in sorted(home.templates.items(), key=lambda each: -each[0].last_use()):
+        size = folder.allocated([snapshot.memory, snapshot.disks[0].layers[-1]])
         if folder == spare or (snapshot.disks[0].layers[:-1] in current and kept + size <= limit):
             kept += size
         else:

@@ -5,7 +5,6 @@ import hashlib
 import math
 import signal
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import attrs
@@ -23,9 +22,9 @@ from .._qemu.confinement import Plan
 from .._qemu.jail import View
 from .._qemu.qmp import Monitor, QemuError, QemuGone, QmpEvent
 from .._qemu.settings import Protection
-from .._store import files
+from .._store.folders import Folder
 from .._store.home import blocking
-from . import capacity, reservations, scripts, stalls
+from . import capacity, scripts, stalls
 from .context import Context
 
 BOOT_SECONDS = 420  # A cold boot under emulation, on a busy host, with its services.
@@ -65,7 +64,7 @@ class Vm:
         self._channel = channel
         self._spawn = context.spawn
         self._home = context.home
-        self._reservation = reservations.link_of(context.home, memory, hardware.memory)
+        self._reservation = (memory, hardware.memory)
         self._running = False
         self._save_unfinished = False
         self._guest = _UNKNOWN  # As it is now.
@@ -81,7 +80,7 @@ class Vm:
         context: Context,
         plan: Plan,
         channel: Channel,
-        folder: Path,
+        folder: Folder,
         hardware: Hardware,
         disks: Sequence[Disk],
         memory: str,
@@ -107,12 +106,12 @@ class Vm:
         more = [] if tap is None else [tap]
         beneath = [layer for disk in disks for layer in disk.layers[:-1]]
         view = View(
-            folder=folder,
+            folder=folder.path,
             readable=sorted({*hardware.files(), *beneath}),
             writable=[memory, *(disk.layers[-1] for disk in disks)],
             devices=[probe.KVM_DEVICE] if hardware.accel == "kvm" else [],
         )
-        with reservations.reserving(context.home, folder / memory, hardware.memory) as held:
+        with context.home.reservations.reserving(folder, memory, hardware.memory) as held:
             # After reserving, so that two processes can never both take the last room.
             capacity.require_disk(context.home, 0)
             process = launcher.launch(
@@ -177,7 +176,9 @@ class Vm:
         try:
             if self.plan.cgroup is not None:
                 await blocking(cgroups.enter, self.plan.cgroup, pid, *size)
-            sock = await _sockets.connect_in_turn(self.process.folder / launcher.QMP_SOCKET)
+            sock = await _sockets.connect_in_turn(
+                Folder(self.process.folder).file(launcher.QMP_SOCKET)
+            )
             await self.monitor.connect(sock)
             found = confinement.in_force(pid)
         except (ProcessLookupError, FileNotFoundError) as error:
@@ -199,7 +200,7 @@ class Vm:
             self._save_unfinished = False
         self._running = True
         await self.monitor.execute("cont")
-        path = self.process.folder / launcher.CHANNEL_SOCKET
+        path = Folder(self.process.folder).file(launcher.CHANNEL_SOCKET)
         # If QEMU stopped the guest itself, for a disk error or a move, its port missed the host's
         # leaving. What the guest then writes to nobody blocks the port until a connection closes.
         (await _sockets.connect_in_turn(path)).close()
@@ -215,14 +216,12 @@ class Vm:
         self._running = False
         await self.monitor.execute("stop")
 
-    async def save(self, folder: Path) -> str:
+    async def save(self, folder: Folder) -> str:
         """Write a frozen guest's device state into `folder`, and return the file's name."""
-        pending = folder / f"new-{new_id()}"
         self._save_unfinished = True
         state = await control.save_state(self.monitor)
         self._save_unfinished = False
-        files.write_new(pending, state)
-        return files.seal(pending, "state")
+        return folder.add(state, "state")
 
     async def configure(self, wanted: Configuration, disks: Sequence[Disk]) -> dict[str, str]:
         """Give the guest its identity, defaults and disks, unless it has them.
@@ -341,8 +340,7 @@ class Vm:
     async def _watch(self) -> None:
         try:
             await self.process.wait()
-            with contextlib.suppress(OSError):
-                self._reservation.unlink()
+            self._home.reservations.release(*self._reservation)
         except Exception as error:
             self._fault, self._cause = error, f"qsbx could not watch QEMU: {error!r}"
             self.process.kill_group()
@@ -357,16 +355,3 @@ class Vm:
                 self.ended.set()
                 for scope in self._steps:
                     scope.cancel()
-
-
-async def verify_files(folder: Path, names: Sequence[str]) -> None:
-    """Raise StorageError if a file is missing, or is not what the digest in its name says."""
-    for name in names:
-        if not files.looks_intact(folder / name, expected := files.digest_in_name(name)):
-            await blocking(files.verify, folder / name, expected)
-
-
-def new_memory(folder: Path, size: int) -> str:
-    name = f"memory-{new_id()}"
-    files.write_new(folder / name, size=size)
-    return name

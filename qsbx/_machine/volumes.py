@@ -5,44 +5,44 @@ writer hands that layer back when it is destroyed. So no layer changes under a r
 checkpoint or saved memory, and QEMU's own locks, which end with its process, are not relied on.
 """
 
-import contextlib
+import functools
 import time
-from pathlib import Path
 
 import attrs
 
 from .. import _notices
 from .._images import debian
+from .._model.checks import check_size
 from .._model.errors import AlreadyExists, InUse, InvalidOption, NotFound, UnflushedVolumeWarning
 from .._model.info import VolumeInfo
 from .._model.names import check_name
-from .._model.options import MAX_DISK, MAX_VOLUMES, MIN_DISK, Options, check_size
+from .._model.options import MAX_DISK, MAX_VOLUMES, MIN_DISK, Options
 from .._model.records import Disk, Manifest, Volume
-from .._store import files, folders
+from .._store.folders import Folder
 from .._store.home import Home, blocking
 from . import layers
 
 
-def locate(home: Home, key: str, tenant: str | None) -> Path:
+def locate(home: Home, key: str, tenant: str | None) -> Folder:
     """Return the folder of one of a tenant's volumes, or the operator's own or `TENANT/NAME`."""
-    if (folder := home.volume_names.look_up(key, tenant)) is None:
+    if (folder := home.volumes.names.look_up(key, tenant)) is None:
         raise not_found(key)
     return folder
 
 
-def locate_anywhere(home: Home, key: str) -> Path:
+def locate_anywhere(home: Home, key: str) -> Folder:
     """Return the folder of the volume that the operator means, to export or remove it."""
-    if (folder := home.volume_names.look_up_anywhere(key)) is None:
+    if (folder := home.volumes.names.look_up_anywhere(key)) is None:
         raise not_found(key)
     return folder
 
 
-def leased_by(home: Home, manifest: Manifest, disk: Disk) -> tuple[Path, Volume] | None:
+def leased_by(home: Home, manifest: Manifest, disk: Disk) -> tuple[Folder, Volume] | None:
     """Return the volume that a disk is the writable copy of. It may be another tenant's."""
     if not disk.leased or disk.volume is None:
         return None
-    for folder in home.volume_names.of_all_tenants(disk.volume):
-        volume = folders.read_if_whole(Volume, folder)
+    for folder in home.volumes.names.of_all_tenants(disk.volume):
+        volume = folder.read_if_whole(Volume)
         # An operator's sandbox can have two tenants' volumes of one name.
         if volume is not None and (volume.lease, volume.lease_slot or disk.slot) == (
             manifest.id,
@@ -54,20 +54,16 @@ def leased_by(home: Home, manifest: Manifest, disk: Disk) -> tuple[Path, Volume]
 
 def holder(home: Home, volume: Volume) -> str | None:
     """Return the id of the sandbox that has the volume's lease, if that sandbox still exists."""
-    places = (home.sandboxes, home.trash)
-    held = volume.lease is not None and any((place / volume.lease).exists() for place in places)
-    return volume.lease if held else None
+    id = volume.lease
+    return id if id is not None and (id in home.sandboxes or id in home.trash) else None
 
 
 def describe(home: Home, volume: Volume) -> VolumeInfo:
-    used = 0
-    if (folder := home.volume_names.find(volume.tenant, volume.name)) is not None:
-        with contextlib.suppress(FileNotFoundError):
-            used = files.allocated(folder / name for name in volume.layers)
+    folder = home.volumes.names.find(volume.tenant, volume.name)
     return VolumeInfo(
         name=volume.name,
         size=volume.size,
-        used=used,
+        used=folder.allocated(volume.layers) if folder else 0,
         sandbox=holder(home, volume),
         created_at=volume.created_at,
         tenant=volume.tenant,
@@ -79,9 +75,9 @@ def not_found(name: str) -> NotFound:
     return NotFound(f"there is no volume named {name!r}", hint="host.volumes.create makes one")
 
 
-def require_free(home: Home, folder: Path) -> Volume:
+def require_free(home: Home, folder: Folder) -> Volume:
     """Return a volume that no sandbox is writing to. Call this under the home's lock."""
-    if (volume := folders.read(Volume, folder)) is None:
+    if (volume := folder.read(Volume)) is None:
         raise not_found(folder.name.partition("@")[0])
     if sandbox := holder(home, volume):
         raise InUse(
@@ -91,26 +87,26 @@ def require_free(home: Home, folder: Path) -> Volume:
     return volume
 
 
-async def create(home: Home, name: str, size: int, tenant: str | None) -> Volume:
+async def create(home: Home, name: str, size: int, tenant: str | None) -> VolumeInfo:
     check_size("size", size, MIN_DISK, MAX_DISK)
     check_name(name, "volume")
-    async with home.draft() as draft:
-        await debian.format_empty(draft / "disk", size)
-        layer = await blocking(files.seal, draft / "disk", "raw")
+    async with home.staging() as staging:
+        await debian.format_empty(staging.file("disk"), size)
+        layer = await blocking(staging.seal, "disk", "raw")
         volume = Volume(
             name=name, size=size, layers=(layer,), created_at=time.time(), tenant=tenant
         )
-        return await publish(home, draft, volume)
+        return await publish(home, staging, volume)
 
 
-async def publish(home: Home, draft: Path, volume: Volume) -> Volume:
-    await blocking(files.sync, *(draft / layer for layer in volume.layers))
+async def publish(home: Home, staging: Folder, volume: Volume) -> VolumeInfo:
+    await blocking(staging.sync, volume.layers)
     async with home.lock():
-        if home.volume_names.find(volume.tenant, volume.name) is not None:
+        if home.volumes.names.find(volume.tenant, volume.name) is not None:
             raise AlreadyExists(f"there is a volume named {volume.name!r} already")
-        place = home.volume_names.place(volume.tenant, volume.name)
-        await blocking(folders.publish, draft, volume, place)
-    return volume
+        place = home.volumes.names.place(volume.tenant, volume.name)
+        await blocking(staging.publish, volume, place)
+    return describe(home, volume)
 
 
 async def remove(home: Home, key: str) -> None:
@@ -120,9 +116,9 @@ async def remove(home: Home, key: str) -> None:
 
 
 async def attach(
-    home: Home, sandbox: str, disks: tuple[Disk, ...], options: Options, draft: Path
+    home: Home, sandbox: str, disks: tuple[Disk, ...], options: Options, staging: Folder
 ) -> tuple[Disk, ...]:
-    """Add volumes to the disks of a sandbox that is being made in `draft`.
+    """Add volumes to the disks of a sandbox that is being made in `staging`.
 
     Call this under the home's lock, and publish the sandbox before releasing it.
     """
@@ -130,7 +126,7 @@ async def attach(
     slots = sorted(set(range(1, MAX_VOLUMES + 1)) - {disk.slot for disk in disks})
     if len(mounts) > len(slots):
         raise InvalidOption(f"a sandbox takes {MAX_VOLUMES} volumes, counting the checkpoint's")
-    added, attached = [], dict[Path, bool]()
+    added, attached = [], dict[Folder, bool]()
     for slot, (path, mount) in zip(slots, mounts.items(), strict=False):
         if any(disk.path == path for disk in disks):
             raise InvalidOption(f"the checkpoint has a volume at {path} already")
@@ -145,10 +141,10 @@ async def attach(
                     "caches, so the newest files may be missing or incomplete"
                 )
             )
-        files.link_all(volume.layers, folder, draft)
+        staging.link(volume.layers, folder)
         if not mount.read_only:
             leased = attrs.evolve(volume, lease=sandbox, lease_slot=slot)
-            await blocking(lambda: folders.commit(folder, leased, durable=True))  # noqa: B023
+            await blocking(functools.partial(folder.commit, leased, durable=True))
         added.append(
             Disk(
                 slot=slot,
@@ -160,11 +156,11 @@ async def attach(
                 keep=mount.keep,
             )
         )
-    return (*disks, *layers.with_new_tops(draft, added))
+    return (*disks, *layers.with_new_tops(staging, added))
 
 
 async def hand_back(
-    home: Home, manifest: Manifest, folder: Path, *, flushed: bool
+    home: Home, manifest: Manifest, folder: Folder, *, flushed: bool
 ) -> tuple[list[str], list[str]]:
     """End the leases of a sandbox that has no process. Return the volumes removed, and kept."""
     removed: list[str] = []
@@ -181,7 +177,7 @@ async def hand_back(
                 volume, layers=disk.layers, lease=None, lease_slot=None, unflushed=not flushed
             )
             removed += [] if flushed else [f"unsynced writes to volume {disk.volume}"]
-            await blocking(folders.replace, target, returned, folder)
+            await blocking(target.replace, returned, folder)
         else:
             await home.discard(target)
     return removed, kept

@@ -1,47 +1,39 @@
-"""Making a guest run from the memory that it has. This runs inside a transition."""
+"""Making a guest run from the memory that it has, or that a new sandbox starts with."""
 
-import time
 from collections.abc import Callable
 
 from .._model.errors import BootError, StorageError
 from .._model.records import Manifest
 from .._model.states import State
 from .._qemu import control
-from .._store import files
-from .._store.home import blocking
+from .._store import memory
+from .._store.home import blocking, verify
 from . import bridging, capacity, configuring, hardware, power
-from .machine import Machine
+from .machine import Machine, Transition
 from .stopwatch import Stopwatch
-from .vm import verify_files
 
 
 class MemoryUnusable(BootError):
     """The saved memory cannot be resumed. The disk can still be booted."""
 
 
-async def resume(machine: Machine) -> None:
+async def resume(t: Transition) -> None:
     """Make a guest that has memory run."""
-    if machine.state is State.PAUSED:
-        capacity.require_floor(machine.context.home)
-        await power.unpause(machine)
-    elif machine.state in (State.ASLEEP, State.CREATING):
-        watch = Stopwatch()
-        await (machine.first_wake or from_saved)(machine, watch)
-        machine.first_wake = None
-        machine.woke_at, machine.wake_seconds = time.time(), watch.seconds
-        machine.context.emit(watch.event(machine.manifest.id, "wake"))
-    elif machine.state is not State.RUNNING:
-        raise power.not_running(machine.manifest)
+    if t.manifest.state is State.PAUSED:
+        capacity.require_floor(t.machine.context.home)
+        await power.unpause(t)
+    elif t.manifest.state is State.ASLEEP:
+        await from_saved(t)
+    elif t.manifest.state is not State.RUNNING:
+        raise power.not_running(t.manifest)
 
 
-async def from_saved(
-    machine: Machine, watch: Stopwatch, *, fill_memory: Callable[[], None] | None = None
-) -> None:
+async def from_saved(t: Transition, fill_memory: Callable[[], None] | None = None) -> None:
     """Launch QEMU and load the saved guest. `fill_memory` runs on a thread while QEMU starts."""
-    manifest = machine.manifest
+    manifest, watch = t.manifest, Stopwatch()
     assert manifest.memory is not None and manifest.saved is not None
-    await _check_saved_memory(machine, manifest.memory, manifest.saved)
-    vm = await power.launch(machine, manifest, incoming=True)
+    await _check_saved(t.machine, manifest.memory, manifest.saved)
+    vm = await power.launch(t, manifest, incoming=True)
     watch.lap("check and launch")
     try:
         if fill_memory is not None:
@@ -49,51 +41,56 @@ async def from_saved(
             watch.lap("copy memory")
         if manifest.memory_digest is not None:
             # Loading may write to memory, as KVM's clock does. This overlaps with QEMU's start.
-            await machine.commit(memory_digest=None)
+            await t.commit(memory_digest=None)
         async with vm.step("start QEMU"):
             await vm.connect(manifest.disks)
         watch.lap("start QEMU")
         try:
             async with vm.step("load it"):
-                await control.load_state(vm.monitor, (machine.folder / manifest.saved).read_bytes())
+                await control.load_state(vm.monitor, t.machine.folder.read_bytes(manifest.saved))
                 await bridging.unplug(vm, manifest)
         except BootError as error:
             raise _unusable(manifest, error.message, stderr=error.stderr) from None
         watch.lap("load devices")
         resumed = hardware.as_resumed(manifest.hardware)
-        await machine.commit(state=State.RUNNING, saved=None, hardware=resumed)
+        await t.commit(state=State.RUNNING, saved=None, hardware=resumed)
         watch.lap("record")
     except BaseException:
-        await power.drop_vm(machine)
+        await t.drop_vm()
         raise
-    await power.thaw(machine, watch=watch, is_new=manifest.state is State.CREATING)
+    await power.thaw(t, watch=watch, is_new=manifest.state is State.CREATING)
+    _tell_of_wake(t, watch)
 
 
-async def from_spare(spare: Machine, machine: Machine, watch: Stopwatch) -> None:
+async def from_spare(t: Transition, spare: Machine) -> None:
     """Take over a guest that is running already, and tell it what its options have changed."""
-    machine.take_guest(spare)
-    vm, manifest = machine.vm, machine.manifest
-    assert vm is not None
-    vm.process.set_deadline(power.watchdog_deadline(manifest), outlive_owner=manifest.persistent)
-    await machine.commit(state=State.RUNNING)
+    manifest, watch = t.manifest, Stopwatch()
+    t.take_guest(spare)
+    t.vm.process.set_deadline(power.watchdog_deadline(manifest), outlive_owner=manifest.persistent)
+    await t.commit(state=State.RUNNING)
     watch.lap("record")
-    async with vm.step("set up the guest"):
-        await configuring.set_up(machine)
+    async with t.vm.step("set up the guest"):
+        await configuring.set_up(t)
     watch.lap("configure")
+    _tell_of_wake(t, watch)
 
 
-async def _check_saved_memory(machine: Machine, memory: str, saved: str) -> None:
-    manifest, path = machine.manifest, machine.folder / memory
+def _tell_of_wake(t: Transition, watch: Stopwatch) -> None:
+    t.note_wake(watch.seconds)
+    t.machine.context.emit(watch.event(t.manifest.id, "wake"))
+
+
+async def _check_saved(machine: Machine, name: str, saved: str) -> None:
+    manifest = machine.manifest
     if problem := await hardware.why_not_resumable(manifest.hardware):
         raise _unusable(manifest, problem)
+    expected = (machine.folder, name, manifest.memory_digest, manifest.hardware.memory)
     try:
-        await verify_files(machine.folder, [saved])
-        if not files.looks_intact(path, manifest.memory_digest):
-            await blocking(files.verify, path, manifest.memory_digest)
+        await verify(machine.folder, [saved])
+        if not memory.looks_intact(*expected):
+            await blocking(memory.verify, *expected)
     except StorageError as error:
         raise _unusable(manifest, error.message) from None
-    if path.stat().st_size != manifest.hardware.memory:
-        raise _unusable(manifest, f"{path} has the wrong size")
 
 
 def _unusable(manifest: Manifest, why: str, stderr: str = "") -> MemoryUnusable:

@@ -10,8 +10,6 @@ from .._model.guest import Status
 from .._model.transport import R
 from .._model.watching import Peek, Stats
 from .._qemu import watchdog
-from .._store import files
-from . import activity
 from .machine import Machine
 
 _ANSWER_SECONDS = 3.0
@@ -20,11 +18,8 @@ _CONSOLE_BYTES = 64 << 10
 
 async def stats(machine: Machine) -> Stats:
     status = await _ask(machine, "status", Status)
-    awake = await activity.kept_awake_by(machine, _ANSWER_SECONDS) if status else ()
-    manifest, stored = machine.manifest, 0
-    for name in manifest.own_files():
-        with contextlib.suppress(FileNotFoundError):  # A transition is replacing it.
-            stored += files.allocated([machine.folder / name])
+    awake = await machine.activity.kept_awake_by(machine.channel, _ANSWER_SECONDS) if status else ()
+    manifest, (woke_at, wake_seconds) = machine.manifest, machine.last_wake or (None, None)
     connections = machine.gate.connections()
     return Stats(
         at=time.time(),
@@ -32,12 +27,12 @@ async def stats(machine: Machine) -> Stats:
         cpu_seconds=status.cpu_seconds if status else None,
         memory_used=status.memory_used if status else None,
         disk_used=status.disk_used if status else None,
-        stored=stored,
+        stored=machine.folder.allocated(manifest.own_files()),
         sent=machine.gate.sent_before + sum(each.sent for each in connections),
         received=machine.gate.received_before + sum(each.received for each in connections),
         connections=connections,
-        woke_at=machine.woke_at,
-        wake_seconds=machine.wake_seconds,
+        woke_at=woke_at,
+        wake_seconds=wake_seconds,
         kept_awake_by=awake,
     )
 
@@ -48,7 +43,7 @@ async def peek(machine: Machine) -> Peek | None:
 
 def console(machine: Machine) -> str:
     try:
-        text = (machine.folder / watchdog.LOGS[0]).read_bytes()
+        text = machine.folder.read_bytes(watchdog.LOGS[0])
     except FileNotFoundError:
         return ""
     return text[-_CONSOLE_BYTES:].decode(errors="replace")
@@ -56,7 +51,7 @@ def console(machine: Machine) -> str:
 
 async def _ask(machine: Machine, op: str, reply: type[R]) -> R | None:
     await trio.lowlevel.checkpoint()
-    if machine.answering:
+    if machine.is_answering:
         with trio.move_on_after(_ANSWER_SECONDS), contextlib.suppress(Error, OSError):
             return await machine.channel.call(op, {}, reply)
     return None

@@ -12,8 +12,6 @@ from .._machine.context import Context
 from .._model import migration as m
 from .._model.errors import AlreadyExists, NotFound, SandboxGone
 from .._model.names import check_name
-from .._model.records import Manifest
-from .._store import folders
 from .._store.home import blocking
 from . import arrival
 from .arrival import Arrival
@@ -43,7 +41,7 @@ class Arrivals:
         move, sandbox = check_name(offer.move, "move"), offer.manifest.id
         for stale in [move for move, each in self._open.items() if each.sandbox == sandbox]:
             await self._end(stale)  # A sandbox has one source, which makes one move at a time.
-        if move in self._open or arrival.receipt(self._home, move).exists():
+        if move in self._open or move in self._home.receipts:
             raise AlreadyExists("an invitation is for one move")
         opened = _Open(Arrival(self._context, self._registry, offer), sandbox, trio.current_time())
         self._open[move] = opened
@@ -75,13 +73,13 @@ class Arrivals:
         await self._end(move)
         # An owner that died just after the handover may have left no receipt. Adopting the sandbox
         # writes one. If it is not persistent it is swept instead, and its guest never ran here.
-        manifest = folders.read(Manifest, self._home.sandboxes / sandbox)
+        manifest = self._home.sandboxes.read(sandbox)
         is_here = manifest is not None and manifest.arrived_by == move
-        if is_here and not arrival.receipt(self._home, move).exists():
+        if is_here and move not in self._home.receipts:
             with contextlib.suppress(SandboxGone):
                 machine = await self._registry.machine(sandbox)
                 await blocking(arrival.complete, self._home, machine.manifest)
-        return arrival.receipt(self._home, move).exists()
+        return move in self._home.receipts
 
     def connect(self, move: str, name: str) -> trio.SocketStream:
         """Return a stream to one of the sockets of an arriving guest's QEMU."""

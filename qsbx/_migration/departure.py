@@ -8,12 +8,13 @@ import contextlib
 import functools
 import logging
 import time
+from collections.abc import Callable
 
 import trio
 
 from .. import _tasks
-from .._machine import lifecycle, power, teardown
-from .._machine.machine import Machine
+from .._machine import power, teardown
+from .._machine.machine import Machine, Transition
 from .._model import migration as m
 from .._model.errors import Error, MigrationFailed, OutcomeUnknown
 from .._model.events import Departed
@@ -42,6 +43,8 @@ class Departures:
     def __init__(self, registry: Registry, forwarding: Forwarding) -> None:
         self._registry = registry
         self._forwarding = forwarding
+        # For each unsettled move, the client that the destination expects to carry connections.
+        self._relays: dict[str, str] = {}
 
     async def migrate(self, machine: Machine, request: m.Migrate) -> m.Migration:
         """Cancelling this gives the move up, unless the handover has begun."""
@@ -49,9 +52,9 @@ class Departures:
         leaving = Leaving(move=check_name(request.move, "move"), to=route)
         Dialler.of(route)
         scope = trio.CancelScope()
-        work = functools.partial(self._move, machine, leaving, request.timeout, scope)
+        work = functools.partial(self._move, leaving, request.timeout, scope)
         try:
-            return await lifecycle.run_transition(machine, work)
+            return await machine.transition(work)
         finally:
             scope.cancel()
 
@@ -59,35 +62,35 @@ class Departures:
         """Settle an unclear move. If its destination still does not answer, take it as failed."""
         if (leaving := machine.manifest.leaving) is not None:
             await self._conclude_later(machine, leaving, await _ask(machine, leaving) or False)
-        if machine.ending is not None:
-            raise machine.gone()
+        if machine.is_ending:
+            raise machine.refusal()
 
     async def keep_asking(self, machine: Machine) -> None:
         """Settle the move of a sandbox that is `leaving`, however long that takes."""
         delay = _FIRST_RETRY
-        while (leaving := machine.manifest.leaving) is not None and machine.ending is None:
+        while (leaving := machine.manifest.leaving) is not None and not machine.is_ending:
             if (taken := await _ask(machine, leaving)) is not None:
                 with contextlib.suppress(Error):
                     await self._conclude_later(machine, leaving, taken)
             await trio.sleep(delay := min(2 * delay, _LONGEST_RETRY))
 
     async def _move(
-        self, machine: Machine, leaving: Leaving, timeout: float, scope: trio.CancelScope
+        self, leaving: Leaving, timeout: float, scope: trio.CancelScope, t: Transition
     ) -> m.Migration:
-        began, manifest, url = time.monotonic(), machine.manifest, leaving.to.url
+        machine, began, manifest, url = t.machine, time.monotonic(), t.manifest, leaving.to.url
         if machine.state is State.PAUSED:
-            await power.save(machine, manifest.reason)
-        live = machine.answers_meanwhile = machine.vm is not None
-        machine.relay_client = new_id()
+            await power.save(t, manifest.reason)
+        live = machine.vm is not None
+        self._relays[leaving.move] = relay_client = new_id()
         relay = Remote(Dialler.of(leaving.to), new_id(), reconnect_timeout=0)
         sending = Sending(machine, leaving.move, relay)
-        attempt = _Attempt(machine, leaving, sending, relay, self._forwarding)
+        attempt = _Attempt(t, leaving, sending, relay, relay_client)
         try:
-            scope.relative_deadline, machine.interruptible = timeout, scope
-            await attempt.run(scope)
+            scope.relative_deadline = timeout
+            await attempt.run(scope, functools.partial(self._forwarding.announce, machine, leaving))
             if (taken := attempt.taken) is None:
-                taken = await self._wait_for_outcome(machine, leaving)
-            await self._conclude(machine, leaving, taken)
+                taken = await self._wait_for_outcome(t, leaving)
+            await self._conclude(t, leaving, taken)
             if not taken:
                 late = time.monotonic() - began >= timeout
                 raise attempt.failure(
@@ -99,9 +102,8 @@ class Departures:
                     await relay.call(Wake(sandbox=manifest.id))
                 downtime = time.monotonic() - sending.stopped_at
         finally:
-            machine.answers_meanwhile = False
             await relay.aclose(1.0)
-        await self._clear_up(machine, leaving)
+        await self._clear_up(t, leaving)
         return m.Migration(
             sandbox=manifest.id,
             name=manifest.name,
@@ -112,56 +114,58 @@ class Departures:
             downtime=downtime,
         )
 
-    async def _wait_for_outcome(self, machine: Machine, leaving: Leaving) -> bool:
-        with trio.move_on_after(SETTLE_SECONDS) as machine.interruptible:
-            while machine.ending is None:
+    async def _wait_for_outcome(self, t: Transition, leaving: Leaving) -> bool:
+        machine = t.machine
+        with machine.until_end(trio.move_on_after(SETTLE_SECONDS)):
+            while not machine.is_ending:
                 if (taken := await _ask(machine, leaving)) is not None:
                     return taken
                 await trio.sleep(_FIRST_RETRY)
-        await power.hold(machine)
-        machine.context.spawn(functools.partial(self.keep_asking, machine))
-        raise machine.unsettled()
+        await power.hold(t)
+        machine.spawn(functools.partial(self.keep_asking, machine))
+        raise machine.refusal()
 
     async def _conclude_later(self, machine: Machine, leaving: Leaving, taken: bool) -> None:
-        async def work() -> None:
-            if machine.manifest.leaving == leaving and machine.ending is None:
-                await self._conclude(machine, leaving, taken)
+        async def work(t: Transition) -> None:
+            if machine.manifest.leaving == leaving and not machine.is_ending:
+                await self._conclude(t, leaving, taken)
                 if taken:
-                    await self._clear_up(machine, leaving)
+                    await self._clear_up(t, leaving)
 
-        await lifecycle.run_transition(machine, work, final=True)
+        await machine.transition(work, final=True)
 
-    async def _conclude(self, machine: Machine, leaving: Leaving, taken: bool) -> None:
+    async def _conclude(self, t: Transition, leaving: Leaving, taken: bool) -> None:
         """Let the guest run here again, or send all that wait for it after it."""
-        manifest = machine.manifest
+        machine, manifest = t.machine, t.manifest
+        relay_client = self._relays.pop(leaving.move, None) or new_id()
         if taken:
-            self._forwarding.begin(machine, leaving)
-            machine.end(f"it has moved to {leaving.to.url}")
-            machine.channel.fail_all(MigratedMeanwhile(machine.gone().message))
+            self._forwarding.begin(t, leaving, relay_client)
+            machine.channel.fail_all(MigratedMeanwhile(machine.refusal().message))
             machine.context.emit(
                 Departed(sandbox=manifest.id, url=leaving.to.url, move=leaving.move)
             )
             return None
         machine.context.audit.divert(manifest.id, None)
         if manifest.leaving is not None:
-            await machine.note(leaving=None, reason="")
+            await t.note(leaving=None, reason="")
         await self._forwarding.call_off(machine, leaving)
         if (vm := machine.vm) is not None:
             try:
                 async with vm.step("end the move"):
                     await live_copy.undo(vm.monitor)
             except Error as error:
-                return await power.fail(machine, error.message)
-            await power.thaw(machine)
-            await machine.note(state=State.RUNNING)
+                return await power.fail(t, error.message)
+            await power.thaw(t)
+            await t.note(state=State.RUNNING)
         return None
 
-    async def _clear_up(self, machine: Machine, leaving: Leaving) -> None:
+    async def _clear_up(self, t: Transition, leaving: Leaving) -> None:
         """Remove this host's copy. After a crash in here, the next owner asks and does it again."""
-        await power.drop_vm(machine)
+        machine = t.machine
+        await t.drop_vm()
         try:
             await self._forwarding.record(machine.manifest, leaving)
-            await teardown.leave(machine, f"left-{leaving.move}")
+            await teardown.remove_copy(t, f"left-{leaving.move}")
         except (Error, OSError) as error:
             _log.warning("cannot remove what is left of %s: %s", machine.manifest.name, error)
         else:
@@ -172,25 +176,19 @@ class _Attempt:
     """One try at copying and handing over. `taken` is None if the outcome is unclear."""
 
     def __init__(
-        self,
-        machine: Machine,
-        leaving: Leaving,
-        sending: Sending,
-        remote: Remote,
-        forwarding: Forwarding,
+        self, t: Transition, leaving: Leaving, sending: Sending, remote: Remote, relay_client: str
     ) -> None:
-        self._machine = machine
+        self._t, self._machine = t, t.machine
         self._leaving = leaving
         self._sending = sending
         self._remote = remote
-        self._forwarding = forwarding
+        self._relay_client = relay_client
         self._error: Exception | None = None
         self.taken: bool | None = False
 
-    async def run(self, scope: trio.CancelScope) -> None:
-        accepted = functools.partial(self._forwarding.announce, self._machine, self._leaving)
+    async def run(self, scope: trio.CancelScope, accepted: Callable[[], None]) -> None:
         try:
-            with scope, storage_errors():
+            with self._t.copying(), self._machine.until_end(scope), storage_errors():
                 await self._remote.connect(self._machine.context.spawn)
                 await self._sending.run(accepted, functools.partial(self._hand_over, scope))
         except Exception as error:
@@ -211,23 +209,13 @@ class _Attempt:
         scope.deadline = float("inf")
         async with _tasks.open_nursery() as nursery:
             nursery.start_soon(finish)
-            await _tasks.shielded(machine.commit, leaving=leaving)
+            await _tasks.shielded(self._t.commit, leaving=leaving)
         await trio.lowlevel.checkpoint_if_cancelled()
         # From here on the log is the destination's, so this host's entries go to a chain beside it.
-        machine.context.audit.divert(machine.manifest.id, leaving.side_chain(machine.manifest.id))
+        machine.context.audit.divert(machine.id, leaving.side_chain(machine.id))
         while not (rest := self._sending.log.more())[1]:
             await self._remote.call(m.Put(move=leaving.move, pieces=rest[0], audit=True))
-        carried = m.Carried(
-            secrets=machine.gate.values,
-            owner=machine.channel.owner,
-            last_wish=machine.last_wish,
-            clients=tuple({each.client for each in machine.clients} | machine.expected),
-            tied_to=machine.tied_to,
-            relayed=machine.relayed
-            | dict.fromkeys(machine.gate.connection_ids(), machine.relay_client),
-            commands=machine.commands,
-            timeouts=machine.timeouts.remaining() or None,
-        )
+        carried = self._t.export(self._relay_client)
         request = m.TakeOver(
             move=leaving.move, carried=carried, audit=rest[0], audit_files=self._sending.log.files
         )

@@ -13,18 +13,16 @@ import attrs
 import trio
 
 from .._machine.context import Context
-from .._machine.machine import Machine
+from .._machine.machine import Machine, Transition
 from .._model import codec
 from .._model import migration as m
 from .._model.errors import Error, NotFound
 from .._model.guest import GuestRequest
-from .._model.names import check_name
 from .._model.records import Departure, Leaving, Manifest, Route
 from .._model.transport import REQUESTS, Request, Use
 from .._remote.redirecting import RedirectingTransport
 from .._remote.remote import Remote, visit
 from .._remote.wire import Dialler
-from .._store import folders
 from .._store.home import blocking
 from . import next_hosts
 from .outbox import Outbox
@@ -52,17 +50,15 @@ class Forwarding:
         self._posts = 0
 
     def find(self, id: str) -> Departure | None:
-        return self._recent.get(id) or folders.read(
-            Departure, self._home.departures / check_name(id, "sandbox")
-        )
+        return self._recent.get(id) or self._home.departures.read(id)
 
-    def duties(self) -> m.PendingRelays:
+    def pending(self) -> m.PendingRelays:
         relayed = sum(len(machine.gate.connection_ids()) for machine in self._relaying)
         telling = trio.current_time() - self._left_at < _TELLING_SECONDS
         return m.PendingRelays(relayed=relayed, telling=telling)
 
-    @contextlib.contextmanager
-    def watch(self) -> Iterator[AsyncIterator[m.MoveNotice]]:
+    @contextlib.asynccontextmanager
+    async def watch(self) -> AsyncIterator[AsyncIterator[m.MoveNotice]]:
         sender, receiver = trio.open_memory_channel[m.MoveNotice](_MAX_QUEUED)
         self._watchers.add(sender)
         try:
@@ -71,21 +67,23 @@ class Forwarding:
             self._watchers.remove(sender)
 
     def announce(self, machine: Machine, leaving: Leaving, *, done: bool = False) -> None:
-        self._recent[machine.manifest.id] = _departure(machine.manifest, leaving)
+        self._recent[machine.id] = _departure(machine.manifest, leaving)
         for watcher in self._watchers:
             with contextlib.suppress(trio.WouldBlock):
-                watcher.send_nowait(m.MoveNotice(sandbox=machine.manifest.id, done=done))
+                watcher.send_nowait(m.MoveNotice(sandbox=machine.id, done=done))
 
     async def call_off(self, machine: Machine, leaving: Leaving) -> None:
         """Forget a move that has failed, and have its destination do so once it can be told."""
-        self._recent.pop(machine.manifest.id, None)
+        self._recent.pop(machine.id, None)
         await self.outbox.add([leaving], None)
 
-    def begin(self, machine: Machine, leaving: Leaving) -> None:
-        """Start to relay for a sandbox that has just been handed over."""
-        id, spawn = machine.manifest.id, self._context.spawn
-        remote = Remote(Dialler.of(leaving.to), machine.relay_client, _RECONNECT_SECONDS)
-        machine.onward = onward = RedirectingTransport(remote, spawn, _RECONNECT_SECONDS)
+    def begin(self, t: Transition, leaving: Leaving, relay: str) -> None:
+        """Hand a sandbox over, and carry its open connections as the client `relay`."""
+        machine, id, spawn = t.machine, t.manifest.id, self._context.spawn
+        remote = Remote(Dialler.of(leaving.to), relay, _RECONNECT_SECONDS)
+        t.hand_over(
+            leaving.to.url, onward := RedirectingTransport(remote, spawn, _RECONNECT_SECONDS)
+        )
         self._left_at = trio.current_time()
         self._relaying.add(machine)
         remote.start(spawn)
@@ -95,8 +93,7 @@ class Forwarding:
 
     async def record(self, manifest: Manifest, leaving: Leaving) -> None:
         departure = _departure(manifest, leaving)
-        (folder := self._home.departures / manifest.id).mkdir(0o700, exist_ok=True)
-        await blocking(lambda: folders.commit(folder, departure, durable=True))
+        await blocking(self._home.departures.put, manifest.id, departure)
         if (recent := self._recent.get(manifest.id)) and recent.leaving == leaving:
             del self._recent[manifest.id]
 
@@ -149,7 +146,7 @@ class Forwarding:
         with contextlib.suppress(Error):
             for request in unsent:
                 await onward.call(request)
-            await onward.call(m.BindLifetime(sandbox=machine.manifest.id, destroy=False))
+            await onward.call(m.BindLifetime(sandbox=machine.id, destroy=False))
         while machine.gate.connection_ids():
             await trio.sleep(_LOOK_SECONDS)
         self._relaying.remove(machine)
@@ -163,7 +160,7 @@ def _departure(manifest: Manifest, leaving: Leaving) -> Departure:
 
 def _unsent(machine: Machine) -> Iterator[GuestRequest[Any]]:
     """Yield the requests that nobody waits for, and that the agent has yet to answer."""
-    envelope = {"sandbox": machine.manifest.id, "epoch": machine.manifest.epoch}
+    envelope = {"sandbox": machine.id, "epoch": machine.manifest.epoch}
     for id, op, args in machine.channel.unanswered():
         if op in REQUESTS and REQUESTS[op].use is Use.POSTED:
             kind: Any = REQUESTS[op]

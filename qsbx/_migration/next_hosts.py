@@ -6,18 +6,15 @@ earlier move may still work at its destination, so the way there is kept for rev
 
 import contextlib
 import time
-from pathlib import Path
 
 import attrs
 import trio
 
-from .. import _sockets
 from .._model.errors import HostUnreachable
-from .._model.names import new_id
 from .._model.records import Departure, Route
 from .._model.transport import R, Request
 from .._remote.remote import visit
-from .._store import files, folders
+from .._store import owners
 from .._store.home import Home, blocking
 from .._tasks import Spawn
 
@@ -36,54 +33,35 @@ async def call(route: Route, request: Request[R], spawn: Spawn, seconds: float) 
 
 def ways_to(route: Route) -> list[Route]:
     """An embedded host's socket goes with its program. Any later owner of its home can answer."""
-    path = Path(route.url.removeprefix("unix://"))
-    with contextlib.suppress(OSError):
-        if route.is_embedded and not _sockets.is_listening(path):
-            others = path.parents[1].glob("*/socket")
-            return [attrs.evolve(route, url=f"unix://{other}") for other in others]
-    return [route]
+    if not route.is_embedded:
+        return [route]
+    sockets = owners.live_sockets_beside(route.url.removeprefix("unix://"))
+    return [attrs.evolve(route, url=f"unix://{each}") for each in sockets]
 
 
 def list_all(home: Home) -> list[Departure]:
     """Return every departure that is on record, some of them twice. This blocks."""
     # In this order, since a record is copied to the second before it goes from the first.
-    places = (home.departures, _routes(home))
-    return [each for place in places for _, each in folders.read_all(Departure, place)]
+    return [*home.departures.all(), *home.routes.all()]
 
 
 def keep(home: Home, departure: Departure) -> None:
     """Keep the way to a move's destination, whatever becomes of the sandbox. This blocks."""
-    if not (folder := _routes(home) / departure.leaving.move).exists():
-        publish(home, departure, folder)
+    if departure.leaving.move not in home.routes:
+        home.add(departure, home.routes.folder(departure.leaving.move))
 
 
 def close_departure(home: Home, sandbox: str) -> None:
     """Stop sending clients after a sandbox that has come back or has ended. This blocks."""
-    folder = home.departures / sandbox
-    if (departure := folders.read_if_whole(Departure, folder)) is not None:
+    folder = home.departures.folder(sandbox)
+    if (departure := folder.read_if_whole(Departure)) is not None:
         keep(home, departure)
-    folders.remove(folder)
-
-
-def publish(home: Home, record: folders.Record, folder: Path) -> None:
-    """Store a record durably, unless its folder exists. This blocks."""
-    folder.parent.mkdir(0o700, exist_ok=True)
-    files.sync(home.path)
-    (draft := home.scratch / new_id()).mkdir(0o700)
-    try:
-        with contextlib.suppress(FileExistsError):
-            folders.publish(draft, record, folder)
-    finally:
-        folders.remove(draft)
+    home.remove(folder)
 
 
 async def discard_old(home: Home) -> None:
-    places = (home.departures, _routes(home))
-    found = await blocking(lambda: [e for at in places for e in folders.read_all(Departure, at)])
-    for folder, departure in found:
+    for folder, departure in await blocking(
+        lambda: [*home.departures.items(), *home.routes.items()]
+    ):
         if time.time() - departure.at > KEPT_SECONDS:
             await home.discard(folder)
-
-
-def _routes(home: Home) -> Path:
-    return home.path / "routes"

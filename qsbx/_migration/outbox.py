@@ -9,7 +9,6 @@ import functools
 import logging
 import time
 from collections.abc import Iterable
-from pathlib import Path
 
 import trio
 
@@ -18,7 +17,6 @@ from .._model import migration as m
 from .._model.errors import Error, InvalidOption, NotFound, PermissionDenied
 from .._model.names import new_id
 from .._model.records import Leaving, Route
-from .._store import folders
 from .._store.home import blocking
 from . import next_hosts
 
@@ -35,7 +33,6 @@ class Outbox:
 
     def __init__(self, context: Context) -> None:
         self._home, self._spawn = context.home, context.spawn
-        self._folder = context.home.path / "outbox"
         self._queues: dict[str, dict[str, m.Withdrawal]] = {}  # By URL, and then by id.
 
     async def add(self, moves: Iterable[Leaving], holder: str | None) -> None:
@@ -49,21 +46,17 @@ class Outbox:
             )
             id = new_id()
             try:
-                await blocking(next_hosts.publish, self._home, withdrawal, self._folder / id)
+                await blocking(self._home.add, withdrawal, self._home.outbox.folder(id))
             except OSError as error:
                 _log.warning("a revocation for %s will not outlast this process: %s", url, error)
             self._queue(id, withdrawal)
 
     async def keep_sending(self) -> None:
         while True:
-            if self._folder.exists():
-                with contextlib.suppress(OSError):
-                    for folder, withdrawal in await blocking(self._read_all):
-                        self._queue(folder.name, withdrawal)
+            with contextlib.suppress(OSError):
+                for folder, withdrawal in self._home.outbox.items():
+                    self._queue(folder.name, withdrawal)
             await trio.sleep(_LOOK_SECONDS)
-
-    def _read_all(self) -> list[tuple[Path, m.Withdrawal]]:
-        return list(folders.read_all(m.Withdrawal, self._folder))
 
     def _queue(self, id: str, withdrawal: m.Withdrawal) -> None:
         if (url := withdrawal.url) not in self._queues:
@@ -84,7 +77,7 @@ class Outbox:
                     delay = min(2 * delay, _LONGEST_RETRY)
                     continue
                 with contextlib.suppress(OSError):  # It is then sent once more.
-                    await self._home.discard(self._folder / id)
+                    await self._home.discard(self._home.outbox.folder(id))
                 del queue[id]
         finally:
             del self._queues[url]

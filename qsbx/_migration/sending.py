@@ -5,7 +5,6 @@ import functools
 import socket
 import time
 from collections.abc import Awaitable, Callable
-from pathlib import Path
 
 import attrs
 import trio
@@ -44,7 +43,7 @@ class Sending:
         self._remote = remote
         self._task = f"Moving {machine.manifest.name} to {remote.dialler.endpoint}"
         self._reported_at = 0.0
-        self.log = moving_log.Log(machine.context.home.audit / machine.manifest.id)
+        self.log = moving_log.Log(machine.context.home.audit_log(machine.id))
         self.accepted = self._misses_writes = False
         self.sent = 0
         self.stopped_at: float | None = None
@@ -56,11 +55,11 @@ class Sending:
         machine = self._machine
         try:
             async with _tasks.open_nursery() as nursery:
-                paths, missing = await self._offer()
+                outgoing, missing = await self._offer()
                 self.accepted = True
                 accepted()
                 nursery.start_soon(self._keep_in_touch)
-                await self._send_files({name: paths[name] for name in missing})
+                await self._send_files(outgoing, missing)
                 self.report("checking the files")
                 await self._remote.call(m.PrepareArrival(move=self._move))
                 await self._send_log()
@@ -69,28 +68,28 @@ class Sending:
                 await hand_over(self._finish)
                 nursery.cancel_scope.cancel()
         finally:
-            machine.answers_meanwhile = False
-            machine.context.emit(
-                Progress(sandbox=machine.manifest.id, task=self._task, step="", done=True)
-            )
+            machine.context.emit(Progress(sandbox=machine.id, task=self._task, step="", done=True))
 
     def report(self, what: str, done: int = 0, total: int = 0) -> None:
         if not total or time.monotonic() - self._reported_at >= _REPORT_SECONDS:
             self._reported_at = time.monotonic()
             step = f"{what}: {format_size(done)} of {format_size(total)}" if total else what
-            sandbox = self._machine.manifest.id
+            sandbox = self._machine.id
             self._machine.context.emit(Progress(sandbox=sandbox, task=self._task, step=step))
 
-    async def _offer(self) -> tuple[dict[str, Path], tuple[str, ...]]:
+    async def _offer(self) -> tuple[transfer.Outgoing, dict[str, m.Listed]]:
+        """Return the sandbox's files, and those of them that the destination lacks."""
         self.report("asking for room")
-        before = self._machine.manifest
-        manifest = attrs.evolve(before, exposures=(), **transfer.without_lost_memory(before))  # type: ignore[arg-type]
-        checkpoints, paths = await blocking(transfer.locate, self._machine.folder, manifest)
-        listed = await trio.to_thread.run_sync(
-            transfer.describe, paths, transfer.changing(manifest), abandon_on_cancel=True
+        manifest = attrs.evolve(self._machine.manifest, exposures=())
+        if not manifest.state.has_memory:  # What a failed guest has left cannot be resumed.
+            manifest = attrs.evolve(manifest, memory=None, memory_digest=None, saved=None)
+        outgoing = await blocking(transfer.Outgoing, self._machine.folder, manifest)
+        listed = await trio.to_thread.run_sync(outgoing.describe, abandon_on_cancel=True)
+        offer = m.Offer(
+            move=self._move, manifest=manifest, checkpoints=outgoing.checkpoints, files=listed
         )
-        offer = m.Offer(move=self._move, manifest=manifest, checkpoints=checkpoints, files=listed)
-        return paths, tuple(name for name in await self._remote.call(offer) if name in paths)
+        missing = await self._remote.call(offer)
+        return outgoing, {name: listed[name] for name in missing if name in listed}
 
     async def _keep_in_touch(self) -> None:
         while True:
@@ -102,8 +101,8 @@ class Sending:
             if self.sent == before:
                 raise HostUnreachable(f"it has not answered for {SILENCE_SECONDS:g} s")
 
-    async def _send_files(self, paths: dict[str, Path]) -> None:
-        total = await blocking(lambda: sum(path.stat().st_blocks * 512 for path in paths.values()))
+    async def _send_files(self, outgoing: transfer.Outgoing, missing: dict[str, m.Listed]) -> None:
+        total = sum(each.used for each in missing.values())
         room = trio.Semaphore(_PUTS_IN_FLIGHT)
 
         async def put(pieces: tuple[m.Piece, ...]) -> None:
@@ -111,7 +110,7 @@ class Sending:
             self.report("files", min(self.sent, total), total)
             room.release()
 
-        with contextlib.closing(transfer.batches(paths.items())) as batches:
+        with contextlib.closing(outgoing.batches(missing)) as batches:
             async with _tasks.open_nursery() as nursery:
                 while pieces := await blocking(next, batches, None):
                     await room.acquire()
@@ -147,14 +146,14 @@ class Sending:
                 await self._mend_memory()
 
     async def _mend_memory(self) -> None:
-        path = self._machine.folder / str(self._machine.manifest.memory)
+        memory = self._machine.folder, str(self._machine.manifest.memory)
         ours, theirs = await _tasks.gather(
             [
-                lambda: blocking(transfer.sum_memory, path),
+                lambda: blocking(transfer.sum_memory, *memory),
                 lambda: self._remote.call(m.SumMemory(move=self._move)),
             ]
         )
-        for pieces in transfer.differences(path, ours, theirs):
+        for pieces in transfer.differences(*memory, ours, theirs):
             await self._put(pieces)
 
     def _connect(self, nursery: trio.Nursery, name: str) -> socket.socket:

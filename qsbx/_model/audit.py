@@ -5,8 +5,8 @@ from typing import Any
 
 import attrs
 
-from .options import check_range
-from .transport import Request, Scope, request
+from .checks import check_range
+from .transport import Access, Key, Request, Scope, request
 
 
 @attrs.frozen(kw_only=True)
@@ -69,7 +69,7 @@ class AuditReport:
         return not self.problems
 
 
-@request("read_audit", Scope.READ, stream=True)
+@request("read_audit", Scope.READ, stream=True, access=Access.ANY, keys={"key": Key.LOG})
 class ReadAudit(Request[AuditEntry]):
     """A stream: the entries that match, or the `last` of them, and with `follow` those to come."""
 
@@ -84,7 +84,7 @@ class ReadAudit(Request[AuditEntry]):
         check_range("last", self.last, 0, 1 << 31)
 
 
-@request("verify_audit", Scope.READ)
+@request("verify_audit", Scope.READ, access=Access.ANY, keys={"key": Key.LOG})
 class VerifyAudit(Request[tuple[AuditReport, ...]]):
     key: str | None
     head: str | None

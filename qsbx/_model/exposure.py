@@ -1,13 +1,13 @@
 """Requests about the guest ports that the HTTP gateway serves."""
 
-from .options import check_range
+from .checks import check_range
 from .records import Exposure
 from .requests import SandboxRequest
-from .transport import Done, Scope, request
+from .transport import Access, Done, Scope, request
 from .units import parse_duration
 
 
-@request("expose", Scope.MANAGE, audit="port ttl", repeatable=False)
+@request("expose", Scope.MANAGE, audit="port ttl", repeatable=False, access=Access.ANY)
 class Expose(SandboxRequest[str]):
     port: int
     ttl: float | None
@@ -22,7 +22,7 @@ class Expose(SandboxRequest[str]):
 class ListExposures(SandboxRequest[tuple[Exposure, ...]]): ...
 
 
-@request("unexpose", Scope.MANAGE, audit="key", repeatable=False)
+@request("unexpose", Scope.MANAGE, audit="key", repeatable=False, access=Access.ANY)
 class Unexpose(SandboxRequest[Done]):
     """`key` is an exposure's id or origin."""
 

@@ -9,7 +9,7 @@ from .info import ImageInfo
 from .options import Options
 from .records import Defaults
 from .requests import ADMIN, READ, SandboxRequest
-from .transport import Done, R, Request, request, request_base
+from .transport import Access, Done, R, Request, request, request_base
 
 MAX_OCI_LAYERS = 256  # Docker stops at about half of this.
 
@@ -25,7 +25,7 @@ class BuildImage(ImageRequest[ImageInfo]):
     force: bool
 
 
-@request("list_images", READ)
+@request("list_images", READ, access=Access.ANY)
 class ListImages(ImageRequest[tuple[ImageInfo, ...]]): ...
 
 

@@ -3,6 +3,7 @@
 import attrs
 
 from .network import DEFAULT_CONNECTIONS, DEFAULT_LOOKUPS, UNLIMITED, Bridge
+from .options import KeptOptions, kept
 from .records import Image, Manifest, Snapshot
 from .states import State
 
@@ -18,7 +19,7 @@ class MountInfo:
 
 
 @attrs.frozen(kw_only=True)
-class SandboxInfo:
+class SandboxInfo(KeptOptions):
     """A sandbox as it was at one moment.
 
     Attributes:
@@ -44,12 +45,8 @@ class SandboxInfo:
     accel: str
     user: str
     workdir: str
-    labels: dict[str, str]
-    persistent: bool
     created_at: float
     expires_at: float | None
-    idle: float | None
-    pause_after: float | None
     volumes: tuple[MountInfo, ...]
     pid: int | None
     confinement: tuple[str, ...] = ()
@@ -63,8 +60,6 @@ class SandboxInfo:
     bridge: Bridge | None = None
     cpu_model: str | None = None
     nested: bool = False
-    ssh_keys: tuple[str, ...] = ()
-    tenant: str | None = None
 
     @property
     def full_name(self) -> str:
@@ -169,12 +164,8 @@ def sandbox_info(
         accel=manifest.hardware.accel,
         user=manifest.defaults.user,
         workdir=manifest.defaults.workdir,
-        labels=dict(manifest.labels),
-        persistent=manifest.persistent,
         created_at=manifest.created_at,
         expires_at=manifest.expires_at,
-        idle=manifest.idle,
-        pause_after=manifest.pause_after,
         volumes=tuple(
             MountInfo(path=disk.path, volume=disk.volume, read_only=disk.read_only, size=disk.size)
             for disk in manifest.disks[1:]
@@ -191,8 +182,7 @@ def sandbox_info(
         bridge=network.bridge,
         cpu_model=manifest.hardware.named_cpu,
         nested=manifest.hardware.nested,
-        ssh_keys=manifest.ssh_keys,
-        tenant=manifest.tenant,
+        **kept(manifest),
     )
 
 

@@ -6,10 +6,12 @@ from .errors import InvalidOption
 from .network import MAX_CONNECTIONS
 from .options import MAX_DISK
 from .records import Manifest, Route, Snapshot
-from .requests import ADMIN, READ, SandboxRequest
+from .requests import ADMIN, ANY, READ, SandboxRequest
 from .tokens import TokenInfo
-from .transport import Done, R, Request, request, request_base
+from .transport import Access, Done, Key, R, Request, request, request_base
 from .units import parse_duration
+
+INVITATION = Access.INVITATION
 
 
 @attrs.frozen(kw_only=True)
@@ -68,7 +70,7 @@ class Invite(Request[Invitation]):
     id: str
 
 
-@request("migrate", ADMIN, audit="move url timeout", repeatable=False)
+@request("migrate", ADMIN, audit="move url timeout", repeatable=False, access=ANY)
 class Migrate(SandboxRequest[Migration]):
     move: str
     url: str
@@ -82,7 +84,7 @@ class Migrate(SandboxRequest[Migration]):
             raise InvalidOption("a move needs the token of the destination's invitation")
 
 
-@request("reclaim", ADMIN, audit="")
+@request("reclaim", ADMIN, audit="", access=ANY)
 class Reclaim(SandboxRequest[Done]): ...
 
 
@@ -114,12 +116,12 @@ class MoveNotice:
     done: bool
 
 
-@request("moves", READ, stream=True)
+@request("moves", READ, stream=True, access=ANY)
 class WatchMoves(Request[MoveNotice]):
     """A stream: the moves of the sandboxes that this client sees."""
 
 
-@request("locate", READ)
+@request("locate", READ, access=ANY, keys={"id": Key.SANDBOX_ID})
 class Locate(Request[Route]):
     """Ask where a sandbox has gone, or is going. The server puts the caller's token in `holder`."""
 
@@ -153,7 +155,7 @@ class Listed:
     digest: str | None
 
 
-@request("offer", ADMIN, audit="move")
+@request("offer", ADMIN, audit="move", access=INVITATION)
 class Offer(MoveRequest[tuple[str, ...]]):
     """Ask for a place, and be told which of the `files` to send."""
 
@@ -169,7 +171,7 @@ class Piece:
     data: bytes
 
 
-@request("put", ADMIN)
+@request("put", ADMIN, access=INVITATION)
 class Put(MoveRequest[Done]):
     """Parts of files, or with `audit` of the sandbox's log. With none, a sign of life."""
 
@@ -177,12 +179,12 @@ class Put(MoveRequest[Done]):
     audit: bool
 
 
-@request("prepare_arrival", ADMIN)
+@request("prepare_arrival", ADMIN, access=INVITATION)
 class PrepareArrival(MoveRequest[Done]):
     """Check the files, and for a live move start the QEMU that takes the rest."""
 
 
-@request("sum_memory", ADMIN)
+@request("sum_memory", ADMIN, access=INVITATION)
 class SumMemory(MoveRequest[bytes]):
     """Once the guest is loaded: the number and CRC-32 of each 64 KiB that is not all zeros.
 
@@ -213,7 +215,7 @@ class Carried:
     timeouts: dict[str, float] | None = None
 
 
-@request("take_over", ADMIN)
+@request("take_over", ADMIN, access=INVITATION)
 class TakeOver(MoveRequest[Done]):
     """The handover. `audit` is the rest of the log, and `audit_files` all that it now has."""
 
@@ -222,26 +224,26 @@ class TakeOver(MoveRequest[Done]):
     audit_files: tuple[str, ...]
 
 
-@request("settle", ADMIN)
+@request("settle", ADMIN, access=INVITATION)
 class Settle(MoveRequest[bool]):
     """Ask whether the handover happened. If it has not, it now never will."""
 
 
-@request("delegate", ADMIN, audit="move")
+@request("delegate", ADMIN, audit="move", access=INVITATION)
 class Delegate(MoveRequest[str]):
     """Make a token for the moving sandbox, with no more rights than `holder` had at the source."""
 
     holder: TokenInfo | None
 
 
-@request("withdraw", ADMIN, audit="move holder")
+@request("withdraw", ADMIN, audit="move holder", access=INVITATION)
 class Withdraw(MoveRequest[Done]):
     """Revoke the tokens that stand for the source's `holder`, or with None call off the move."""
 
     holder: str | None
 
 
-@request("is_alive", ADMIN)
+@request("is_alive", ADMIN, access=INVITATION)
 class IsAlive(MoveRequest[bool]):
     """Ask whether the sandbox, or a fork of it, may still exist there or at a later host.
 

@@ -1,5 +1,11 @@
-"""The options of a sandbox: as callers give them, and checked."""
+"""The options of a sandbox, in one table: `Options`.
 
+Parsing, checking, auditing, the command line's flags and the keys of its TOML file all follow from
+an option's row. The typed dictionaries say which calls take it, and `KeptOptions` whether it is
+stored, shown by `info` and inherited by forks.
+"""
+
+import copy
 import difflib
 import math
 import os
@@ -10,11 +16,21 @@ from typing import Any, Literal, TypedDict
 import attrs
 
 from . import network
+from .checks import (
+    as_dict,
+    check_absolute,
+    check_env,
+    check_range,
+    check_size,
+    check_text,
+    check_text_map,
+    parse_whole_mib,
+)
 from .errors import InvalidOption, quoted
 from .keys import parse_keys
 from .names import check_name, split_key
 from .network import Bridge, Secret
-from .units import Duration, GiB, KiB, MiB, TiB, format_size, parse_duration, parse_size
+from .units import Duration, GiB, MiB, TiB, parse_duration
 from .userdata import parse_user_data
 
 DEFAULT_IMAGE = "base"
@@ -30,7 +46,6 @@ MAX_MEMORY = 1 * TiB
 MIN_DISK = 16 * MiB
 MAX_DISK = 2 * TiB
 MAX_VOLUMES = 4  # Every VM has this many spare disk slots.
-MAX_TEXT = 128 * KiB  # For env and for labels: both are stored in every manifest.
 MAX_FORKS = 256
 MAX_SPARES = 256  # In one pool.
 
@@ -122,92 +137,202 @@ class SandboxOptions(ForkOptions, total=False):
     user_data: str | bytes | os.PathLike[str]
 
 
+Check = Callable[[Any, str], object]
+"""Is given a value and the option's name."""
+
+
+@attrs.frozen
+class Flag:
+    """An option on the command line, as --its-name. One that is True or False has no `metavar`."""
+
+    metavar: str | None
+    help: str
+    short: str | None = None
+    type: Callable[[str], object] = str
+
+
+@attrs.frozen(kw_only=True)
+class Row:
+    """How one option is treated.
+
+    Attributes:
+        parse: Turns what a caller gives into what `Options` holds.
+        check: Raises InvalidOption for a value that `Options` must not hold, even from a peer.
+        is_time: Whether it is a duration, for which a caller's None means never.
+        audited: Whether its value goes in the audit log. None that can hold a secret may.
+        flag: None if the command line has its own way to take it.
+    """
+
+    parse: Check = lambda value, _: value
+    check: Check = lambda value, _: None
+    is_time: bool = False
+    audited: bool = False
+    flag: Flag | None = None
+
+
+def _row(*, shown: bool = True, **row: Any) -> Any:
+    return attrs.field(default=None, repr=shown, metadata={Row: Row(**row)})
+
+
+def _logged(**row: Any) -> Any:
+    return _row(audited=True, **row)
+
+
+def _time(help: str) -> Any:
+    def check(value: float, option: str) -> object:
+        return value == NEVER or parse_duration(value, option)
+
+    return _logged(is_time=True, parse=parse_duration, check=check, flag=Flag("TIME", help))
+
+
+def _size(low: int, high: int, flag: Flag) -> Any:
+    return _logged(parse=parse_whole_mib, check=lambda v, o: check_size(o, v, low, high), flag=flag)
+
+
+def _count(high: int, help: str) -> Any:
+    return _logged(check=lambda v, o: check_range(o, v, 1, high), flag=Flag("N", help, type=int))
+
+
+def _parsed(parse: Check, **row: Any) -> Any:
+    """One whose parser also takes its own result, and so can check a peer's."""
+    return _row(parse=parse, check=lambda value, option: value and parse(value, option), **row)
+
+
+def _check_image(value: object, option: str) -> None:
+    if isinstance(value, str) and not set(value).isdisjoint(":/"):
+        raise InvalidOption(
+            f"{quoted(value)} is not a valid image name",
+            hint="images are local: `qsbx image import` adds one from a file or a registry",
+        )
+    check_name(value, option)
+
+
+def _check_accel(value: object, _: str) -> None:
+    if value not in ("auto", "kvm", "tcg"):
+        raise InvalidOption(f"accel={quoted(value)} is unknown", hint="use auto, kvm or tcg")
+
+
+def _check_bool(value: object, option: str) -> None:
+    if not isinstance(value, bool):
+        raise InvalidOption(f"{option}={quoted(value)} is not True or False")
+
+
+def _check_keys(keys: tuple[str, ...], option: str) -> None:
+    if keys and parse_keys(keys, option) != keys:
+        raise InvalidOption("ssh_keys must have one key in each entry")
+
+
+def _check_volumes(volumes: Mapping[str, Mount], _: str) -> None:
+    if len(volumes) > MAX_VOLUMES:
+        raise InvalidOption(f"a sandbox takes at most {MAX_VOLUMES} volumes")
+    for path in volumes:
+        check_absolute("the volume path", path)
+        if not posixpath.normpath(path).strip("/"):
+            raise InvalidOption("a volume cannot be attached at /")
+    if len({posixpath.normpath(path) for path in volumes}) < len(volumes):
+        raise InvalidOption("two volumes have the same path")
+    if len({mount.volume for mount in volumes.values()}) < len(volumes):
+        raise InvalidOption("a volume can be attached to a sandbox only once")
+
+
+def _parse_volumes(value: object, option: str) -> dict[str, Mount]:
+    return {
+        path: mount if isinstance(mount, Mount) else Mount(mount)
+        for path, mount in as_dict(value, option).items()
+    }
+
+
+_NETWORK = network.PARSERS
+
+
 @attrs.frozen(kw_only=True)
 class Options:
     """Checked options, in bytes and seconds. `None` is "not given"."""
 
-    image: str | None = None
-    checkpoint: str | None = None
-    name: str | None = None
-    cpus: int | None = None
-    memory: int | None = None
-    disk: int | None = None
-    accel: str | None = None
-    env: dict[str, str] | None = None
-    user: str | None = None
-    workdir: str | None = None
-    labels: dict[str, str] | None = None
-    persistent: bool | None = None
-    ttl: float | None = None
-    idle: float | None = None
-    pause_after: float | None = None
-    volumes: dict[str, Mount] | None = None
-    allow: tuple[str, ...] | None = None
-    extra_hosts: dict[str, str] | None = None
-    secrets: dict[str, Secret] | None = None
-    ca_certs: str | None = None
-    private_network: str | None = None
-    max_connections: int | None = None
-    max_lookups: int | None = None
-    bandwidth: int | None = None
-    ssh_keys: tuple[str, ...] | None = None
-    bridge: Bridge | None = None
-    cpu_model: str | None = None
-    nested: bool | None = None
-    tenant: str | None = None
-    user_data: str | None = attrs.field(default=None, repr=False)
+    image: str | None = _logged(check=_check_image, flag=Flag("IMAGE", "default: base"))
+    checkpoint: str | None = _logged(
+        parse=lambda value, _: getattr(value, "id", value),
+        check=split_key,
+        flag=Flag("NAME", "start from this checkpoint"),
+    )
+    name: str | None = _logged(
+        check=lambda value, _: check_name(value, "sandbox"),
+        flag=Flag("NAME", "the sandbox's name, and its hostname"),
+    )
+    cpus: int | None = _count(MAX_CPUS, "default: 1")
+    memory: int | None = _size(
+        MIN_MEMORY, MAX_MEMORY, Flag("SIZE", "such as 512M; default: 1G", "-m")
+    )
+    disk: int | None = _size(MIN_DISK, MAX_DISK, Flag("SIZE", "default: 10G"))
+    accel: str | None = _logged(check=_check_accel, flag=Flag("{auto,kvm,tcg}", "default: auto"))
+    env: dict[str, str] | None = _row(parse=as_dict, check=lambda value, _: check_env(value))
+    user: str | None = _logged(check=lambda value, option: check_text(option, value))
+    workdir: str | None = _logged(check=lambda value, option: check_absolute(option, value))
+    labels: dict[str, str] | None = _logged(parse=as_dict, check=lambda v, o: check_text_map(o, v))
+    persistent: bool | None = _logged(check=_check_bool)
+    ttl: float | None = _time("destroy it after this long, or never")
+    idle: float | None = _time("sleep after this long unused, or never; at first 5m")
+    pause_after: float | None = _time("pause after this long unused, or never")
+    volumes: dict[str, Mount] | None = _logged(parse=_parse_volumes, check=_check_volumes)
+    allow: tuple[str, ...] | None = _parsed(_NETWORK["allow"], audited=True)
+    extra_hosts: dict[str, str] | None = _parsed(_NETWORK["extra_hosts"], audited=True)
+    secrets: dict[str, Secret] | None = _parsed(_NETWORK["secrets"])
+    ca_certs: str | None = _row(parse=_NETWORK["ca_certs"])
+    private_network: str | None = _logged(
+        check=check_name, flag=Flag("NAME", "reach its sandboxes by name")
+    )
+    max_connections: int | None = _count(network.MAX_CONNECTIONS, "default: 128")
+    max_lookups: int | None = _count(network.MAX_LOOKUPS, "each second; default: 100")
+    bandwidth: int | None = _logged(
+        parse=_NETWORK["bandwidth"],
+        check=lambda value, option: check_range(option, value, 0, TiB),
+        flag=Flag("SIZE", "each second, such as 5M"),
+    )
+    ssh_keys: tuple[str, ...] | None = _logged(parse=parse_keys, check=_check_keys)
+    bridge: Bridge | None = _logged(parse=_NETWORK["bridge"])
+    cpu_model: str | None = _logged(
+        check=check_name, flag=Flag("MODEL", "one that all your hosts can offer")
+    )
+    nested: bool | None = _logged(check=_check_bool, flag=Flag(None, "let it run KVM itself"))
+    tenant: str | None = _logged(check=check_name)
+    user_data: str | None = _row(parse=parse_user_data, check=parse_user_data, shown=False)
 
     def __attrs_post_init__(self) -> None:
-        if isinstance(self.image, str) and not set(self.image).isdisjoint(":/"):
-            raise InvalidOption(
-                f"{quoted(self.image)} is not a valid image name",
-                hint="images are local: `qsbx image import` adds one from a file or a registry",
-            )
-        if self.checkpoint is not None:
-            split_key(self.checkpoint, "checkpoint")
-        for what in ("image", "name", "private_network", "cpu_model", "tenant"):
-            if (value := getattr(self, what)) is not None:
-                check_name(value, "sandbox" if what == "name" else what)
-        check_range("cpus", self.cpus, 1, MAX_CPUS)
-        check_size("memory", self.memory, MIN_MEMORY, MAX_MEMORY)
-        check_size("disk", self.disk, MIN_DISK, MAX_DISK)
-        if self.accel not in (None, "auto", "kvm", "tcg"):
-            raise InvalidOption(
-                f"accel={quoted(self.accel)} is unknown", hint="use auto, kvm or tcg"
-            )
-        for what in ("persistent", "nested"):
-            if not isinstance(value := getattr(self, what), bool | None):
-                raise InvalidOption(f"{what}={quoted(value)} is not True or False")
+        for name, value in self.given().items():
+            TABLE[name].check(value, name)
         if self.nested and self.cpu_model is not None:
             raise InvalidOption(
                 "nested cannot be combined with cpu_model",
                 hint="a guest's own VMs depend on the host's CPU; leave one of the two out",
             )
-        for what in ("ttl", "idle", "pause_after"):
-            if (value := getattr(self, what)) not in (None, NEVER):
-                parse_duration(value, what)
-        check_env(self.env or {})
-        _check_text_map("labels", self.labels or {})
-        if self.user is not None:
-            check_text("user", self.user)
-        if self.workdir is not None:
-            _check_absolute("workdir", self.workdir)
-        _check_volumes(self.volumes or {})
-        check_range("max_connections", self.max_connections, 1, network.MAX_CONNECTIONS)
-        check_range("max_lookups", self.max_lookups, 1, network.MAX_LOOKUPS)
-        check_range("bandwidth", self.bandwidth, 0, TiB)
-        for option in ("allow", "extra_hosts", "secrets"):  # A peer's were never parsed here.
-            if value := getattr(self, option):
-                network.PARSERS[option](value, option)
-        if self.user_data is not None:
-            parse_user_data(self.user_data, "user_data")
-        if self.ssh_keys and parse_keys(self.ssh_keys, "ssh_keys") != self.ssh_keys:
-            raise InvalidOption("ssh_keys must have one key in each entry")
+
+    def given(self) -> dict[str, Any]:
+        return {name: value for name in TABLE if (value := getattr(self, name)) is not None}
 
     def require_only(self, allowed: Iterable[str]) -> None:
-        for name in attrs.fields_dict(Options).keys() - allowed:
-            if getattr(self, name) is not None:
-                raise InvalidOption(f"{name} is not an option here")
+        for name in self.given().keys() - allowed:
+            raise InvalidOption(f"{name} is not an option here")
+
+
+TABLE: dict[str, Row] = {field.name: field.metadata[Row] for field in attrs.fields(Options)}
+
+
+@attrs.frozen(kw_only=True)
+class KeptOptions:
+    """The options that a sandbox keeps as they were given. A new one needs a default here."""
+
+    persistent: bool
+    idle: float | None
+    pause_after: float | None = None
+    labels: dict[str, str] = attrs.Factory(dict)
+    ssh_keys: tuple[str, ...] = ()
+    tenant: str | None = attrs.field(
+        default=None, validator=lambda _, __, value: value is None or check_name(value, "tenant")
+    )
+
+
+def kept(holder: KeptOptions) -> dict[str, Any]:
+    return {name: copy.copy(getattr(holder, name)) for name in attrs.fields_dict(KeptOptions)}
 
 
 def parse_options(given: Mapping[str, Any], allowed: Iterable[str]) -> Options:
@@ -219,100 +344,8 @@ def parse_options(given: Mapping[str, Any], allowed: Iterable[str]) -> Options:
             close = difflib.get_close_matches(key, known, n=1)
             hint = f"did you mean {close[0]}?" if close else f"the options are {', '.join(known)}"
             raise InvalidOption(f"{key} is not an option here", hint=hint)
-        if key in ("ttl", "idle", "pause_after"):
-            values[key] = NEVER if value is None else parse_duration(value, key)
-        elif value is not None:
-            values[key] = _PARSERS[key](value, key) if key in _PARSERS else value
+        if value is not None:
+            values[key] = TABLE[key].parse(value, key)
+        elif TABLE[key].is_time:
+            values[key] = NEVER
     return Options(**values)
-
-
-def check_range(option: str, value: object, low: int, high: int) -> None:
-    if value is not None and not (type(value) is int and low <= value <= high):
-        raise InvalidOption(
-            f"{option}={quoted(value)} is out of range",
-            hint=f"give a whole number from {low} to {high}",
-        )
-
-
-def check_size(option: str, size: int | None, low: int, high: int) -> None:
-    if size is not None and not (low <= size <= high and size % MiB == 0):
-        raise InvalidOption(
-            f"{option} cannot be {format_size(size)}",
-            hint=f"give whole MiB, from {format_size(low)} to {format_size(high)}",
-        )
-
-
-def check_text(option: str, value: object, *, empty: bool = False) -> str:
-    """Return `value` if it is text that can be stored and passed to a program."""
-    if not isinstance(value, str) or not (value or empty):
-        raise InvalidOption(
-            f"{option} must be {'' if empty else 'non-empty '}text, not {quoted(value)}"
-        )
-    if "\0" in value or value.encode(errors="replace").decode() != value:
-        raise InvalidOption(f"{option} has a NUL or is not valid Unicode: {value[:80]!r}")
-    return value
-
-
-def check_env(env: Mapping[str, str]) -> None:
-    _check_text_map("env", env)
-    for key in env:
-        if "=" in key:
-            raise InvalidOption(f"the env name {quoted(key)} contains '='")
-
-
-def as_dict(value: object, option: str) -> dict[Any, Any]:
-    if not isinstance(value, Mapping):
-        raise InvalidOption(f"{option} must be a mapping, not {type(value).__name__}")
-    return dict(value)
-
-
-def _check_text_map(option: str, items: Mapping[str, str]) -> None:
-    size = 0
-    for key, value in items.items():
-        size += len(check_text(f"a name in {option}", key).encode())
-        size += len(check_text(f"{option}[{key[:80]!r}]", value, empty=True).encode())
-    if size > MAX_TEXT:
-        raise InvalidOption(f"{option} is larger than {format_size(MAX_TEXT)}")
-
-
-def _check_absolute(option: str, path: object) -> None:
-    if not check_text(option, path).startswith("/"):
-        raise InvalidOption(f"{option} {quoted(path)} is not absolute", hint="start it with /")
-
-
-def _check_volumes(volumes: Mapping[str, Mount]) -> None:
-    if len(volumes) > MAX_VOLUMES:
-        raise InvalidOption(f"a sandbox takes at most {MAX_VOLUMES} volumes")
-    for path in volumes:
-        _check_absolute("the volume path", path)
-        if not posixpath.normpath(path).strip("/"):
-            raise InvalidOption("a volume cannot be attached at /")
-    if len({posixpath.normpath(path) for path in volumes}) < len(volumes):
-        raise InvalidOption("two volumes have the same path")
-    if len({mount.volume for mount in volumes.values()}) < len(volumes):
-        raise InvalidOption("a volume can be attached to a sandbox only once")
-
-
-def parse_whole_mib(value: object, option: str) -> int:
-    """Like `parse_size`, rounded up to whole MiB."""
-    return -(-parse_size(value, option) // MiB) * MiB
-
-
-def _parse_volumes(value: object, option: str) -> dict[str, Mount]:
-    return {
-        path: mount if isinstance(mount, Mount) else Mount(mount)
-        for path, mount in as_dict(value, option).items()
-    }
-
-
-_PARSERS: dict[str, Callable[[Any, str], Any]] = {
-    "memory": parse_whole_mib,
-    "disk": parse_whole_mib,
-    "env": as_dict,
-    "labels": as_dict,
-    "volumes": _parse_volumes,
-    "checkpoint": lambda value, _: getattr(value, "id", value),
-    "ssh_keys": parse_keys,
-    "user_data": parse_user_data,
-    **network.PARSERS,
-}

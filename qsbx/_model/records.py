@@ -6,14 +6,15 @@ option is matched against a pattern here.
 
 import hashlib
 import re
+import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import attrs
 
-from .names import check_name
+from .names import check_name, new_id
 from .network import Network
-from .options import MAX_CPUS, MAX_DISK, MAX_MEMORY, MAX_VOLUMES
+from .options import MAX_CPUS, MAX_DISK, MAX_MEMORY, MAX_VOLUMES, NEVER, KeptOptions, Options, kept
 from .states import State
 
 FORMAT = 1
@@ -233,13 +234,35 @@ class Leaving:
 
 
 @attrs.frozen(kw_only=True)
-class Manifest:
+class Inherited(KeptOptions):
+    """What a sandbox has from its options or its parent, rather than from a snapshot.
+
+    Attributes:
+        accel: The accelerator that was asked for, which a reboot asks for again.
+        arrived_by: The move that brought it, or its ancestor, to this host.
+    """
+
+    expires_at: float | None
+    accel: str
+    network: Network = attrs.Factory(Network)
+    arrived_by: str | None = attrs.field(default=None, validator=_WORD)
+
+    def keeping(self, options: Options) -> Self:
+        """Return a copy with what `options` gives replaced. A new `ttl` counts from now."""
+        given = {name: None if value == NEVER else value for name, value in options.given().items()}
+        changes: dict[str, Any] = {name: given[name] for name in given.keys() & kept(self)}
+        if "ttl" in given:
+            changes["expires_at"] = given["ttl"] and time.time() + given["ttl"]
+        return attrs.evolve(self, **changes)
+
+
+@attrs.frozen(kw_only=True)
+class Manifest(Inherited):
     """One sandbox. The last layer of each disk, and the memory, are its own and writable.
 
     Attributes:
         flushed: Whether it is asleep with nothing in its memory that its volumes lack.
         leaving: A move that may have handed it over. Until that is known, it must not run here.
-        arrived_by: The move that brought it, or its ancestor, to this host.
     """
 
     id: str = attrs.field(validator=_name)
@@ -249,29 +272,49 @@ class Manifest:
     reason: str = ""
     epoch: str
     created_at: float
-    expires_at: float | None
-    persistent: bool
-    idle: float | None
-    pause_after: float | None
-    labels: dict[str, str]
     image: str
-    accel: str
     defaults: Defaults
     hardware: Hardware
     disks: tuple[Disk, ...]
     memory: str | None = attrs.field(validator=_FILE)
     memory_digest: str | None = None
     saved: str | None = attrs.field(validator=_FILE)
-    network: Network = attrs.Factory(Network)
-    ssh_keys: tuple[str, ...] = ()
     exposures: tuple[Exposed, ...] = ()
     leaving: Leaving | None = None
-    arrived_by: str | None = attrs.field(default=None, validator=_WORD)
-    tenant: str | None = attrs.field(default=None, validator=_name)
     flushed: bool | None = None  # Not False, which a host of the first release would refuse.
 
     def __attrs_post_init__(self) -> None:
         _check_slots(self.disks)
+
+    @classmethod
+    def new(cls, id: str, name: str, owner: str, inherited: Inherited, origin: Snapshot) -> Self:
+        """Return that of a sandbox that is to start from `origin`, whose files it still names."""
+        return cls(
+            **{field: getattr(inherited, field) for field in attrs.fields_dict(Inherited)},
+            id=id,
+            name=name,
+            owner=owner,
+            state=State.CREATING,
+            epoch=new_id(),
+            created_at=time.time(),
+            image=origin.image,
+            defaults=origin.defaults,
+            hardware=origin.hardware,
+            disks=origin.disks,
+            memory=origin.memory,
+            saved=origin.saved,
+        )
+
+    def with_guest_of(self, other: "Manifest") -> Self:
+        """Return a copy that has the files of a guest which is running already."""
+        return attrs.evolve(
+            self,
+            epoch=other.epoch,
+            hardware=other.hardware,
+            disks=other.disks,
+            memory=other.memory,
+            saved=other.saved,
+        )
 
     @property
     def has_leases(self) -> bool:

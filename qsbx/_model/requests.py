@@ -1,27 +1,44 @@
 """Requests that the host itself answers. Those that go on to the guest are in `guest`."""
 
+from collections.abc import Mapping
+
 import attrs
 
+from . import usage
+from .checks import check_range
 from .events import Event
 from .info import Checkpoint, Removal, SandboxInfo, VolumeInfo
-from .options import MAX_SPARES, ForkOptions, Options, PoolOptions, UpdateOptions, check_range
+from .options import MAX_FORKS, MAX_SPARES, ForkOptions, Options, PoolOptions, UpdateOptions
 from .states import State
-from .transport import Done, R, Request, Scope, request, request_base
+from .transport import Access, Done, Key, R, Request, Scope, request, request_base
 from .units import parse_duration
+from .usage import Usage
 
 READ, MANAGE, ADMIN = Scope.READ, Scope.MANAGE, Scope.ADMIN
+ANY, TENANT = Access.ANY, Access.TENANT
 
 
 @request_base
 class SandboxRequest(Request[R]):
     """A request that only the sandbox's owner can answer."""
 
+    is_about_a_sandbox = True
     sandbox: str
 
 
-@request("create", MANAGE, audit="options", repeatable=False)
+@request(
+    "create",
+    MANAGE,
+    audit="options",
+    repeatable=False,
+    access=TENANT,
+    keys={"options": Key.OPTIONS},
+)
 class Create(Request[SandboxInfo]):
     options: Options
+
+    def cost(self, sandbox: SandboxInfo | None, checkpoint: Checkpoint | None) -> Usage:
+        return usage.of_new(self.options, checkpoint)
 
 
 @request("keep_pool", ADMIN, audit="count options", stream=True)
@@ -42,12 +59,12 @@ class WaitForPool(Request[Done]):
     id: str
 
 
-@request("find", READ)
+@request("find", READ, access=ANY, keys={"key": Key.SANDBOX})
 class Find(Request[SandboxInfo]):
     key: str
 
 
-@request("list_sandboxes", READ)
+@request("list_sandboxes", READ, access=ANY)
 class ListSandboxes(Request[tuple[SandboxInfo, ...]]):
     labels: dict[str, str]
     state: State | None
@@ -57,11 +74,11 @@ class ListSandboxes(Request[tuple[SandboxInfo, ...]]):
 class Info(SandboxRequest[SandboxInfo]): ...
 
 
-@request("pause", MANAGE, audit="")
+@request("pause", MANAGE, audit="", access=ANY)
 class Pause(SandboxRequest[Done]): ...
 
 
-@request("sleep", MANAGE, audit="")
+@request("sleep", MANAGE, audit="", access=ANY)
 class Sleep(SandboxRequest[Done]): ...
 
 
@@ -69,42 +86,68 @@ class Sleep(SandboxRequest[Done]): ...
 class Wake(SandboxRequest[Done]): ...
 
 
-@request("stop", MANAGE, audit="")
+@request("stop", MANAGE, audit="", access=ANY)
 class Stop(SandboxRequest[Done]): ...
 
 
-@request("start", MANAGE, audit="")
+@request("start", MANAGE, audit="", access=ANY)
 class Start(SandboxRequest[Done]): ...
 
 
-@request("reboot", MANAGE, audit="", repeatable=False)
+@request("reboot", MANAGE, audit="", repeatable=False, access=ANY)
 class Reboot(SandboxRequest[Done]): ...
 
 
-@request("destroy", MANAGE, audit="")
+@request("destroy", MANAGE, audit="", access=ANY)
 class Destroy(SandboxRequest[Removal]):
     why: str = attrs.field(default="it was destroyed", validator=attrs.validators.max_len(200))
 
 
-@request("update", MANAGE, audit="options")
+@request("update", MANAGE, audit="options", access=ANY, keys={"options": Key.OPTIONS})
 class Update(SandboxRequest[Done]):
     options: Options
 
     def __attrs_post_init__(self) -> None:
         self.options.require_only(UpdateOptions.__annotations__)
 
+    def cost(self, sandbox: SandboxInfo | None, checkpoint: Checkpoint | None) -> Usage:
+        assert sandbox is not None
+        return usage.of_growth(sandbox, self.options)
 
-@request("checkpoint", MANAGE, audit="name", repeatable=False)
+
+@request("checkpoint", MANAGE, audit="name", repeatable=False, access=ANY)
 class TakeCheckpoint(SandboxRequest[Checkpoint]):
     name: str | None
 
+    def cost(self, sandbox: SandboxInfo | None, checkpoint: Checkpoint | None) -> Usage:
+        assert sandbox is not None
+        return Usage(disk=usage.of_copy(sandbox).disk + sandbox.memory)
 
-@request("restore", MANAGE, audit="checkpoint", repeatable=False)
+
+@request(
+    "restore",
+    MANAGE,
+    audit="checkpoint",
+    repeatable=False,
+    access=ANY,
+    keys={"checkpoint": Key.CHECKPOINT},
+)
 class Restore(SandboxRequest[Done]):
     checkpoint: str
 
+    def cost(self, sandbox: SandboxInfo | None, checkpoint: Checkpoint | None) -> Usage:
+        assert sandbox is not None
+        return usage.of_new(Options(), checkpoint) + usage.of_copy(sandbox) * -1
 
-@request("fork", MANAGE, audit="sandbox count options", repeatable=False)
+
+@request(
+    "fork",
+    MANAGE,
+    audit="sandbox count options",
+    repeatable=False,
+    access=ANY,
+    keys={"options": Key.OPTIONS},
+)
 class Fork(SandboxRequest[tuple[SandboxInfo, ...]]):
     count: int
     options: Options
@@ -112,39 +155,72 @@ class Fork(SandboxRequest[tuple[SandboxInfo, ...]]):
     def __attrs_post_init__(self) -> None:
         self.options.require_only(ForkOptions.__annotations__)
 
+    def cost(self, sandbox: SandboxInfo | None, checkpoint: Checkpoint | None) -> Usage:
+        assert sandbox is not None
+        check_range("count", self.count, 1, MAX_FORKS)
+        return (usage.of_copy(sandbox) + usage.of_growth(sandbox, self.options)) * self.count
 
-@request("list_checkpoints", READ)
+
+@request("list_checkpoints", READ, access=ANY, keys={"sandbox": Key.ONLY_SANDBOX})
 class ListCheckpoints(Request[tuple[Checkpoint, ...]]):
     sandbox: str | None
 
 
-@request("remove_checkpoint", MANAGE, audit="key", repeatable=False)
+@request(
+    "remove_checkpoint",
+    MANAGE,
+    audit="key",
+    repeatable=False,
+    access=ANY,
+    keys={"key": Key.CHECKPOINT},
+)
 class RemoveCheckpoint(Request[Done]):
     key: str
 
 
-@request("create_volume", MANAGE, audit="name size", repeatable=False)
+@request(
+    "create_volume",
+    MANAGE,
+    audit="name size",
+    repeatable=False,
+    access=TENANT,
+    keys={"tenant": Key.TENANT},
+)
 class CreateVolume(Request[VolumeInfo]):
     name: str
     size: int
     tenant: str | None = None
 
+    def cost(self, sandbox: SandboxInfo | None, checkpoint: Checkpoint | None) -> Usage:
+        return Usage(disk=self.size)
 
-@request("list_volumes", READ)
+
+@request("list_volumes", READ, access=ANY)
 class ListVolumes(Request[tuple[VolumeInfo, ...]]): ...
 
 
-@request("remove_volume", MANAGE, audit="name", repeatable=False)
+@request(
+    "remove_volume",
+    MANAGE,
+    audit="name",
+    repeatable=False,
+    access=TENANT,
+    keys={"name": Key.VOLUME},
+)
 class RemoveVolume(Request[Done]):
     name: str
 
 
-@request("export", MANAGE, audit="kind key", stream=True)
+@request("export", MANAGE, audit="kind key", stream=True, access=ANY)
 class Export(Request[bytes]):
     """A stream: the archive of an "image", "checkpoint" or "volume"."""
 
     kind: str
     key: str
+
+    def keys(self) -> Mapping[str, Key]:
+        own = {"checkpoint": Key.CHECKPOINT, "volume": Key.VOLUME}
+        return {"key": own.get(self.kind, Key.OPERATORS)}
 
 
 @request("upload", ADMIN)
@@ -178,7 +254,7 @@ class Collect(Request[Removal]):
             parse_duration(self.audit_older_than, "audit_older_than")
 
 
-@request("events", READ, stream=True)
+@request("events", READ, stream=True, access=ANY, keys={"sandbox": Key.ONLY_SANDBOX})
 class Events(Request[Event]):
     """A stream: what happens from now on, in one sandbox or in all."""
 

@@ -1,4 +1,4 @@
-"""The lifecycle of a sandbox, as one table."""
+"""The lifecycle of a sandbox, as two tables: of its guest's states, and of its owner's phases."""
 
 import enum
 
@@ -39,3 +39,30 @@ _NEXT = {
 
 def can_become(old: State, new: State) -> bool:
     return new is old or new in _NEXT[old]
+
+
+class Phase(enum.Enum):
+    """How a sandbox stands with the process that owns it, whatever its guest's `State`."""
+
+    SPARE = enum.auto()  # A pool's guest, which nothing lists, waiting to be taken by a create.
+    ARRIVING = enum.auto()  # On its way in from another host, and not listed yet.
+    OWNED = enum.auto()
+    COPYING = enum.auto()  # Being copied to another host, while its guest goes on answering.
+    HELD = enum.auto()  # It may have been handed over, so it must not run until that is known.
+    ENDING = enum.auto()  # Being destroyed, or given up by a host that closes.
+    MOVED = enum.auto()  # Handed over. This host only relays its connections.
+
+
+_NEXT_PHASE = {
+    Phase.SPARE: {Phase.ENDING},
+    Phase.ARRIVING: {Phase.OWNED, Phase.ENDING},
+    Phase.OWNED: {Phase.COPYING, Phase.HELD, Phase.ENDING},
+    Phase.COPYING: {Phase.OWNED, Phase.HELD, Phase.ENDING},
+    Phase.HELD: {Phase.OWNED, Phase.ENDING},
+    Phase.ENDING: {Phase.MOVED},
+    Phase.MOVED: set(),
+}
+
+
+def can_enter(old: Phase, new: Phase) -> bool:
+    return new is old or new in _NEXT_PHASE[old]

@@ -2,9 +2,9 @@
 
 import attrs
 
+from .checks import check_range
 from .errors import InvalidOption
 from .names import check_name
-from .options import check_range
 from .rules import parse_rules
 from .transport import Done, Request, Scope, request
 from .units import parse_duration

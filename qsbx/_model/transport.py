@@ -6,7 +6,7 @@ one across a socket can be given the same thing.
 
 import enum
 import typing
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import AbstractAsyncContextManager
 from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar, dataclass_transform
 
@@ -25,6 +25,29 @@ class Scope(enum.StrEnum):
     EXEC = "exec"  # Commands and files in a sandbox.
     MANAGE = "manage"  # Make, change and remove sandboxes, checkpoints and volumes.
     ADMIN = "admin"  # What concerns the whole home.
+
+
+class Access(enum.Enum):
+    """Which of the tokens that see only one tenant, or only one sandbox, may make a request."""
+
+    NONE = enum.auto()
+    TENANT = enum.auto()  # A tenant's.
+    ANY = enum.auto()  # Either kind, within what it sees.
+    INVITATION = enum.auto()  # Only the one that was made for the request's move.
+
+
+class Key(enum.Enum):
+    """What a field of a request refers to. For such a token, it is looked up among its own."""
+
+    SANDBOX = enum.auto()  # The name or id of one that is here.
+    SANDBOX_ID = enum.auto()  # The id of one that is here or has left.
+    ONLY_SANDBOX = enum.auto()  # The name or id of the one to tell of, or None for all.
+    LOG = enum.auto()  # The name or id of the sandbox whose audit log is wanted.
+    CHECKPOINT = enum.auto()
+    VOLUME = enum.auto()
+    OPTIONS = enum.auto()  # Which may name those two, and must keep to the token's limits.
+    TENANT = enum.auto()  # Whose the new thing is to be.
+    OPERATORS = enum.auto()  # Something that only the operator may name.
 
 
 class Use(enum.Enum):
@@ -61,6 +84,12 @@ class Request(Generic[R]):
     repeatable: ClassVar[bool]
     use: ClassVar[Use]
     stream: ClassVar[bool]
+    access: ClassVar[Access]
+    is_about_a_sandbox: ClassVar[bool] = False
+    declared_keys: ClassVar[Mapping[str, Key]]
+
+    def keys(self) -> Mapping[str, Key]:
+        return self.declared_keys
 
     def but(self, **changes: Any) -> Self:
         return typing.cast(Self, attrs.evolve(typing.cast(Any, self), **changes))
@@ -84,6 +113,8 @@ def request(
     repeatable: bool = True,
     use: Use = Use.ACTIVE,
     stream: bool = False,
+    access: Access | None = None,
+    keys: Mapping[str, Key] | None = None,
 ) -> Callable[[C], C]:
     """Declare a frozen request class.
 
@@ -91,13 +122,18 @@ def request(
         audit: The fields to put in its `Requested` event, separated by spaces; None for no event.
         repeatable: Whether it can be sent again when its reply was lost.
         stream: Whether it is for `open_stream`.
+        access: By default NONE, but ANY for one that only reads or uses a sandbox. One that takes
+            up a tenant's quota also has the method `cost` of `usage.Metered`.
+        keys: The fields that refer to something stored.
     """
 
     def declare(plain: Any) -> Any:
         kind = request_base(plain)
         (kind.reply,) = typing.get_args(kind.__orig_bases__[0])
         kind.op, kind.scope, kind.repeatable, kind.use = op, scope, repeatable, use
-        kind.stream = stream
+        kind.stream, kind.declared_keys = stream, keys or {}
+        is_use = kind.is_about_a_sandbox and scope in (Scope.READ, Scope.EXEC)
+        kind.access = access or (Access.ANY if is_use else Access.NONE)
         kind.audited = None if audit is None else tuple(audit.split())
         REQUESTS[op] = kind
         return kind

@@ -5,7 +5,7 @@ import functools
 import ssl
 from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .._model import traffic
 from .._model.errors import Error, InvalidOption, PermissionDenied
@@ -19,19 +19,28 @@ from .uplink import Proxy, Unreachable
 if TYPE_CHECKING:
     from .authority import Authority
 
-AUTHORITY_FILE = "authority.pem"
 PRIVATE_SUFFIX = ".internal"
 
 
-class HostNetwork:
-    """Once the host is open, `peer_named` finds, and `transport` reaches, any of its sandboxes."""
+class Peers(NamedTuple):
+    """The sandboxes of a home, whoever owns them: `find(asker, network, name)` gives one's id."""
 
-    def __init__(self, home: Path, proxy: Proxy | None, bridges: Collection[str] = ()) -> None:
+    find: Callable[[str, str, str], str | None]
+    transport: Transport
+
+
+class HostNetwork:
+    def __init__(
+        self,
+        authority_file: Path,
+        proxy: Proxy | None,
+        bridges: Collection[str] = (),
+        peers: Peers | None = None,
+    ) -> None:
+        self._authority_file = authority_file
         self._bridges = bridges
-        self._home = home
+        self._peers = peers
         self.proxy = proxy
-        self.transport: Transport | None = None
-        self.peer_named: Callable[[str, str, str], str | None] = lambda *_: None
 
     def require_permitted(self, bridge: str) -> None:
         if bridge not in self._bridges:
@@ -47,7 +56,7 @@ class HostNetwork:
         except ImportError:
             hint = "pip install cryptography, or install qsbx with its `secrets` extra"
             raise InvalidOption("secrets need the package cryptography", hint=hint) from None
-        return Authority(self._home / AUTHORITY_FILE)
+        return Authority(self._authority_file)
 
     def authority_pem(self) -> str:
         """Return the authority's certificate, or "" if there can be none.
@@ -55,7 +64,7 @@ class HostNetwork:
         This is on the way of a wake, which should neither load `cryptography` nor fail for it.
         """
         with contextlib.suppress(OSError, ValueError):
-            stored = (self._home / AUTHORITY_FILE).read_text()
+            stored = self._authority_file.read_text()
             return stored[stored.index("-----BEGIN CERTIFICATE-----") :]
         with contextlib.suppress(Error):
             return self.authority.pem
@@ -66,13 +75,13 @@ class HostNetwork:
 
         Each tenant has its own networks, whatever their names.
         """
-        if network is None or not host.endswith(PRIVATE_SUFFIX):
+        if network is None or self._peers is None or not host.endswith(PRIVATE_SUFFIX):
             return None
-        return self.peer_named(asker, network, host.removesuffix(PRIVATE_SUFFIX))
+        return self._peers.find(asker, network, host.removesuffix(PRIVATE_SUFFIX))
 
     async def connect_peer(self, id: str, port: int) -> Connection:
-        transport = self.transport
-        assert transport is not None
+        assert self._peers is not None
+        transport = self._peers.transport
 
         async def call(request: GuestRequest[Any]) -> Any:
             if isinstance(request, traffic.Connect):

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import attrs
 
+from .._model.checks import check_range, check_size, check_text
 from .._model.errors import InvalidOption, quoted
-from .._model.options import check_range, check_size, check_text
 from .._model.units import GiB, MiB, TiB, parse_size
 
 MODES = ("auto", "strict", "off")

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable
 
 from .._host import tokens
+from .._host.dispatch import Dispatcher
 from .._http import Refusal
 from .._machine import capacity
 from .._model.address import Endpoint
@@ -13,25 +14,22 @@ from .._model.requests import ListSandboxes
 from .._remote.server import Caller
 from .authoriser import Credentials
 from .metrics import Metrics
-from .owner import Owner
 from .quotas import Quotas
 
 
 class Authenticator:
-    """`clients` is set by whoever makes the server, and counts them."""
-
-    def __init__(self, owner: Owner) -> None:
-        self._owner = owner
-        self._home = owner.context.home
-        self._router = owner.router("the server")
+    def __init__(self, host: Dispatcher, count_clients: Callable[[], int]) -> None:
+        self._host = host
+        self._home = host.services.home
+        self._router = host.router("the server")
         self._quotas = Quotas(self._router)
         self._metrics = Metrics()
-        self.clients: Callable[[], int] = lambda: 0
-        owner.dispatcher.bus.listeners.append(self._metrics.note)
+        self._count_clients = count_clients
+        host.services.bus.listeners.append(self._metrics.note)
 
     def admit(self, caller: Caller) -> Credentials:
         is_near = caller.uid is not None or Endpoint("ws", caller.origin).local
-        shared = (is_near, self._owner, self._quotas, self._metrics)
+        shared = (is_near, self._host, self._quotas, self._metrics)
         try:
             if caller.token is not None:
                 token = tokens.verify(self._home, caller.token)
@@ -41,7 +39,7 @@ class Authenticator:
                 return Credentials(f"uid {caller.uid}", caller.origin, None, *shared)
             raise PermissionDenied("this server needs a token, which `qsbx token create` makes")
         except PermissionDenied as denied:
-            self._owner.context.emit(
+            self._host.services.bus.emit(
                 RequestDenied(
                     principal=caller.origin, operation="hello", details={}, reason=denied.message
                 )
@@ -52,7 +50,7 @@ class Authenticator:
         if path == "/healthz":
             if self._home.free_space() < capacity.DISK_FLOOR:
                 raise Refusal(503, "the host's disk is full")
-            if self._home.draining.exists():
+            if self._home.is_draining:
                 raise Refusal(503, "the host is being drained")
             return "ok"
         if path != "/metrics":
@@ -60,4 +58,4 @@ class Authenticator:
         if (token := self.admit(caller).token) is not None and (token.sandbox or token.tenant):
             raise Refusal(403, "the metrics cover the whole host, and this token does not")
         listed = await self._router.call(ListSandboxes(labels={}, state=None))
-        return self._metrics.render(list(listed), self.clients(), self._home.free_space())
+        return self._metrics.render(list(listed), self._count_clients(), self._home.free_space())

@@ -11,6 +11,7 @@ import trio
 
 from .. import _tasks
 from .._host import audit_events, tokens
+from .._host.dispatch import Dispatcher
 from .._model import migration, traffic
 from .._model import requests as r
 from .._model.address import parse_endpoint
@@ -21,7 +22,6 @@ from .._model.tokens import TokenInfo
 from .._model.transport import Migrated, Principal, R, Request, Scope
 from .._store.home import blocking
 from .metrics import Metrics
-from .owner import Owner
 from .quotas import Quotas
 from .tenant_filter import Outside, TenantFilter
 
@@ -41,27 +41,27 @@ class Credentials:
     name: str
     token: TokenInfo | None
     is_near: bool  # Whether the caller is on this machine.
-    owner: Owner
+    host: Dispatcher
     quotas: Quotas
     metrics: Metrics
 
     def check(self) -> None:
         if self.token is not None:
-            tokens.require_valid(self.owner.context.home, self.token)
+            tokens.require_valid(self.host.services.home, self.token)
 
     def check_retired(self, request: Request[Any]) -> None:
         """Raise SandboxGone if the token is retired, and the request could reach anything."""
-        home = self.owner.context.home
+        home = self.host.services.home
         if self.token is None or not tokens.is_retired(home, self.token):
             return
         if isinstance(request, _LAST_WORDS):
             return
         if isinstance(request, r.SandboxRequest):
-            id, places = request.sandbox, (home.sandboxes, home.departures)
+            id = request.sandbox
             if id != self.token.sandbox:
                 gone = SandboxGone(f"the sandbox {id} has been destroyed")
                 raise Outside(Removal() if isinstance(request, r.Destroy) else gone)
-            if not any((place / id).exists() for place in places):
+            if not home.knows(id):
                 return  # The host says why it has gone, and `destroy` succeeds.
         tokens.require_in_force(home, self.token)
 
@@ -70,30 +70,32 @@ class Credentials:
         is_operator = token is None or (Scope.ADMIN in token.scopes and token.sandbox is None)
         if not is_operator and (token is None or token.id != move):
             raise PermissionDenied("the token is not that move's invitation")
-        return self.owner.dispatcher.moves.arrivals.connect(move, name)
+        return self.host.services.moves.arrivals.connect(move, name)
 
     @contextlib.asynccontextmanager
     async def open(self, client: str, name: str | None) -> AsyncIterator["Authoriser"]:
-        async with contextlib.aclosing(Authoriser(self, client)) as guard:
-            yield guard
+        async with contextlib.aclosing(Authoriser(self, client)) as authoriser:
+            yield authoriser
 
 
 class Authoriser:
     def __init__(self, admitted: Credentials, client: str) -> None:
         self.client = client
-        self._pass = admitted
-        self._router = admitted.owner.router(admitted.name, client)
+        self._credentials = admitted
+        self._router = admitted.host.router(admitted.name, client)
         self._scopes = tuple(Scope) if admitted.token is None else admitted.token.scopes
-        self._fence = None
+        self._filter = None
         if (token := admitted.token) is not None and (token.sandbox or token.tenant):
-            self._fence = TenantFilter(self._router, token, admitted.owner, admitted.quotas)
+            self._filter = TenantFilter(
+                self._router, token, admitted.host.services, admitted.quotas
+            )
         self._made: set[str] = set()
         self._most_made = 64
 
     async def call(self, request: Request[R]) -> R:
         try:
-            with self._pass.metrics.timing(request.op), self._admitted(request):
-                result = await (self._fence or self._router).call(await self._readied(request))
+            with self._credentials.metrics.timing(request.op), self._admitted(request):
+                result = await (self._filter or self._router).call(await self._readied(request))
         except Outside as outside:
             if isinstance(outside.answer, Error):
                 raise outside.answer from None
@@ -108,8 +110,8 @@ class Authoriser:
     async def open_stream(self, request: Request[R]) -> AsyncIterator[AsyncIterator[R]]:
         async with contextlib.AsyncExitStack() as stack:
             try:
-                with self._pass.metrics.timing(request.op), self._admitted(request):
-                    opening = (self._fence or self._router).open_stream(request)
+                with self._credentials.metrics.timing(request.op), self._admitted(request):
+                    opening = (self._filter or self._router).open_stream(request)
                     items = await stack.enter_async_context(opening)
             except Outside as outside:
                 raise cast(Error, outside.answer) from None
@@ -125,8 +127,8 @@ class Authoriser:
         """Do the server's part of a request about migration."""
         match request:
             case migration.Locate():
-                return request.but(holder=self._pass.token)
-            case migration.Migrate() if not self._pass.is_near:
+                return request.but(holder=self._credentials.token)
+            case migration.Migrate() if not self._credentials.is_near:
                 if parse_endpoint(request.url, "url").scheme == "unix":
                     raise PermissionDenied("a caller on another machine cannot name a socket here")
             case migration.BindLifetime(destroy=False):
@@ -134,9 +136,11 @@ class Authoriser:
             case migration.BindLifetime() if Scope.MANAGE not in self._scopes:
                 raise PermissionDenied("the token may not destroy, which needs the scope manage")
             case migration.Offer() if (tenant := request.manifest.tenant) is not None:
-                listed = await blocking(tokens.list_all, self._pass.owner.context.home)
+                listed = await blocking(tokens.list_all, self._credentials.host.services.home)
                 own = (each for each in listed if each.tenant == tenant and not each.migration)
-                await self._pass.quotas.admit(tenant, [t.quota for t in own if t.quota], request)
+                await self._credentials.quotas.admit(
+                    tenant, [t.quota for t in own if t.quota], request
+                )
         return request
 
     async def _destroy(self, id: str) -> None:
@@ -150,18 +154,18 @@ class Authoriser:
     def _note_made(self, made: tuple[SandboxInfo, ...]) -> None:
         for id in (info.id for info in made if not info.persistent):
             self._made.add(id)
-            if (machine := self._pass.owner.dispatcher.registry.owned.get(id)) is not None:
-                machine.tied_to = self.client
+            if (machine := self._credentials.host.services.registry.owned.get(id)) is not None:
+                machine.clients.bind_to(self.client)
         if len(self._made) > self._most_made:
-            sandboxes = self._pass.owner.context.home.sandboxes
-            self._made = {id for id in self._made if (sandboxes / id).exists()}
+            sandboxes = self._credentials.host.services.home.sandboxes
+            self._made = {id for id in self._made if id in sandboxes}
             self._most_made = 64 + 2 * len(self._made)
 
     @contextlib.contextmanager
     def _admitted(self, request: Request[Any]) -> Iterator[None]:
         try:
-            self._pass.check()
-            self._pass.check_retired(request)
+            self._credentials.check()
+            self._credentials.check_retired(request)
             if request.scope not in self._scopes:
                 message = f"the token may not {request.op}, which needs the scope {request.scope}"
                 raise PermissionDenied(message)
@@ -177,9 +181,11 @@ class Authoriser:
 
     def _record_denial(self, request: Request[Any], reason: str) -> None:
         # In the host's own chain, so that a stranger can add nothing to a sandbox's.
-        asked = audit_events.requested(Principal(self._pass.name, self.client), request, None)
+        asked = audit_events.requested(
+            Principal(self._credentials.name, self.client), request, None
+        )
         named = {"sandbox": request.sandbox} if isinstance(request, r.SandboxRequest) else {}
-        self._pass.owner.context.emit(
+        self._credentials.host.services.bus.emit(
             RequestDenied(
                 principal=asked.principal,
                 operation=request.op,

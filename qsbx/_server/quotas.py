@@ -9,11 +9,13 @@ import trio
 
 from .._model import requests
 from .._model.errors import CapacityError, Error, PermissionDenied
+from .._model.info import checkpoint_info, sandbox_info
 from .._model.migration import Offer
 from .._model.tokens import Quota
 from .._model.transport import Transport
 from .._model.units import format_size
-from .tenancy import Usage, of_arrival, of_checkpoint, of_sandbox, require_welcome
+from .._model.usage import Usage, of_checkpoint, of_copy, of_sandbox
+from .tenancy import require_welcome
 
 
 def _total(parts: Iterable[Usage]) -> Usage:
@@ -58,6 +60,8 @@ class Quotas:
         A tenant with no token here has no limits here.
         """
         refusals: list[Error] = []
+        more = _total(of_checkpoint(checkpoint_info(each)) for each in offer.checkpoints)
+        more += of_copy(sandbox_info(offer.manifest, None))
         for quota in dict.fromkeys(quotas):
             try:
                 require_welcome(quota, offer.manifest)
@@ -65,7 +69,7 @@ class Quotas:
                 message = f"the limits of the tenant {tenant} forbid it: {denied.message}"
                 refusals.append(PermissionDenied(message, hint=denied.hint))
                 continue
-            if not (excess := _excess(quota, await self._count(tenant, quota), of_arrival(offer))):
+            if not (excess := _excess(quota, await self._count(tenant, quota), more)):
                 return
             refusals.append(CapacityError(f"the tenant {tenant} {excess}"))
         if refusals:

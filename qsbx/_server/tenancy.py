@@ -1,4 +1,4 @@
-"""What a tenant may ask for, and what each thing counts against its quota."""
+"""What a tenant may ask for."""
 
 import time
 
@@ -6,8 +6,6 @@ import attrs
 
 from .._model import options as defaults
 from .._model.errors import PermissionDenied
-from .._model.info import Checkpoint, SandboxInfo, checkpoint_info, sandbox_info
-from .._model.migration import Offer
 from .._model.options import Options
 from .._model.records import Manifest
 from .._model.tokens import Quota
@@ -15,54 +13,6 @@ from .._net import uplink
 from . import egress
 
 _CLOCK_SKEW_SECONDS = 60  # Between the host that set a deadline and the one that checks it.
-
-
-@attrs.frozen
-class Usage:
-    sandboxes: int = 0
-    cpus: int = 0
-    memory: int = 0
-    disk: int = 0
-
-    def __add__(self, other: "Usage") -> "Usage":
-        return Usage(*map(sum, zip(attrs.astuple(self), attrs.astuple(other), strict=True)))
-
-    def __mul__(self, count: int) -> "Usage":
-        return Usage(*(value * count for value in attrs.astuple(self)))
-
-
-def of_sandbox(info: SandboxInfo) -> Usage:
-    """Its named volumes count for themselves."""
-    copies = sum(mount.size for mount in info.volumes if mount.volume is None)
-    return Usage(1, info.cpus, info.memory, info.disk + copies)
-
-
-def of_copy(info: SandboxInfo) -> Usage:
-    return Usage(1, info.cpus, info.memory, info.disk + sum(mount.size for mount in info.volumes))
-
-
-def of_checkpoint(checkpoint: Checkpoint) -> Usage:
-    return Usage(disk=checkpoint.disk + checkpoint.memory)
-
-
-def of_new(options: Options, checkpoint: Checkpoint | None) -> Usage:
-    if checkpoint is not None:
-        return Usage(1, checkpoint.cpus, checkpoint.memory, checkpoint.disk + (options.disk or 0))
-    return Usage(
-        1,
-        options.cpus or defaults.DEFAULT_CPUS,
-        options.memory or defaults.DEFAULT_MEMORY,
-        options.disk or defaults.DEFAULT_DISK,
-    )
-
-
-def of_arrival(offer: Offer) -> Usage:
-    checkpoints = (of_checkpoint(checkpoint_info(each)) for each in offer.checkpoints)
-    return sum(checkpoints, of_copy(sandbox_info(offer.manifest, None)))
-
-
-def of_growth(info: SandboxInfo, options: Options) -> Usage:
-    return Usage(disk=max(0, (options.disk or 0) - info.disk))
 
 
 def checked(quota: Quota, options: Options, *, new_deadline: bool) -> Options:

@@ -1,52 +1,37 @@
-"""The view of a token for one sandbox, or for one tenant. What is not listed here is refused.
+"""The view of a token for one tenant, or for one sandbox.
 
-Whatever lies outside the view is answered for as if it did not exist.
+Each request declares who may make it, which of its fields name something, and what it costs: see
+`transport.request`. Whatever lies outside the view is answered for as if it did not exist.
 """
 
 import contextlib
 import functools
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AbstractAsyncContextManager
-from pathlib import Path
+from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 import attrs
 
 from .._host import checkpoints
+from .._host.handlers import Services
 from .._host.registry import no_sandbox
 from .._machine import volumes
-from .._model import exposure, imaging, migration
+from .._model import migration
 from .._model import requests as r
-from .._model.audit import ReadAudit, VerifyAudit
 from .._model.errors import PermissionDenied, SandboxGone, StorageError
 from .._model.events import Event, EventsLost
-from .._model.info import Checkpoint, Removal, SandboxInfo, checkpoint_info
-from .._model.names import check_name, new_id, split_key
-from .._model.options import MAX_FORKS, Options, check_range
-from .._model.records import Departure, Manifest, Snapshot
+from .._model.info import Checkpoint, Removal, SandboxInfo, VolumeInfo, checkpoint_info
+from .._model.names import new_id, split_key
+from .._model.options import Options
+from .._model.records import Manifest, Snapshot
 from .._model.tokens import Quota, TokenInfo
-from .._model.transport import Request, Scope, Transport
-from .._store import folders
+from .._model.transport import Access, Key, Request, Scope, Transport
+from .._model.usage import Metered
+from .._store.folders import Folder
 from .._store.namespaces import Namespaces
 from . import tenancy
-from .owner import Owner
 from .quotas import Quotas
-from .tenancy import Usage
 
 _MAX_REMEMBERED = 65536
-_TAKE_NO_ROOM = (
-    r.Pause,
-    r.Sleep,
-    r.Stop,
-    r.Start,
-    r.Reboot,
-    r.Destroy,
-    exposure.Expose,
-    exposure.Unexpose,
-    migration.Migrate,
-    migration.Reclaim,
-)
-_UNDER_QUOTA = (r.Update, r.Fork, r.TakeCheckpoint)
 
 
 class Outside(Exception):
@@ -56,17 +41,23 @@ class Outside(Exception):
         self.answer = answer
 
 
+@attrs.define
+class _Subjects:
+    """What a request turns out to be about."""
+
+    sandbox: SandboxInfo | None = None
+    checkpoint: Checkpoint | None = None
+
+
 class TenantFilter:
     def __init__(
-        self, transport: Transport, token: TokenInfo, owner: Owner, quotas: Quotas
+        self, transport: Transport, token: TokenInfo, host: Services, quotas: Quotas
     ) -> None:
         self._transport = transport
-        self._call: Callable[[Request[Any]], Awaitable[Any]] = transport.call
         self._token = token
-        self._tenant = token.tenant or ""
         self._quota = token.quota or Quota()
-        self._home = owner.context.home
-        self._bus = owner.dispatcher.bus
+        self._home = host.home
+        self._bus = host.bus
         self._quotas = quotas
         self._seen: dict[str, bool] = {}
 
@@ -79,8 +70,8 @@ class TenantFilter:
             return False
         if id not in self._seen:
             try:
-                manifest = folders.read(Manifest, self._home.sandboxes / check_name(id, "sandbox"))
-                record = manifest or folders.read(Departure, self._home.departures / id)
+                manifest = self._home.sandboxes.read(id)
+                record = manifest or self._home.departures.read(id)
             except StorageError:
                 return False
             if record is None:
@@ -94,177 +85,146 @@ class TenantFilter:
         return self._seen[id]
 
     async def call(self, request: Request[Any]) -> object:
-        call = self._call
-        match request:
-            case r.SandboxRequest():
-                if not self.sees(request.sandbox):
-                    gone = SandboxGone(f"the sandbox {request.sandbox} has been destroyed")
-                    raise Outside(Removal() if isinstance(request, r.Destroy) else gone)
-                # Those of the narrower scopes stay within the sandbox, and take no more room.
-                if request.scope in (Scope.READ, Scope.EXEC):
-                    return await call(request)
-                return await self._manage(request)
-            case migration.Locate():
-                if not self.sees(request.id):
-                    raise Outside(no_sandbox(request.id))
-                return await call(request)
-            case migration.MoveRequest() if request.move == self._token.id:
-                return await call(request)
-            case r.Create() | r.CreateVolume() | r.RemoveVolume() if self._token.sandbox:
-                pass
-            case r.Create():
-                return await self._create(request.options)
-            case r.Find():
-                return await self._find(request.key)
-            case r.ListSandboxes():
-                return tuple(info for info in await call(request) if self.sees(info.id))
-            case r.ListCheckpoints():
-                id = request.sandbox and self._id_of(request.sandbox)
-                return tuple(filter(self._has_checkpoint, await call(request.but(sandbox=id))))
-            case r.RemoveCheckpoint():
-                return await call(r.RemoveCheckpoint(key=self._checkpoint(request.key).id))
-            case r.ListVolumes():
-                tenant = "" if self._token.sandbox else self._tenant
-                return tuple(each for each in await call(request) if each.tenant == tenant)
-            case r.CreateVolume():
-                async with self._reserve(Usage(disk=request.size)):
-                    return await call(request.but(tenant=self._tenant))
-            case r.RemoveVolume():
-                return await call(request.but(name=self._volume(request.name)))
-            case imaging.ListImages():
-                return await call(request)
-            case VerifyAudit():
-                return await call(request.but(key=await self._log_of(request.key)))
-        raise _refused(request.op)
+        self._require_access(request)
+        if request.scope is Scope.MANAGE and self._token.tenant and isinstance(request, Metered):
+            return await self._call_within_quota(self._token.tenant, request)
+        result = await self._transport.call(self._with_own_keys(request, _Subjects()))
+        is_listing = isinstance(result, tuple) and not isinstance(request, r.SandboxRequest)
+        return tuple(filter(self._shows, result)) if is_listing else result
 
     @contextlib.asynccontextmanager
     async def open_stream(self, request: Request[Any]) -> AsyncIterator[AsyncIterator[Any]]:
+        self._require_access(request)
+        request = self._with_own_keys(request, _Subjects())
+        shown: Callable[[Any], bool] = self._shows
+        if isinstance(request, r.Events):
+            await self.call(r.ListSandboxes(labels={}, state=None))  # To see them go.
+            request = r.Events(sandbox=request.sandbox or self._token.sandbox)
+            shown = functools.partial(self._shows_event, request.sandbox)
+            if not self.sees(request.sandbox):
+                # Chosen before they queue, so that others' can push out none of these.
+                with self._bus.subscribe(shown) as subscription:
+                    yield subscription
+                return
+        async with self._transport.open_stream(request) as items:
+            yield _Filtered(items, shown)
+
+    def _require_access(self, request: Request[Any]) -> None:
+        if isinstance(request, r.SandboxRequest) and not self.sees(request.sandbox):
+            gone = SandboxGone(f"the sandbox {request.sandbox} has been destroyed")
+            raise Outside(Removal() if isinstance(request, r.Destroy) else gone)
+        is_own_move = isinstance(request, migration.MoveRequest) and request.move == self._token.id
+        if not (
+            request.access is Access.ANY
+            or (request.access is Access.TENANT and self._token.sandbox is None)
+            or (request.access is Access.INVITATION and is_own_move)
+        ):
+            raise _refused(request)
+
+    async def _call_within_quota(self, tenant: str, request: Request[Any]) -> object:
         async with contextlib.AsyncExitStack() as stack:
+            about = _Subjects()
+            if isinstance(request, r.SandboxRequest):
+                # One at a time, so that it cannot grow between being measured and being copied.
+                await stack.enter_async_context(self._quotas.turn(f"sandbox {request.sandbox}"))
+                about.sandbox = await self._transport.call(r.Info(sandbox=request.sandbox))
+            request = self._with_own_keys(request, about)
+            assert isinstance(request, Metered)
+            cost = request.cost(about.sandbox, about.checkpoint)
+            await stack.enter_async_context(self._quotas.reserve(tenant, self._quota, cost))
+            return await self._transport.call(request)
 
-            async def enter(request: Request[Any]) -> AsyncIterator[Any]:
-                return await stack.enter_async_context(self._transport.open_stream(request))
+    def _with_own_keys(self, request: Request[Any], about: _Subjects) -> Request[Any]:
+        """Replace each key by one that can only ever mean the token's own thing."""
+        own = {
+            field: self._own(kind, getattr(request, field), request, about)
+            for field, kind in request.keys().items()
+        }
+        return request.but(**own) if own else request
 
-            match request:
-                case r.Events():
-                    await self.call(r.ListSandboxes(labels={}, state=None))  # To see them go.
-                    items: AsyncIterator[Any]
-                    id = self._id_of(request.sandbox) if request.sandbox else self._token.sandbox
-                    shown = functools.partial(self._shows, id)
-                    if self.sees(id):  # Its owner has its events.
-                        items = _Filtered(await enter(r.Events(sandbox=id)), shown)
-                    else:  # Chosen before they queue, so that others' can push out none of these.
-                        items = stack.enter_context(self._bus.subscribe(shown))
-                case migration.WatchMoves():
-                    items = _Filtered(await enter(request), lambda move: self.sees(move.sandbox))
-                case ReadAudit():
-                    items = await enter(request.but(key=await self._log_of(request.key)))
-                case r.Export(kind="checkpoint"):
-                    items = await enter(request.but(key=self._checkpoint(request.key).id))
-                case r.Export(kind="volume") if not self._token.sandbox:
-                    items = await enter(request.but(key=self._volume(request.key)))
-                case _:
-                    raise _refused(request.op)
-            yield items
+    def _own(self, kind: Key, key: Any, request: Request[Any], about: _Subjects) -> object:
+        home = self._home
+        match kind:
+            case Key.ONLY_SANDBOX:
+                return key and self._id_of(key)
+            case Key.SANDBOX_ID if self.sees(key):
+                return key
+            case Key.SANDBOX if self.sees(id := self._id_of(key)) and id in home.sandboxes:
+                return id
+            case Key.SANDBOX_ID | Key.SANDBOX:
+                raise Outside(no_sandbox(key))
+            case Key.LOG:
+                if (key := key or self._token.sandbox) is None:
+                    raise PermissionDenied(
+                        "a tenant's token reads the audit log one sandbox at a time"
+                    )
+                # With no log, the id would be tried as a name.
+                if not (self.sees(id := self._id_of(key)) and home.audit_log(id).exists()):
+                    raise Outside(no_sandbox(key))
+                return id
+            case Key.CHECKPOINT:
+                about.checkpoint = self._checkpoint(key)
+                return about.checkpoint.id
+            case Key.VOLUME if self._token.sandbox is None:
+                if home.volumes.names.look_up(key, self._token.tenant) is None:
+                    raise Outside(volumes.not_found(key))
+                return f"{self._token.tenant}/{split_key(key, 'volume')[1]}"
+            case Key.TENANT:
+                return self._token.tenant
+            case Key.OPTIONS:
+                return key if self._token.tenant is None else self._limited(key, request, about)
+        raise _refused(request)
 
-    async def _find(self, key: str) -> SandboxInfo:
-        if self.sees(id := self._id_of(key)) and (self._home.sandboxes / id).exists():
-            info = await self._transport.call(r.Find(key=id))
-            if info.id == id:
-                return info
-        raise Outside(no_sandbox(key))
+    def _limited(self, options: Options, request: Request[Any], about: _Subjects) -> Options:
+        if (sandbox := about.sandbox) is not None:
+            fresh = options.persistent not in (None, sandbox.persistent)
+            return tenancy.checked(self._quota, options, new_deadline=fresh)
+        if options.checkpoint is not None:
+            about.checkpoint = self._checkpoint(options.checkpoint)
+            options = attrs.evolve(options, checkpoint=about.checkpoint.id)
+        for mount in (options.volumes or {}).values():
+            self._own(Key.VOLUME, mount.volume, request, about)  # And again as it is attached.
+        options = tenancy.checked(self._quota, options, new_deadline=True)
+        return attrs.evolve(options, tenant=self._token.tenant)
 
     def _id_of(self, key: str) -> str:
         """Return the id that `key` stands for in the view, or else an id that nothing has."""
         tenant, name = split_key(key, "sandbox")
         is_own = tenant is None and self.sees(name)
-        if is_own and (self._home.sandboxes / name).exists():
+        if is_own and name in self._home.sandboxes:
             return name
-        if (folder := self._named(self._home.sandbox_names, key)) and self.sees(folder.name):
+        if (folder := self._named(self._home.sandboxes.names, key)) and self.sees(folder.name):
             return folder.name
         return name if is_own else new_id()
 
-    def _named(self, names: Namespaces, key: str) -> Path | None:
-        """Look a name up among those of the token's tenant, or of its sandbox's."""
-        tenant = self._token.tenant
-        if tenant is None and self._token.sandbox is not None:
-            manifest = folders.read_if_whole(Manifest, self._home.sandboxes / self._token.sandbox)
-            tenant = manifest.tenant if manifest else None
-        return names.look_up(key, tenant)
-
-    async def _log_of(self, key: str | None) -> str:
-        if (key := key or self._token.sandbox) is None:
-            raise PermissionDenied("a tenant's token reads the audit log one sandbox at a time")
-        if not self.sees(id := self._id_of(key)) or not (self._home.audit / id).exists():
-            raise Outside(no_sandbox(key))  # With no log, the id would be tried as a name.
-        return id
-
-    def _has_checkpoint(self, checkpoint: Checkpoint) -> bool:
-        if self._token.sandbox is not None:
-            return self.sees(checkpoint.sandbox)
-        return checkpoint.tenant == self._tenant
-
     def _checkpoint(self, key: str) -> Checkpoint:
-        """Return one of its own, whose id no other checkpoint can ever come to have."""
-        named = self._named(self._home.checkpoint_names, key)
-        for folder in filter(None, (checkpoints.with_id(self._home, key), named)):
-            snapshot = folders.read_if_whole(Snapshot, folder)
-            if snapshot and self._has_checkpoint(found := checkpoint_info(snapshot)):
+        stored = self._home.checkpoints
+        for folder in filter(None, (stored.with_id(key), self._named(stored.names, key))):
+            snapshot = folder.read_if_whole(Snapshot)
+            if snapshot and self._shows(found := checkpoint_info(snapshot)):
                 return found
         raise Outside(checkpoints.not_found(key))
 
-    def _volume(self, key: str) -> str:
-        """Return the key of one of its own, which no other tenant's can ever come to have."""
-        if self._home.volume_names.look_up(key, self._tenant) is None:
-            raise Outside(volumes.not_found(key))
-        return f"{self._tenant}/{split_key(key, 'volume')[1]}"
+    def _named(self, names: Namespaces, key: str) -> Folder | None:
+        """Look a name up among those of the token's tenant, or of its sandbox's."""
+        tenant = self._token.tenant
+        if tenant is None and self._token.sandbox is not None:
+            manifest = self._home.sandboxes.folder(self._token.sandbox).read_if_whole(Manifest)
+            tenant = manifest.tenant if manifest else None
+        return names.look_up(key, tenant)
 
-    async def _create(self, options: Options) -> SandboxInfo:
-        checkpoint = None if options.checkpoint is None else self._checkpoint(options.checkpoint)
-        for mount in (options.volumes or {}).values():
-            self._volume(mount.volume)  # And again as it is attached.
-        options = attrs.evolve(
-            tenancy.checked(self._quota, options, new_deadline=True),
-            checkpoint=checkpoint.id if checkpoint else None,
-            tenant=self._tenant,
-        )
-        async with self._reserve(tenancy.of_new(options, checkpoint)):
-            return await self._transport.call(r.Create(options=options))
+    def _shows(self, item: object) -> bool:
+        """Whether an item of a list or a stream is in the view."""
+        match item:
+            case SandboxInfo(id=id) | migration.MoveNotice(sandbox=id):
+                return self.sees(id)
+            case Checkpoint() if self._token.sandbox is not None:
+                return self.sees(item.sandbox)
+            case Checkpoint() | VolumeInfo():
+                return self._token.sandbox is None and item.tenant == self._token.tenant
+        return True
 
-    async def _manage(self, request: r.SandboxRequest[Any]) -> object:
-        unlimited = self._token.tenant is None and isinstance(request, _UNDER_QUOTA)
-        if unlimited or isinstance(request, _TAKE_NO_ROOM):
-            return await self._call(request)
-        # One at a time, so that the sandbox cannot grow between being measured and being copied.
-        async with self._quotas.turn(f"sandbox {request.sandbox}"):
-            return await self._within_quota(request)
-
-    async def _within_quota(self, request: r.SandboxRequest[Any]) -> object:
-        info = await self._transport.call(r.Info(sandbox=request.sandbox))
-        match request:
-            case r.Update():
-                tenancy.checked(self._quota, request.options, new_deadline=False)
-                more = tenancy.of_growth(info, request.options)
-            case r.Fork():
-                check_range("count", request.count, 1, MAX_FORKS)
-                fresh = request.options.persistent not in (None, info.persistent)
-                options = tenancy.checked(self._quota, request.options, new_deadline=fresh)
-                request = request.but(options=options)
-                more = (tenancy.of_copy(info) + tenancy.of_growth(info, options)) * request.count
-            case r.TakeCheckpoint():
-                more = Usage(disk=tenancy.of_copy(info).disk + info.memory)
-            case r.Restore():
-                checkpoint = self._checkpoint(request.checkpoint)
-                request = request.but(checkpoint=checkpoint.id)
-                more = tenancy.of_new(Options(), checkpoint) + tenancy.of_copy(info) * -1
-            case _:
-                raise _refused(request.op)
-        async with self._reserve(more):
-            return await self._call(request)
-
-    def _reserve(self, more: Usage) -> AbstractAsyncContextManager[None]:
-        return self._quotas.reserve(self._tenant, self._quota, more)
-
-    def _shows(self, only: str | None, event: Event) -> bool:
+    def _shows_event(self, only: str | None, event: Event) -> bool:
         with contextlib.suppress(OSError):
             if only in (None, event.sandbox) and self.sees(event.sandbox):
                 return True
@@ -284,5 +244,5 @@ class _Filtered:
         return item
 
 
-def _refused(op: str) -> PermissionDenied:
-    return PermissionDenied(f"a token for a tenant or for one sandbox may not {op} that")
+def _refused(request: Request[Any]) -> PermissionDenied:
+    return PermissionDenied(f"a token for a tenant or for one sandbox may not {request.op} that")

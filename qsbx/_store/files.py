@@ -40,13 +40,6 @@ def sync(*paths: Path) -> None:
             os.close(fd)
 
 
-def link_all(names: Iterable[str], source: Path, target: Path) -> None:
-    """Give `target` its own hard link to each named file, unless it has one."""
-    for name in names:
-        if not (target / name).exists():
-            os.link(source / name, target / name)
-
-
 def copy_sparse(source: Path, target: Path, *, skip_zeros: bool = False) -> None:
     """Copy a file and keep its holes, sharing blocks where the filesystem can.
 

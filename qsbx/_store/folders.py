@@ -10,14 +10,17 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Container, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Protocol, TypeVar
 
+import attrs
+
 from .._model import codec
 from .._model.errors import StorageError
+from .._model.names import new_id
 from .._model.records import FORMAT
-from . import files
+from . import files, qcow2
 
 RECORD = "record.json"
 _PAYLOAD = re.compile(r"(kernel|initrd|raw|state|layer|memory|new)-[0-9a-f]+")
@@ -32,6 +35,11 @@ class Record(Protocol):
 
 
 R = TypeVar("R", bound=Record)
+
+
+def is_sealed(name: str) -> bool:
+    """Whether a file has its digest in its name, and so never changes."""
+    return files.digest_in_name(name) is not None
 
 
 def encode(record: Record) -> bytes:
@@ -56,100 +64,151 @@ def check_format(found: int, origin: object) -> None:
         )
 
 
-def read(kind: type[R], folder: Path) -> R | None:
-    """Return the folder's record, or None if there is no such folder."""
-    try:
-        return decode(kind, (folder / RECORD).read_bytes(), folder / RECORD)
-    except (FileNotFoundError, NotADirectoryError):
-        return None
+@attrs.frozen
+class Folder:
+    """Its files are known by name only. `path` is for handing it to QEMU or to a tool."""
 
+    path: Path
 
-def read_if_whole(kind: type[R], folder: Path) -> R | None:
-    """Like `read`, but return None for a damaged record. One that is too new still raises."""
-    try:
-        return read(kind, folder)
-    except _Damaged:
-        return None
+    @property
+    def name(self) -> str:
+        return self.path.name
 
+    def exists(self) -> bool:
+        return self.path.exists()
 
-def read_all(kind: type[R], parent: Path, skip: Container[str] = ()) -> Iterator[tuple[Path, R]]:
-    """Yield each readable record under `parent`. `read` explains those that are left out."""
-    with contextlib.suppress(FileNotFoundError):
-        for folder in (parent / name for name in sorted(os.listdir(parent)) if name not in skip):
-            try:
-                record = read(kind, folder)
-            except StorageError:
-                continue
-            if record is not None:
-                yield folder, record
+    def file(self, name: str) -> Path:
+        """Return the path of one file, for a tool that is to read or write it."""
+        return self.path / name
 
-
-def borrow(kind: type[R], folder: Path, into: Path) -> R | None:
-    """Link a folder's files into another, where removing the first cannot affect them.
-
-    Returns the record, or None if there is no such folder.
-    """
-    previous = None
-    while (record := read(kind, folder)) is not None:
+    def read(self, kind: type[R]) -> R | None:
+        """Return its record, or None if there is no such folder."""
         try:
-            files.link_all(record.files(), folder, into)
-            return record
-        except FileNotFoundError as error:
-            if record == previous:
-                raise StorageError(f"{error.filename} is missing") from None
-            previous = record
-    return None
+            return decode(kind, self.read_bytes(RECORD), self.path / RECORD)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
 
+    def read_if_whole(self, kind: type[R]) -> R | None:
+        """Like `read`, but return None for a damaged record. One that is too new still raises."""
+        try:
+            return self.read(kind)
+        except _Damaged:
+            return None
 
-def touch(folder: Path) -> None:
-    with contextlib.suppress(FileNotFoundError):
-        os.utime(folder)
+    def read_bytes(self, name: str) -> bytes:
+        return (self.path / name).read_bytes()
 
+    def commit(self, record: Record, *, durable: bool) -> None:
+        """Replace its record in one step, and with `durable` make that survive a power loss.
 
-def commit(folder: Path, record: Record, *, durable: bool) -> None:
-    """Replace the folder's record in one step, and with `durable` make that survive power loss.
+        The caller has synced the contents of the files that the record names.
+        """
+        pending = self.path / f"{RECORD}.new"
+        pending.unlink(missing_ok=True)
+        files.write_new(pending, encode(record))
+        if durable:
+            files.sync(pending, self.path)
+        pending.rename(self.path / RECORD)
+        if durable:
+            files.sync(self.path)
 
-    The caller has synced the contents of the files that the record names.
-    """
-    pending = folder / f"{RECORD}.new"
-    pending.unlink(missing_ok=True)
-    files.write_new(pending, encode(record))
-    if durable:
-        files.sync(pending, folder)
-    pending.rename(folder / RECORD)
-    if durable:
-        files.sync(folder)
+    def prune(self, record: Record) -> None:
+        """Remove the data files that the record does not name."""
+        for name in set(os.listdir(self.path)).difference(record.files()):
+            if _PAYLOAD.fullmatch(name):
+                (self.path / name).unlink()
 
+    def publish(self, record: Record, target: "Folder", *, durable: bool = True) -> None:
+        """Turn this staging folder into `target` in one step, or raise FileExistsError."""
+        self.prune(record)
+        if durable:
+            self.sync(record.files())
+        self.commit(record, durable=durable)
+        try:
+            self.path.rename(target.path)
+        except OSError as error:
+            if error.errno == errno.ENOTEMPTY:
+                raise FileExistsError(errno.EEXIST, "File exists", str(target.path)) from None
+            raise
+        if durable:
+            files.sync(target.path.parent)
 
-def prune(folder: Path, record: Record) -> None:
-    """Remove the data files that the record does not name."""
-    for name in set(os.listdir(folder)).difference(record.files()):
-        if _PAYLOAD.fullmatch(name):
-            (folder / name).unlink()
+    def replace(self, record: Record, source: "Folder") -> None:
+        """Make it hold `record`, whose files are in `source`, durably and in one step."""
+        self.link(record.files(), source)
+        self.sync(record.files())
+        self.commit(record, durable=True)
+        self.prune(record)
 
+    def link(self, names: Iterable[str], source: "Folder") -> None:
+        """Give it a hard link to each named file of `source`, unless it has one."""
+        for name in names:
+            if not (self.path / name).exists():
+                os.link(source.path / name, self.path / name)
 
-def publish(draft: Path, record: Record, target: Path, *, durable: bool = True) -> None:
-    """Turn `draft` into the folder `target` in one step, or raise FileExistsError."""
-    prune(draft, record)
-    if durable:
-        files.sync(*(draft / name for name in record.files()))
-    commit(draft, record, durable=durable)
-    try:
-        draft.rename(target)
-    except OSError as error:
-        if error.errno == errno.ENOTEMPTY:
-            raise FileExistsError(errno.EEXIST, "File exists", str(target)) from None
-        raise
-    if durable:
-        files.sync(target.parent)
+    def link_all(self, kind: type[R], source: "Folder") -> R | None:
+        """Link all the files of `source`, so that its removal cannot affect them.
 
+        Returns its record, or None if there is no such folder.
+        """
+        previous = None
+        while (record := source.read(kind)) is not None:
+            try:
+                self.link(record.files(), source)
+                return record
+            except FileNotFoundError as error:
+                if record == previous:
+                    raise StorageError(f"{error.filename} is missing") from None
+                previous = record
+        return None
 
-def replace(folder: Path, record: Record, source: Path) -> None:
-    """Make `folder` hold `record`, whose files are in `source`, durably and in one step."""
-    files.link_all(record.files(), source, folder)
-    files.sync(*(folder / name for name in record.files()))
-    commit(folder, record, durable=True)
-    prune(folder, record)
+    def add(self, data: bytes, kind: str) -> str:
+        """Store a file that will never change, and return its name."""
+        files.write_new(pending := self.path / f"new-{new_id()}", data)
+        return files.seal(pending, kind)
+
+    def seal(self, name: str, kind: str) -> str:
+        """Mark a finished file as unchanging, and return its new name, which has its digest."""
+        return files.seal(self.path / name, kind)
+
+    def new_layer(self, size: int) -> str:
+        return qcow2.new_layer(self.path, size)
+
+    def unverified(self, names: Iterable[str]) -> list[str]:
+        """Return those that one stat cannot show to be what the digests in their names say."""
+        return [n for n in names if not files.looks_intact(self.path / n, files.digest_in_name(n))]
+
+    def verify(self, names: Iterable[str]) -> None:
+        """Raise StorageError if a file is missing, or is not what the digest in its name says."""
+        for name in names:
+            files.verify(self.path / name, files.digest_in_name(name))
+
+    def sync(self, names: Iterable[str]) -> None:
+        files.sync(*(self.path / name for name in names))
+
+    def size(self, name: str) -> int:
+        return (self.path / name).stat().st_size
+
+    def allocated(self, names: Iterable[str]) -> int:
+        """Return the disk space that some files take. One that has just been removed takes none."""
+        total = 0
+        for name in names:
+            with contextlib.suppress(FileNotFoundError):
+                total += files.allocated([self.path / name])
+        return total
+
+    def note_use(self) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            os.utime(self.path)
+
+    def last_use(self) -> float:
+        with contextlib.suppress(FileNotFoundError):
+            return self.path.stat().st_mtime
+        return 0
+
+    def remove(self, name: str) -> int:
+        """Remove a file, if it is there, and return the bytes that this freed."""
+        return remove(self.path / name)
 
 
 def remove(target: Path) -> int:

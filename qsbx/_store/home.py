@@ -4,7 +4,7 @@ import contextlib
 import errno
 import os
 import shutil
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 from typing import TypeVar
@@ -13,12 +13,24 @@ import trio
 
 from .. import _tasks
 from .._model.errors import CapacityError, InvalidOption, StorageError
+from .._model.migration import Withdrawal
 from .._model.names import new_id
-from .._model.records import Manifest, Snapshot, Volume
-from . import folders, locks
-from .namespaces import Namespaces
+from .._model.records import Departure, Image, Runtime, Snapshot, Volume
+from . import files, folders, locks
+from .folders import Folder
+from .marks import Receipts, Tokens
+from .namespaces import NamedRepository
+from .owners import Owners
+from .repository import Repository
+from .reservations import Reservations
+from .sandboxes import Checkpoints, Sandboxes, Trash
 
 T = TypeVar("T")
+
+_FOLDERS = (
+    *("owners", "locks", "runtimes", "images", "templates", "sandboxes", "names", "checkpoints"),
+    *("volumes", "trash", "reserved", "tokens", "arrivals", "departures", "routes", "outbox"),
+)
 
 
 def locate(home: str | os.PathLike[str] | None) -> Path:
@@ -66,74 +78,127 @@ def home_errors(path: Path) -> Iterator[None]:
 
 
 class Home:
-    """A folder that several processes share. Each is an owner, alive while it holds its lock."""
+    """A folder that several processes share. docs/storage.md shows its layout.
+
+    Attributes:
+        owner: This process's id among `owners`.
+        departures: By sandbox, where each that has migrated away has gone.
+        routes: By move, the same records, kept so that revocations can follow.
+        outbox: Revocations that another host has yet to answer.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self.owner = new_id()
-        self.owners = path / "owners"
-        self.locks = path / "locks"
-        self.runtimes = path / "runtimes"
-        self.images = path / "images"
-        self.templates = path / "templates"
-        self.sandboxes = path / "sandboxes"
-        self.names = path / "names"
-        self.checkpoints = path / "checkpoints"
-        self.volumes = path / "volumes"
-        self.trash = path / "trash"
-        self.reserved = path / "reserved"
-        self.tokens = path / "tokens"
-        self.arrivals = path / "arrivals"
-        self.departures = path / "departures"
-        self.draining = path / "draining"
+        self.owners = Owners(path, self.owner)
+        self.runtimes = Repository(path / "runtimes", Runtime, "runtime")
+        self.images = Repository(path / "images", Image, "image")
+        self.templates = Repository(path / "templates", Snapshot, "template")
+        self.sandboxes = Sandboxes(path)
+        self.checkpoints = Checkpoints(path, self.sandboxes)
+        self.volumes = NamedRepository(path / "volumes", Volume, "volume")
+        self.trash = Trash(path)
+        self.reservations = Reservations(path)
+        self.tokens = Tokens(path)
+        self.receipts = Receipts(path)
+        self.departures = Repository(path / "departures", Departure, "sandbox")
+        self.routes = Repository(path / "routes", Departure, "move")
+        self.outbox = Repository(path / "outbox", Withdrawal, "revocation")
         self.audit = path / "audit"
-        self.sandbox_names = Namespaces("sandbox", Manifest, self.names, self.sandboxes)
-        self.checkpoint_names = Namespaces("checkpoint", Snapshot, self.checkpoints)
-        self.volume_names = Namespaces("volume", Volume, self.volumes)
-        self.scratch = self.owners / self.owner
+        self.authority = path / "authority.pem"
+        self.server_socket = path / "server.sock"
 
     def lock(
         self, name: str = "home", on_wait: Callable[[], None] = lambda: None
     ) -> AbstractAsyncContextManager[None]:
         """Take a lock that holds across processes. The "home" lock guards short steps only."""
-        return locks.locked(self.locks / name, on_wait)
+        return locks.locked(self.path / "locks" / name, on_wait)
 
-    def is_alive(self, owner: str) -> bool:
-        return locks.is_locked(self.owners / owner)
+    @contextlib.contextmanager
+    def as_only_server(self) -> Iterator[bool]:
+        """Yield whether this process is the home's one server, which it then is for the block."""
+        with home_errors(self.path):
+            self.make_folders()
+            (lock := self.path / "locks" / "server").touch(0o600)
+        held = locks.try_lock(lock)
+        try:
+            yield held is not None
+        finally:
+            if held is not None:
+                locks.close(held)
+
+    def knows(self, sandbox: str) -> bool:
+        """Whether a sandbox is here, or is on record as having left."""
+        return sandbox in self.sandboxes or sandbox in self.departures
 
     def free_space(self) -> int:
         return shutil.disk_usage(self.path).free
 
+    @property
+    def is_draining(self) -> bool:
+        return (self.path / "draining").exists()
+
+    async def set_draining(self, draining: bool) -> None:
+        mark = self.path / "draining"
+        if draining:
+            mark.touch(0o600)
+        else:
+            mark.unlink(missing_ok=True)
+        await blocking(files.sync, self.path)
+
+    def audit_log(self, sandbox: str) -> Folder:
+        return Folder(self.audit / sandbox)
+
+    def replace_audit_log(self, sandbox: str, log: Folder) -> Folder:
+        """Put a log in place, and return where the one before it, if any, is now. This blocks."""
+        self.audit.mkdir(0o700, exist_ok=True)
+        place, old = self.audit_log(sandbox), self.owners.unused()
+        with contextlib.suppress(FileNotFoundError):
+            place.path.rename(old.path)
+        log.path.rename(place.path)
+        return old
+
     @contextlib.asynccontextmanager
-    async def draft(self) -> AsyncIterator[Path]:
-        """Yield an empty folder, removed on exit unless it was published."""
-        folder = self.scratch / new_id()
-        folder.mkdir(0o700)
+    async def staging(self) -> AsyncIterator[Folder]:
+        """Yield an empty folder that nothing lists, removed on exit unless it was published."""
+        folder = self.owners.new_folder()
         try:
             yield folder
         finally:
             if folder.exists():
-                await blocking(folders.remove, folder)
+                await blocking(folders.remove, folder.path)
 
-    async def discard(self, folder: Path) -> int:
-        """Unlist a folder in one step, remove it, and return the bytes freed."""
-        doomed = self.scratch / new_id()
+    def add(self, record: folders.Record, target: Folder, source: Folder | None = None) -> None:
+        """Store a record, and its files from `source`, unless `target` exists. This blocks."""
+        staging = self.owners.new_folder()
         try:
-            folder.rename(doomed)
+            files.sync(self.path)  # Which may have gained the target's parent only just now.
+            staging.link(record.files(), source or staging)
+            with contextlib.suppress(FileExistsError):
+                staging.publish(record, target)
+        finally:
+            folders.remove(staging.path)
+
+    def remove(self, folder: Folder) -> int:
+        """Unlist a folder in one step, remove it, and return the bytes freed. This blocks."""
+        with contextlib.suppress(FileNotFoundError):
+            return folders.remove(self.owners.take(folder).path)
+        return 0
+
+    async def discard(self, folder: Folder) -> int:
+        """Like `remove`. The folder is unlisted before any other task runs."""
+        try:
+            taken = self.owners.take(folder)
         except FileNotFoundError:
             return 0
-        return await blocking(folders.remove, doomed)
+        return await blocking(folders.remove, taken.path)
 
     def make_folders(self) -> None:
         self.path.mkdir(0o700, parents=True, exist_ok=True)
         if self.path.stat().st_uid != os.geteuid():
             raise PermissionError(errno.EACCES, "it belongs to another user")
-        for folder in (
-            *(self.owners, self.locks, self.runtimes, self.images, self.templates),
-            *(self.sandboxes, self.names, self.checkpoints, self.volumes, self.trash),
-            *(self.tokens, self.arrivals, self.departures, self.reserved),
-        ):
-            folder.mkdir(0o700, exist_ok=True)
+        for name in _FOLDERS:
+            (self.path / name).mkdir(0o700, exist_ok=True)
 
 
 @contextlib.asynccontextmanager
@@ -144,11 +209,16 @@ async def open_home(path: Path) -> AsyncIterator[Home]:
         home.make_folders()
         # Under the lock, so that no sweep finds the folder before it is locked.
         async with home.lock():
-            home.scratch.mkdir(0o700)
-            held = locks.try_lock(home.scratch)
+            own, held = home.owners.join()
     try:
         yield home
     finally:
-        await blocking(folders.remove, home.scratch)
+        await blocking(folders.remove, own.path)
         if held is not None:
             locks.close(held)
+
+
+async def verify(folder: Folder, names: Iterable[str]) -> None:
+    """Like `Folder.verify`, which takes a thread only if a file has to be read."""
+    if doubtful := folder.unverified(names):
+        await blocking(folder.verify, doubtful)

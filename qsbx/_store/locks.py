@@ -3,7 +3,7 @@
 import contextlib
 import fcntl
 import os
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterator
 from pathlib import Path
 
 import trio
@@ -28,6 +28,18 @@ def _close_in_child() -> None:
 
 
 os.register_at_fork(after_in_child=_close_in_child)
+
+
+@contextlib.contextmanager
+def lifeline() -> Iterator[int]:
+    """Yield a descriptor that reads as ended once the block has, or this process has died."""
+    watched, held = os.pipe()
+    keep_from_forks(held)
+    try:
+        yield watched
+    finally:
+        close(held)
+        os.close(watched)
 
 
 def try_lock(path: Path) -> int | None:

@@ -12,8 +12,6 @@ import qsbx
 from . import network
 from .texts import read_text
 
-TIMES = ("ttl", "idle", "pause_after")
-
 
 def read(file: str) -> dict[str, Any]:
     """Return its options. A path in it starts at its own folder."""

@@ -7,6 +7,10 @@ from typing import Any
 
 import qsbx
 
+from . import flags
+
+OPTIONS = ("private_network", "max_connections", "max_lookups", "bandwidth")
+
 
 def add_flags(parser: argparse.ArgumentParser, *, private_network: bool = True) -> None:
     group = parser.add_argument_group("network", "Nothing leaves the sandbox unless it is allowed.")
@@ -23,26 +27,23 @@ def add_flags(parser: argparse.ArgumentParser, *, private_network: bool = True) 
     for flag, (metavar, text) in repeated.items():
         group.add_argument(flag, action="append", default=[], metavar=metavar, help=text)
     if private_network:
-        group.add_argument("--private-network", metavar="NAME", help="reach its sandboxes by name")
+        flags.add(group, OPTIONS[:1])
         group.add_argument(
             "--bridge",
             metavar="NAME[,address=IP/N,gateway=IP,nameserver=IP]",
             help="an unfiltered network card on this bridge of the host's; by default with DHCP",
         )
-    group.add_argument("--max-connections", type=int, metavar="N", help="default: 128")
-    group.add_argument("--max-lookups", type=int, metavar="N", help="each second; default: 100")
-    group.add_argument("--bandwidth", metavar="SIZE", help="each second, such as 5M")
+    flags.add(group, OPTIONS[1:])
 
 
 def options(args: argparse.Namespace) -> dict[str, Any]:
-    plain = ("private_network", "max_connections", "max_lookups", "bandwidth")
     return {
         "allow": [*args.allow, *map(Path, args.allow_file)],
         "extra_hosts": dict(map(_pin, args.add_host)),
         "secrets": dict(map(_secret, args.secret)),
         "ca_certs": [*map(Path, args.ca_cert)],
         "bridge": bridge(args.bridge) if getattr(args, "bridge", None) else None,
-        **{name: getattr(args, name, None) for name in plain},
+        **flags.read(args, OPTIONS),
     }
 
 

@@ -9,30 +9,21 @@ from typing import Any
 
 import qsbx
 
-from . import description, network
+from .._model.options import TABLE, ShapeOptions, UpdateOptions
+from . import description, flags, network
 from .parsing import completes
 from .texts import read_text
 
-_PLAIN = (
-    *("image", "cpus", "memory", "disk", "accel", "name", "checkpoint", "user", "workdir"),
-    *("cpu_model", "nested", "user_data", *description.TIMES),
-)
+_SHAPE = ("image", *ShapeOptions.__annotations__)
+_CHANGEABLE = [name for name in TABLE if name in UpdateOptions.__annotations__]
 
 
 def add_shape_flags(parser: argparse.ArgumentParser, *, image: bool = True) -> None:
-    if image:
-        parser.add_argument("--image", help="default: base")
-    parser.add_argument("--cpus", type=int, metavar="N", help="default: 1")
-    parser.add_argument("-m", "--memory", metavar="SIZE", help="such as 512M; default: 1G")
-    parser.add_argument("--disk", metavar="SIZE", help="default: 10G")
-    parser.add_argument("--accel", choices=("auto", "kvm", "tcg"), help="default: auto")
-    parser.add_argument("--cpu-model", metavar="MODEL", help="one that all your hosts can offer")
-    parser.add_argument("--nested", action="store_true", default=None, help="let it run KVM itself")
+    flags.add(parser, _SHAPE if image else _SHAPE[1:])
 
 
 def shape(args: argparse.Namespace) -> dict[str, Any]:
-    names = ("image", "cpus", "memory", "disk", "accel", "cpu_model", "nested")
-    return {name: getattr(args, name) for name in names if name in args}
+    return flags.read(args, _SHAPE)
 
 
 def add_command_flags(parser: argparse.ArgumentParser, whose: str) -> None:
@@ -48,9 +39,7 @@ def add_command_flags(parser: argparse.ArgumentParser, whose: str) -> None:
 def add_changeable_flags(parser: argparse.ArgumentParser, *, new: bool = True) -> None:
     """Add what `update` can change, apart from the disk."""
     add = parser.add_argument
-    add("--ttl", metavar="TIME", help="destroy it after this long, or never")
-    add("--idle", metavar="TIME", help="sleep after this long unused, or never; at first 5m")
-    add("--pause-after", metavar="TIME", help="pause after this long unused, or never")
+    flags.add(parser, (name for name in _CHANGEABLE if name not in (*_SHAPE, *network.OPTIONS)))
     add("-l", "--label", action="append", default=[], metavar="KEY[=VALUE]", help="to list it by")
     add("--ssh-key", action="append", default=[], metavar="FILE", help="admit this public key too")
     network.add_flags(parser, private_network=new)
@@ -60,8 +49,8 @@ def add_sandbox_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("-f", "--file", metavar="FILE", help="a TOML file of options, which flags add to")
     add_shape_flags(parser)
-    add("--name", help="the sandbox's name, and its hostname")
-    completes(add("--checkpoint", metavar="NAME", help="start from this checkpoint"), "checkpoint")
+    others = (name for name in TABLE if name not in (*_SHAPE, *_CHANGEABLE, *network.OPTIONS))
+    completes(flags.add(parser, others)["checkpoint"], "checkpoint")
     add_command_flags(parser, "the image's")
     add("--user-data", type=Path, metavar="FILE", help="for cloud-init, in an image that has it")
     text = "attach a named volume"
@@ -76,8 +65,9 @@ def sandbox_options(args: argparse.Namespace) -> dict[str, Any]:
         if args.name not in (None, called):
             raise qsbx.InvalidOption(f"there are two names: {called!r} and {args.name!r}")
         given["name"] = called
-    flags = {
-        **{name: given.get(name) for name in _PLAIN},
+    from_flags = {
+        **flags.read(argparse.Namespace(**given), TABLE),
+        **{name: given.get(name) for name in ("user", "workdir", "user_data")},
         "env": variables(args) if "env" in given else None,
         "labels": labels(args.label),
         "volumes": dict(map(_volume, given.get("volume", ()))),
@@ -85,15 +75,15 @@ def sandbox_options(args: argparse.Namespace) -> dict[str, Any]:
         **network.options(args),
     }
     options = description.read(given["file"]) if given.get("file") else {}
-    for name, value in flags.items():
+    for name, value in from_flags.items():
         if isinstance(value, list) and value:
             options[name] = [*options.get(name, ()), *value]
         elif isinstance(value, dict) and value:
             options[name] = {**options.get(name, {}), **value}
         elif value not in (None, [], {}):
             options[name] = value
-    for name in description.TIMES:
-        if str(options.get(name, "")).strip().lower() == "never":
+    for name, row in TABLE.items():
+        if row.is_time and str(options.get(name, "")).strip().lower() == "never":
             options[name] = None
     return options
 

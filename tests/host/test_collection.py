@@ -11,7 +11,6 @@ import trio.testing
 import qsbx
 from qsbx._audit import retention
 from qsbx._host import tokens
-from qsbx._migration import arrival
 from qsbx._store.home import open_home
 from tests.audit import logs
 from tests.support import records
@@ -59,9 +58,9 @@ async def test_a_receipt_is_kept_for_its_invitation_and_for_its_sandbox(store, o
     invited = (await tokens.invite(store, "a" * 16)).id
     here = records.plant(store.path, arrived_by="b" * 16).arrived_by
     for move in (invited, here, "c" * 16):
-        arrival.receipt(store, move).touch()
+        store.receipts.add(move)
     await operator.gc()
-    assert set(os.listdir(store.arrivals)) == {invited, here}
+    assert set(os.listdir(store.path / "arrivals")) == {invited, here}
 
 
 async def test_a_revocation_is_remembered_until_the_token_would_have_expired(
@@ -76,7 +75,7 @@ async def test_a_revocation_is_remembered_until_the_token_would_have_expired(
     later = time.time() + 2 * DAY
     monkeypatch.setattr(time, "time", lambda: later)
     await operator.gc()
-    assert set(os.listdir(store.arrivals)) == {
+    assert set(os.listdir(store.path / "arrivals")) == {
         f"revoked-{id}" for id in (long.id, endless.id, stranger)
     }
     with pytest.raises(qsbx.PermissionDenied, match="revoked"):

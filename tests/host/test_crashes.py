@@ -49,7 +49,7 @@ def require_no_strays(home, listed):
     assert [path.name for path in home.glob("owners/*/*")] == ["socket"]
     for folder in home.glob("sandboxes/*"):
         assert {path.name for path in folder.glob("*-*")} == set(
-            folders.read(Manifest, folder).files()
+            folders.Folder(folder).read(Manifest).files()
         )
 
 

@@ -11,7 +11,7 @@ import trio
 
 import qsbx
 from qsbx import _sockets
-from qsbx._machine import activity, capacity, hardware, power, vm
+from qsbx._machine import capacity, hardware, power, supervision, vm
 from qsbx._qemu import control, probe, qmp
 from tests.support import disks, guests, homes, processes
 from tests.support.guests import UNBIND_BALLOON, is_in, output, state
@@ -146,12 +146,12 @@ async def test_a_stopped_qemu_fails_its_calls_in_time_and_can_recover(host, monk
     pid = (await sb.info()).pid
 
     def freeze(_):
-        monkeypatch.setattr(activity, "SILENCE_SECONDS", 2)
+        monkeypatch.setattr(supervision, "SILENCE_SECONDS", 2)
         os.kill(pid, signal.SIGSTOP)
 
     with pytest.raises(qsbx.OutcomeUnknown, match="has not answered"):
         await sb.run("echo; sleep 1000", on_stdout=freeze)
-    monkeypatch.setattr(activity, "SILENCE_SECONDS", 30)
+    monkeypatch.setattr(supervision, "SILENCE_SECONDS", 30)
     assert len(await host.list()) == 2
     await other.run("true", check=True)
 

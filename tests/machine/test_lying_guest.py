@@ -11,7 +11,7 @@ import trio
 import qsbx
 from qsbx import _tasks
 from qsbx._api import trees
-from qsbx._machine import activity
+from qsbx._machine import supervision
 from qsbx._model.units import MiB
 from tests.support import guests
 from tests.support.guests import output, state
@@ -116,7 +116,7 @@ async def test_calls_to_a_guest_that_never_reads_fail_and_leave_nothing(host, ho
             with trio.move_on_after(0.01) as scope:
                 await sb.files.write("file", bytes(MiB))
             assert scope.cancelled_caught
-        monkeypatch.setattr(activity, "SILENCE_SECONDS", 5)
+        monkeypatch.setattr(supervision, "SILENCE_SECONDS", 5)
         with pytest.raises(qsbx.OutcomeUnknown, match="has not answered"):
             await sb.run("true")
 

@@ -4,7 +4,7 @@ import pytest
 import trio
 
 import qsbx
-from qsbx._machine import activity
+from qsbx._machine import supervision
 from qsbx._qemu import launcher, qmp
 from tests.support import guests, processes
 from tests.support.guests import output
@@ -47,7 +47,7 @@ async def test_a_timeout_ends_a_command_on_a_frozen_filesystem(sb):
 
 @pytest.mark.parametrize("how", ["run", "shell", "wait"])
 async def test_a_timeout_ends_a_command_that_has_stopped_the_agent(sb, monkeypatch, how):
-    monkeypatch.setattr(activity, "SILENCE_SECONDS", 3600)
+    monkeypatch.setattr(supervision, "SILENCE_SECONDS", 3600)
     monkeypatch.setattr("qsbx._machine.timeouts.ALLOWANCE_SECONDS", 1)
     command = "sleep 1; pkill -STOP qsbx-agent; sleep 1000"
     with trio.fail_after(120):
@@ -88,11 +88,11 @@ async def test_a_file_call_on_a_frozen_filesystem_ends(sb, monkeypatch):
 
 async def test_the_state_says_that_the_guest_does_not_answer_while_that_lasts(sb, monkeypatch):
     alive = await witness(sb)
-    monkeypatch.setattr(activity, "SILENCE_SECONDS", 2)
+    monkeypatch.setattr(supervision, "SILENCE_SECONDS", 2)
     await guests.stop_agent(sb, seconds=20)
     await sb.update(idle=4)
     assert await eventually(lambda: reason(sb)) == "the guest does not answer"
-    monkeypatch.setattr(activity, "SILENCE_SECONDS", 30)
+    monkeypatch.setattr(supervision, "SILENCE_SECONDS", 30)
     await sb.update(idle=None)
     await sb.checkpoint()  # Which stops the guest, and must not take it for lost.
 
@@ -157,7 +157,7 @@ async def test_a_guest_cannot_veto_what_is_taken_from_it(host, pem):
         (launcher.Process, "wait_started"),
         (launcher.Process, "wait"),
         (launcher, "launch"),
-        (activity, "watch"),
+        (supervision, "watch"),
     ],
     ids=lambda target: target[1],
 )

@@ -66,7 +66,7 @@ def plant(home, id="a" * 16, **changes):
     layers = (sealed["raw"], qcow2.new_layer(folder, base.disks[0].size))
     disks = (attrs.evolve(base.disks[0], layers=layers),)
     manifest = records.manifest(id=id, name=id, hardware=hardware, disks=disks, **changes)
-    folders.commit(folder, manifest, durable=False)
+    folders.Folder(folder).commit(manifest, durable=False)
     return id
 
 
@@ -125,8 +125,8 @@ async def test_tokens_go_with_a_sandbox_that_is_swept_after_its_owner(sites, tmp
     async with open_site(tmp_path / "d") as d:
         sb = await travel(a, d)
         await a.own.abandon(d.url, "it is about to stop")
-    manifest = folders.read(Manifest, folder := d.home / "sandboxes" / sb.id)
-    folders.commit(folder, attrs.evolve(manifest, persistent=False), durable=False)
+    manifest = folders.Folder(folder := d.home / "sandboxes" / sb.id).read(Manifest)
+    folders.Folder(folder).commit(attrs.evolve(manifest, persistent=False), durable=False)
     assert minted_unasked(d.home)
     async with qsbx.open_host(d.home):
         await eventually(lambda: not minted_unasked(d.home), SOON)

@@ -39,16 +39,16 @@ setattr(owner, {name!r}, hooked)
 # The step before which the fault comes, and which host must then have the sandbox.
 AT_SOURCE = {
     "files": ("_migration.sending:Sending._send_log", 0),
-    "disks-ready": ("_qemu.moving:copy_memory", 0),
-    "stopped": ("_qemu.moving:send_rest", 0),
+    "disks-ready": ("_qemu.live_copy:copy_memory", 0),
+    "stopped": ("_qemu.live_copy:send_rest", 0),
     "sent": ("_net.gate:Gate.connection_ids", 0),
     "handed-over": ("_migration.departure:Departures._conclude", 1),
-    "clearing-up": ("_machine.teardown:leave", 1),
+    "clearing-up": ("_machine.teardown:remove_copy", 1),
 }
 AT_DESTINATION = {
-    "preparing": ("_qemu.moving:receive", 0),
+    "preparing": ("_qemu.live_copy:receive", 0),
     "memory": (None, 0),
-    "loaded": ("_migration.arrival:Arrival._commit", 0),
+    "loaded": ("_migration.arrival:Arrival._publish", 0),
     "taken": ("_migration.arrival:Arrival._own", 1),
     "resuming": ("_migration.arrival:Arrival._resume", 1),
 }

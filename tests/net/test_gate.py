@@ -17,7 +17,9 @@ async def test_a_refused_lookup_names_the_limit_that_it_met(
 ):
     waiting, events, answers = [], [], []  # What is spawned never runs, so nothing is resolved.
     network = Network(max_lookups=rate)
-    gate = Gate("id", network, HostNetwork(tmp_path, None), waiting.append, events.append)
+    gate = Gate(
+        "id", network, HostNetwork(tmp_path / "authority.pem", None), waiting.append, events.append
+    )
     for number in range(taken + 1):
         gate.look_up(OutboundRequest(number=number + 1, host=b"a.test", port=None), answers.append)
     assert (len(waiting), answers) == (taken, ["refused"])

@@ -37,6 +37,6 @@ async def test_checkpoints_are_listed_by_name(hosts, tmp_path):
     id = (await operator.get("example")).id
     (folder := tmp_path / "checkpoints/ready").mkdir()
     snapshot = attrs.evolve(stored, name="ready", sandbox=id, tenant="ann")
-    folders.commit(folder, snapshot, durable=False)
+    folders.Folder(folder).commit(snapshot, durable=False)
     assert [each.name for each in await client.checkpoints.list(sandbox="example")] == ["ready"]
     assert await client.checkpoints.list(sandbox="other") == []

@@ -67,14 +67,14 @@ def test_a_layer_with_an_external_data_file_is_refused(tmp_path):
 def test_a_newer_format_is_refused_by_name(tmp_path):
     (tmp_path / folders.RECORD).write_text('{"format": 7}')
     with pytest.raises(qsbx.StorageError, match=r"record\.json has format 7.*up to format 1"):
-        folders.read(Volume, tmp_path)
+        folders.Folder(tmp_path).read(Volume)
 
 
 @pytest.mark.parametrize("text", ["", "{", "[]", '{"format": 1}', '{"format": "1"}'])
 def test_a_damaged_record_is_named(tmp_path, text):
     (tmp_path / folders.RECORD).write_text(text)
     with pytest.raises(qsbx.StorageError, match=r"record\.json is damaged"):
-        folders.read(Volume, tmp_path)
+        folders.Folder(tmp_path).read(Volume)
 
 
 @hypothesis.given(st.data())

@@ -123,4 +123,4 @@ async def _publish(tree, draft, name):
     await tools.run(["fakeroot", *mke2fs])
     layers = (await trio.to_thread.run_sync(files.seal, disk, "raw"),)
     volume = Volume(name=name, size=_VOLUME_SIZE, layers=layers, created_at=time.time())
-    folders.publish(draft, volume, homes.CACHED_HOME / "volumes" / name)
+    folders.Folder(draft).publish(volume, folders.Folder(homes.CACHED_HOME / "volumes" / name))

@@ -26,7 +26,7 @@ def plant(home, **changes):
     (folder := home / "sandboxes" / planted.id).mkdir()
     for name in planted.files():
         (folder / name).touch()
-    folders.commit(folder, planted, durable=False)
+    folders.Folder(folder).commit(planted, durable=False)
     if planted.name != planted.id:
         (home / "names" / planted.name).symlink_to(planted.id)
     return planted

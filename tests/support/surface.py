@@ -12,6 +12,7 @@ import attrs
 
 import qsbx
 import qsbx.fleet
+from qsbx._model.options import KeptOptions
 from qsbx._model.transport import REQUESTS
 from qsbx._server.metrics import Metrics
 from qsbx.cli import app, catalogue
@@ -37,12 +38,13 @@ def of_class(name, kind):
     if typing.is_typeddict(kind):
         yield from (f"{name}[{key!r}]" for key in sorted(kind.__annotations__))
         return
-    bases = [base.__name__ for base in kind.__bases__ if base is not object]
+    public = [base for base in kind.__bases__ if base not in (object, KeptOptions)]
+    bases = [base.__name__ for base in public]
     yield f"{name}: class({', '.join(bases)})" + " retryable" * getattr(kind, "retryable", False)
     if issubclass(kind, enum.Enum):
         yield from (f"{name}.{each.name} = {each.value!r}" for each in kind)
     if attrs.has(kind):
-        fields = [each for each in attrs.fields(kind) if not each.inherited]
+        fields = [each for each in attrs.fields(kind) if not (each.inherited and public)]
         yield from (f"{name}.{each.name}" for each in fields if not each.name.startswith("_"))
         if not all(each.kw_only for each in attrs.fields(kind)):
             yield of_function(name, kind)

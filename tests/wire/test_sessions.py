@@ -24,7 +24,7 @@ class Line:
         return data
 
 
-class HostNetwork:
+class World:
     def __init__(self, seed=0):
         self.random = random.Random(seed)
         self.caller, self.responder = wire.Caller(), wire.Responder()
@@ -98,70 +98,66 @@ class HostNetwork:
 @pytest.mark.parametrize("block", range(10))
 def test_every_request_runs_once_and_is_answered_once(block):
     for seed in range(block * 30, block * 30 + 30):
-        host_network = HostNetwork(seed)
+        world = World(seed)
         for _ in range(500):
-            host_network.step()
-        host_network.reconnect()
-        host_network.settle()
-        assert host_network.runs == dict.fromkeys(host_network.asked, 1), seed
-        assert sorted(host_network.replies) == sorted(host_network.asked.items()), seed
+            world.step()
+        world.reconnect()
+        world.settle()
+        assert world.runs == dict.fromkeys(world.asked, 1), seed
+        assert sorted(world.replies) == sorted(world.asked.items()), seed
 
 
 @pytest.mark.parametrize("direction", ["down", "up"])
 def test_a_loss_at_any_byte_is_mended_by_the_next_message_without_a_reconnect(direction):
     for lost_from in range(60):
-        host_network = HostNetwork(lost_from)
-        host_network.settle()
-        host_network.ask()
+        world = World(lost_from)
+        world.settle()
+        world.ask()
         if direction == "up":
-            host_network.to_agent(host_network.down.take(1000))
-            host_network.finish_one()
+            world.to_agent(world.down.take(1000))
+            world.finish_one()
         line, deliver = (
-            (host_network.up, host_network.to_host)
-            if direction == "up"
-            else (host_network.down, host_network.to_agent)
+            (world.up, world.to_host) if direction == "up" else (world.down, world.to_agent)
         )
         deliver(line.take(lost_from))
         line.take(1000)
-        host_network.ask()
-        host_network.settle()
-        assert list(host_network.runs.values()) == [1, 1]
-        assert sorted(host_network.replies) == sorted(host_network.asked.items())
+        world.ask()
+        world.settle()
+        assert list(world.runs.values()) == [1, 1]
+        assert sorted(world.replies) == sorted(world.asked.items())
 
 
 def test_a_clone_never_answers_its_parents_requests():
-    host_network = HostNetwork()
-    host_network.ask()
-    host_network.settle()
-    host_network.ask()
-    host_network.to_agent(host_network.down.take(1000))
-    (inherited,) = host_network.working
+    world = World()
+    world.ask()
+    world.settle()
+    world.ask()
+    world.to_agent(world.down.take(1000))
+    (inherited,) = world.working
 
     clones_host = wire.Caller()
     clones_host.hello("the clone's session", "second", None)
-    (hello,) = host_network.responder.receive(clones_host.outbox.popleft())
-    host_network.responder.welcome(None)
-    host_network.responder.reply(inherited.id, True, b"late", remember=True)
+    (hello,) = world.responder.receive(clones_host.outbox.popleft())
+    world.responder.welcome(None)
+    world.responder.reply(inherited.id, True, b"late", remember=True)
 
     assert hello.new_epoch
-    assert len(host_network.responder.outbox) == 1
+    assert len(world.responder.outbox) == 1
 
 
 def test_a_cancelled_request_is_not_repeated():
-    host_network = HostNetwork()
-    host_network.ask()
-    host_network.caller.cancel("request-0")
-    host_network.reconnect()
-    host_network.settle()
-    assert not host_network.runs
+    world = World()
+    world.ask()
+    world.caller.cancel("request-0")
+    world.reconnect()
+    world.settle()
+    assert not world.runs
 
 
 def test_the_welcome_carries_the_agents_version():
-    host_network = HostNetwork()
-    host_network.to_agent(host_network.down.take(1000))
-    assert host_network.caller.receive(host_network.up.take(1000)) == [
-        wire.Welcome(wire.VERSION, None)
-    ]
+    world = World()
+    world.to_agent(world.down.take(1000))
+    assert world.caller.receive(world.up.take(1000)) == [wire.Welcome(wire.VERSION, None)]
 
 
 @pytest.mark.parametrize(

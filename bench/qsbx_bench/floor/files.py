@@ -12,7 +12,7 @@ from pathlib import Path
 import qsbx
 from qsbx._model.records import Manifest
 from qsbx._qemu import command, probe
-from qsbx._store import folders
+from qsbx._store.folders import Folder
 
 
 class Files:
@@ -22,7 +22,7 @@ class Files:
     """
 
     def __init__(self, sandbox: Path) -> None:
-        manifest = folders.read(Manifest, sandbox)
+        manifest = Folder(sandbox).read(Manifest)
         if manifest is None or manifest.memory is None:
             raise qsbx.StorageError(f"{sandbox} does not hold a sleeping sandbox")
         self._manifest, self._memory, self._qemu = manifest, manifest.memory, probe.locate()

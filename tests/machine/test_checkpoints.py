@@ -131,7 +131,7 @@ async def test_a_fork_that_fails_for_one_leaves_none(home, host, sb, monkeypatch
     async def fail_the_third(machine, *args):
         if machine.manifest.name == "try-3":
             raise qsbx.BootError("made to fail")
-        await configure(machine, *args)
+        return await configure(machine, *args)
 
     configure = configuring.configure
     monkeypatch.setattr(configuring, "configure", fail_the_third)

@@ -1,8 +1,10 @@
 """One QEMU process with its monitor, and the agent's channel while the guest runs."""
 
 import contextlib
+import errno
 import hashlib
 import math
+import os
 import signal
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from typing import Any
@@ -23,8 +25,8 @@ from .._qemu.jail import View
 from .._qemu.qmp import Monitor, QemuError, QemuGone, QmpEvent
 from .._qemu.settings import Protection
 from .._store.folders import Folder
-from .._store.home import blocking
-from . import capacity, scripts, stalls
+from .._store.home import Home, blocking
+from . import capacity, scripts
 from .context import Context
 
 BOOT_SECONDS = 420  # A cold boot under emulation, on a busy host, with its services.
@@ -35,6 +37,7 @@ _SCRIPT_SECONDS = 60
 # A service that takes longer than this to start or stop is not waited for.
 _SERVICES_START_SECONDS, _SERVICES_STOP_SECONDS = 240, 45
 _UNKNOWN = Greeting(configured="", disk_sizes={})
+_POLL_SECONDS = 0.5
 
 
 class Vm:
@@ -327,12 +330,12 @@ class Vm:
         if name == "SHUTDOWN":
             self._shutdown = data.get("reason", "")
         elif name == "BLOCK_IO_ERROR" and data.get("action") == "stop":
-            if stalls.is_for_lack_of_room(data):
+            if is_for_lack_of_room(data):
                 self.on_disk_full()
             else:
                 self.abort(f"QEMU could not {data['operation']} its disk: {data['reason']}")
         elif name == "STOP" and self._running:
-            self._spawn(lambda: stalls.attend(self.monitor, self._home, self._is_live, self.abort))
+            self._spawn(lambda: attend(self.monitor, self._home, self._is_live, self.abort))
 
     def _is_live(self) -> bool:
         return self._running and not self.ended.is_set()
@@ -355,3 +358,32 @@ class Vm:
                 self.ended.set()
                 for scope in self._steps:
                     scope.cancel()
+
+
+def is_for_lack_of_room(disk_error: dict[str, Any]) -> bool:
+    """A read gives EFAULT if the page of the memory file that it fills finds the disk full."""
+    return bool(disk_error.get("nospace")) or disk_error.get("reason") == os.strerror(errno.EFAULT)
+
+
+async def attend(
+    monitor: Monitor, home: Home, should_run: Callable[[], bool], abort: Callable[[str], None]
+) -> None:
+    """Abort a guest that cannot go on, and let one that lacks disk go on once there is room.
+
+    Pausing and waking cannot do the latter: a transition that waits for the guest holds them up.
+    """
+    with contextlib.suppress(QemuError):
+        status = await _status(monitor)
+        if status == "internal-error":
+            abort("KVM could not go on running the guest")
+        while status == "io-error" and should_run():
+            await trio.sleep(_POLL_SECONDS)
+            with contextlib.suppress(OSError):
+                if home.free_space() > capacity.DISK_FLOOR:
+                    if await _status(monitor) == "io-error" and should_run():
+                        await monitor.execute("cont")
+                    return
+
+
+async def _status(monitor: Monitor) -> str:
+    return str((await monitor.execute("query-status"))["status"])

@@ -20,7 +20,7 @@ from qsbx._model.rules import parse_address, parse_rules
 from qsbx._model.transport import Scope
 from qsbx._net.policy import Denied, Policy
 from qsbx._remote import server as remote
-from qsbx._server import egress
+from qsbx._server import tenancy
 from qsbx._store.home import open_home
 from tests.support import records, servers, serving
 
@@ -234,10 +234,10 @@ def admits(policy, host, address, port):
 @given(RULES, st.lists(st.tuples(RULES, PINS), min_size=12, max_size=12))
 def test_what_a_tenant_is_permitted_reaches_nothing_that_its_token_does_not(permitted, attempts):
     outer = Policy(Network(allow=permitted), lambda _: False)
-    egress.require_within(permitted, permitted, {}, lambda _: False)
+    tenancy.require_within(permitted, permitted, {}, lambda _: False)
     for allow, pins in attempts:
         try:
-            egress.require_within(permitted, allow, pins, lambda _: False)
+            tenancy.require_within(permitted, allow, pins, lambda _: False)
         except qsbx.PermissionDenied:
             continue
         inner = Policy(Network(allow=allow, extra_hosts=pins), lambda _: False)

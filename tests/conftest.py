@@ -71,9 +71,9 @@ def home(cached_home, scratch, monkeypatch, request):
         homes.keep_templates(path)
 
 
-@pytest.fixture(params=["embedded", pytest.param("remote", marks=pytest.mark.slow)])
+@pytest.fixture(params=["embedded", "remote"])
 async def host(home, request):
-    """An open host, in this process or across TCP.
+    """An open host, in this process or across TCP. Outside tests/api, the latter is `slow`.
 
     Its guests' consoles are printed at the end, which a failure's report shows.
     """
@@ -95,6 +95,11 @@ async def sb(host):
     return await host.create()
 
 
+@pytest.hookimpl(tryfirst=True)  # Before `-m` selects by the marks.
 def pytest_collection_modifyitems(items):
-    """The soak lasts as long however much else is running, so it starts first."""
+    for item in items:
+        is_remote = hasattr(item, "callspec") and item.callspec.params.get("host") == "remote"
+        if is_remote and item.path.parent.name != "api":
+            item.add_marker(pytest.mark.slow)
+    # The soak lasts as long however much else is running, so it starts first.
     items.sort(key=lambda item: item.path.parent.name != "soak")

@@ -25,8 +25,7 @@ from ._remote.redirecting import RedirectingTransport
 from ._remote.remote import Remote
 from ._remote.wire import Dialler
 from ._store.home import locate
-
-_BLANKS = "\ufeff \t\r\n"
+from ._text import without_bom
 
 
 @contextlib.asynccontextmanager
@@ -97,7 +96,7 @@ async def connect(
         raise InvalidOption("the token must be text", hint="give the token's `secret`")
     route = Route(
         url=str(parse_endpoint(url, "url")),
-        token=(token or "").strip(_BLANKS),
+        token=without_bom((token or "").strip()).strip(),
         ca_certs=read_options({"ca_certs": ca_certs}, ["ca_certs"]).ca_certs or "",
     )
     reconnect_timeout = parse_duration(reconnect, "reconnect")

@@ -148,7 +148,7 @@ FIGURES = {
     "File operations at work": of("agent/workers", "_MAX_THREADS"),
     "A local file given for an option": [
         *of("_api/options", "_MAX_FILE"),
-        *of("cli/texts", "MAX_BYTES"),
+        *of("_text", "MAX_BYTES"),
     ],
     "Open outgoing connections": of("_model/network", "DEFAULT_CONNECTIONS MAX_CONNECTIONS"),
     "Lookups a second": of("_model/network", "DEFAULT_LOOKUPS MAX_LOOKUPS"),

@@ -7,6 +7,7 @@ import re
 import attrs
 
 from .._model.errors import InvalidOption, quoted
+from .._text import without_bom
 
 _PART = re.compile(r"\*\*/?|\\.|\[(?:\\.|[^]\\])+]|.", re.DOTALL)
 _WILD = re.compile(r"[*?[\\]")
@@ -25,7 +26,7 @@ class Ignored:
     """The rules of one file. The last that matches a path, or a folder above it, decides."""
 
     def __init__(self, text: str) -> None:
-        lines = text.removeprefix("\ufeff").split("\n")
+        lines = without_bom(text).split("\n")
         self._rules = [_rule(x.strip()) for x in lines if x.strip() and not x.startswith("#")]
 
     def leaves_out(self, path: str, is_folder: bool) -> bool:

@@ -4,6 +4,7 @@ import base64
 import binascii
 import re
 
+from .._text import without_bom
 from .errors import InvalidOption
 from .units import MiB, format_size
 
@@ -25,7 +26,7 @@ def parse_keys(value: object, option: str) -> tuple[str, ...]:
             raise InvalidOption(f"{option} is larger than {format_size(_MAX_TEXT)}")
         if "PRIVATE KEY" in text:
             raise InvalidOption(f"{option} has a private key in it", hint=_HINT)
-        lines = (line.strip() for line in text.removeprefix("\ufeff").splitlines())
+        lines = (line.strip() for line in without_bom(text).splitlines())
         keys.update({_parse(line, option): None for line in lines if line[:1] not in ("", "#")})
     if len(keys) > MAX_KEYS:
         raise InvalidOption(f"{option} has more than {MAX_KEYS} keys")

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 import attrs
 
+from .._text import without_bom
 from .errors import InvalidOption
 
 Address = ipaddress.IPv4Address | ipaddress.IPv6Address
@@ -166,7 +167,7 @@ def parse_rules(value: object, option: str) -> tuple[str, ...]:
         entries += 1 + text.count(",") + max(text.count("\n"), text.count("\r"))
         if entries > _MAX_ENTRIES:
             raise InvalidOption(f"{option} has more than {_MAX_ENTRIES} lines and commas")
-        lines = re.split(r"\r\n|\n|\r", text.removeprefix("\ufeff"))
+        lines = re.split(r"\r\n|\n|\r", without_bom(text))
         for number, line in enumerate(lines, start=1):
             try:
                 rules.update(dict.fromkeys(str(parse_rule(each)) for each in _entries(line)))

@@ -1,5 +1,6 @@
 """User data for cloud-init. It may hold secrets, so no error quotes it."""
 
+from .._text import decode, without_bom
 from .errors import InvalidOption
 from .units import MiB, format_size
 
@@ -13,15 +14,15 @@ _STARTS = (
 
 
 def parse_user_data(value: object, option: str) -> str:
-    """Return the text with Unix line ends, and without a BOM or blank lines at its start."""
+    """Return the text with Unix line ends, and with nothing before its first word."""
     if isinstance(value, bytes):
         try:
-            value = value.decode("utf-16" if value[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8")
+            value = decode(value)
         except UnicodeError:
             raise InvalidOption(f"{option} is not UTF-8 text") from None
     if not isinstance(value, str):
         raise InvalidOption(f"{option} must be text or a path, not {type(value).__name__}")
-    text = value.removeprefix("\ufeff").replace("\r\n", "\n").lstrip()
+    text = without_bom(value).replace("\r\n", "\n").lstrip()
     if "\0" in text or text.encode(errors="replace").decode() != text:
         raise InvalidOption(f"{option} has a NUL or is not valid Unicode")
     if len(text.encode()) > MAX_USER_DATA:

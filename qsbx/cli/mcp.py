@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator
 
 import qsbx
 
+from .._text import without_bom
 from . import options, stdio
 from .hosts import open_host
 from .parsing import Commands, add_command
@@ -52,7 +53,7 @@ async def _lines() -> AsyncIterator[str]:
     while data := await stdio.read():
         *ends, rest = data.split(b"\n")
         for end in ends:
-            if text := (line + end).decode("utf-8-sig", errors="replace").strip():
+            if text := without_bom((line + end).decode(errors="replace")).strip():
                 yield text
             line.clear()
         line += rest

@@ -13,11 +13,12 @@ import trio
 
 import qsbx
 
+from .._text import without_bom
+
 SUFFIX = ".qsbx"
 KEY = "id_ed25519"
 
 _MAX_PINNED = 1000  # A pin is read moments after it is written, so old ones can go.
-_BOM = b"\xef\xbb\xbf"
 
 
 def _quoted(path: Path) -> str:
@@ -75,7 +76,7 @@ def include(config: Path, included: Path, *, wanted: bool) -> None:
     """Add or remove the one line. It goes first: there it is in no `Host` block, and wins."""
     line = os.fsencode(f"Include {_quoted(included)}")
     before = config.read_bytes() if config.exists() else b""
-    lines = before.removeprefix(_BOM).splitlines(keepends=True)
+    lines = without_bom(before).splitlines(keepends=True)
     after = b"".join([line + b"\n"] * wanted + [x for x in lines if x.strip() != line])
     if after != before:
         replace(config, after)

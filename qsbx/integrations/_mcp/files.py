@@ -6,6 +6,7 @@ import trio
 from pydantic import Field
 
 import qsbx
+from qsbx._text import without_bom
 from qsbx.cli import tilde
 
 from .._output import with_note
@@ -71,7 +72,7 @@ class FileTools:
 
 def page(data: bytes, start: int, max_lines: int) -> str:
     """Return whole numbered lines that fit in a reply, and say what is left out."""
-    if not (data := data.removeprefix(b"\xef\xbb\xbf")):
+    if not (data := without_bom(data)):
         return "[the file is empty]"
     lines = data.removesuffix(b"\n").split(b"\n")
     if start > len(lines):

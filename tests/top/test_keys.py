@@ -26,6 +26,10 @@ def test_escape_is_a_key_once_nothing_follows():
     assert decoder.feed(b"\x1b[") + decoder.flush() + decoder.feed(b"A") == ["up"]
 
 
+def test_escape_is_a_key_before_another_sequence_and_alt_with_a_key_is_nothing():
+    assert Decoder().feed(b"\x1b\x1b[A\x1b[1;3A\x1b\rq") == ["escape", "up", "q"]
+
+
 def test_a_long_paste_is_cut():
     decoder = Decoder()
     assert decoder.feed(b"\x1b[200~" + b"d" * 100_000) == []

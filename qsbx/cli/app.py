@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import qsbx
 
 from . import catalogue
-from .parsing import Parser
+from .parsing import Parser, apply_environment
 
 FAILED = 1
 
@@ -30,14 +30,6 @@ def _add_global_flags(parser: argparse.ArgumentParser) -> None:
     add("--token-file", metavar="FILE", help="has the server's token (default: $QSBX_TOKEN)")
     add("--ca-certs", metavar="FILE", help="verifies the server (default: $QSBX_CA_CERTS)")
     add("--proxy", metavar="URL", help="an HTTP proxy for sandboxes (default: $QSBX_PROXY)")
-
-
-def apply_environment(args: argparse.Namespace) -> None:
-    """Fill in the global flags that were not given. `--home` overrides $QSBX_HOST."""
-    for name in ("ca_certs", "proxy", *(() if args.home else ("host",))):
-        if getattr(args, name) is None:
-            setattr(args, name, os.environ.get(f"QSBX_{name.upper()}"))
-        setattr(args, name, getattr(args, name) or None)
 
 
 def _misplaced_flag(args: argparse.Namespace, given: argparse.Namespace) -> str | None:
@@ -85,9 +77,9 @@ def build_parser(command: str | None) -> Parser:
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command line, and return its exit status."""
     if "_ARGCOMPLETE" in os.environ:
-        from . import completing
+        from . import completion
 
-        completing.answer(lambda words: build_parser(command_in(words)), apply_environment)
+        completion.answer(lambda words: build_parser(command_in(words)))
     words = list(sys.argv[1:] if argv is None else argv)
     if words[:1] == ["help"]:
         words = [*words[1:], "--help"]

@@ -64,7 +64,7 @@ _GROUPS: dict[str, list[tuple[str, str | None, str]]] = {
         ("doctor", "doctor", "check QEMU, KVM, the builder's tools and disk space"),
         ("gc", "gc", "remove what nothing refers to"),
         ("bench", None, "measure latency and throughput"),
-        ("completion", "completing", "print the script that completes qsbx in a shell"),
+        ("completion", "completion", "print the script that completes qsbx in a shell"),
     ],
 }
 _UNLISTED = {

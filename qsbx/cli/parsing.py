@@ -1,6 +1,7 @@
 """The parser that every command gets, and the arguments that many share."""
 
 import argparse
+import os
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -36,6 +37,14 @@ class Parser(argparse.ArgumentParser):
             return self.parse_known_intermixed_args(args, namespace)
         finally:
             self._retrying = False
+
+
+def apply_environment(args: argparse.Namespace) -> None:
+    """Fill in the global flags that were not given. `--home` overrides $QSBX_HOST."""
+    for name in ("ca_certs", "proxy", *(() if args.home else ("host",))):
+        if getattr(args, name) is None:
+            setattr(args, name, os.environ.get(f"QSBX_{name.upper()}"))
+        setattr(args, name, getattr(args, name) or None)
 
 
 def add_command(
@@ -82,9 +91,7 @@ def time_or_never(text: str) -> str | None:
 
 def completes(action: argparse.Action, kind: str) -> None:
     """Have a shell offer the names of this kind: "sandbox", "checkpoint" or "volume"."""
-    from .completing import Names
-
-    action.completer = Names(kind)  # type: ignore[attr-defined]
+    action.completes = kind  # type: ignore[attr-defined]
 
 
 def add_sandbox(parser: argparse.ArgumentParser, *, nargs: str | None = None) -> None:

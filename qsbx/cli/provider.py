@@ -8,8 +8,8 @@ from typing import Any
 import qsbx
 from qsbx.tofu._provider import serve
 
-from .app import apply_environment
 from .hosts import fleet_address, open_host
+from .parsing import apply_environment
 
 
 def _open(settings: dict[str, Any]) -> AbstractAsyncContextManager[qsbx.Host]:

@@ -146,10 +146,7 @@ FIGURES = {
     "A listing or a download's tree": of("_api/trees", "MAX_ENTRIES MAX_PATH_BYTES MAX_DEPTH"),
     "Open transfers": of("agent/files", "_MAX_TRANSFERS"),
     "File operations at work": of("agent/workers", "_MAX_THREADS"),
-    "A local file given for an option": [
-        *of("_api/options", "_MAX_FILE"),
-        *of("_text", "MAX_BYTES"),
-    ],
+    "A local file given for an option": of("_text", "MAX_BYTES"),
     "Open outgoing connections": of("_model/network", "DEFAULT_CONNECTIONS MAX_CONNECTIONS"),
     "Lookups a second": of("_model/network", "DEFAULT_LOOKUPS MAX_LOOKUPS"),
     "Outgoing connections' bytes a second": of("_model/network", "MIN_BANDWIDTH"),

@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given, strategies
 
 import qsbx
-from qsbx.cli import app, catalogue, main, options
+from qsbx.cli import app, catalogue, main, options, parsing
 from qsbx.cli.attached import command_line
 from qsbx.cli.jobs import last_lines
 
@@ -86,7 +86,7 @@ def test_a_flag_may_come_between_arguments():
 def test_home_overrides_the_host_in_the_environment(monkeypatch):
     monkeypatch.setenv("QSBX_HOST", "wss://a.test")
     for words, host in ((["ls"], "wss://a.test"), (["--home", "x", "ls"], None)):
-        app.apply_environment(args := parse(*words))
+        parsing.apply_environment(args := parse(*words))
         assert args.host == host
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import attrs
 
 import qsbx
+from qsbx._tasks import first_error
 from qsbx.cli.output import complain, note
 
 from . import machine
@@ -77,7 +78,6 @@ def _remark(report: Report, text: str) -> None:
 
 
 def _fail(report: Report, name: str, error: BaseException) -> None:
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
+    error = first_error(error) if isinstance(error, BaseExceptionGroup) else error
     report.failures[name] = str(error) if isinstance(error, qsbx.Error) else repr(error)
     complain("error", f"{name} failed: {report.failures[name]}")

@@ -29,7 +29,7 @@ def add_command_line(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-t", "--tty", action="store_true", help="give the command a terminal")
     parser.add_argument("--timeout", type=time_or_never, metavar="TIME", help="such as 90s or 5m")
     parser.add_argument("argv", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
-    parser.set_defaults(failure=QSBX_FAILED, usage_error=parser.error)
+    parser.set_defaults(failure=QSBX_FAILED)
 
 
 def command_line(args: argparse.Namespace) -> str | list[str]:

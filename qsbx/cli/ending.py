@@ -5,23 +5,21 @@ import os
 import signal
 import sys
 import warnings
-from typing import TypeVar
 
 import trio
 
 import qsbx
 
+from .._tasks import first_error
 from .output import complain
-
-E = TypeVar("E", bound=BaseException)
 
 
 async def _until_signalled(args: argparse.Namespace) -> int:
     """Run the command. A signal cancels it, and so lets it clean up."""
     status = 0
     under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
-    heeded = (signal.SIGINT, signal.SIGTERM, *(() if under_nohup else (signal.SIGHUP,)))
-    with trio.open_signal_receiver(*heeded) as signals:
+    handled = (signal.SIGINT, signal.SIGTERM, *(() if under_nohup else (signal.SIGHUP,)))
+    with trio.open_signal_receiver(*handled) as signals:
         async with trio.open_nursery() as nursery:
 
             async def watch() -> None:
@@ -36,11 +34,6 @@ async def _until_signalled(args: argparse.Namespace) -> int:
     return status
 
 
-def first_error(group: BaseExceptionGroup[E]) -> E:
-    error = group.exceptions[0]
-    return first_error(error) if isinstance(error, BaseExceptionGroup) else error
-
-
 def _explain(error: BaseException) -> str:
     if isinstance(error, OSError) and error.strerror:
         place = "" if error.filename is None else f"{os.fsdecode(error.filename)}: "
@@ -49,7 +42,7 @@ def _explain(error: BaseException) -> str:
 
 
 def run_to_end(args: argparse.Namespace) -> int:
-    """Return the command's exit status. What it expects to go wrong shows no traceback."""
+    """Return the command's exit status. An expected error is printed without a traceback."""
     warnings.showwarning = lambda message, *_, **__: complain("warning", str(message))
     try:
         status = trio.run(_until_signalled, args)

@@ -4,8 +4,6 @@ import argparse
 import os
 from typing import Any
 
-import qsbx
-
 from . import attached, options, tilde
 from .hosts import open_named
 from .parsing import Commands, add_command, add_sandbox
@@ -26,7 +24,8 @@ def register(commands: Commands) -> None:
         ],
         usage="qsbx exec [options] SANDBOX [--] COMMAND [ARG ...]",
     )
-    _add_setting(parser)
+    add_sandbox(parser)
+    options.add_command_flags(parser, "the sandbox's")
     add = parser.add_argument
     add("-i", "--interactive", action="store_true", help="pass on stdin even from a terminal")
     add("-d", "--detach", action="store_true", help="leave it running as a job, and print its id")
@@ -42,53 +41,45 @@ def register(commands: Commands) -> None:
         "next key wakes it.",
         ["shell web", "shell -u root -w /etc web"],
     )
-    _add_setting(parser)
+    add_sandbox(parser)
+    options.add_command_flags(parser, "the sandbox's")
     parser.set_defaults(failure=attached.QSBX_FAILED)
 
 
-def _add_setting(parser: argparse.ArgumentParser) -> None:
-    add_sandbox(parser)
-    options.add_command_flags(parser, "the sandbox's")
-
-
-def _setting(args: argparse.Namespace) -> dict[str, Any]:
-    return {"env": options.variables(args), "cwd": args.workdir, "user": args.user}
-
-
-async def _expand_cwd(sb: qsbx.Sandbox, setting: dict[str, Any]) -> None:
-    if cwd := setting["cwd"]:
-        setting["cwd"] = await tilde.expand(sb, cwd, user=setting["user"], env=setting["env"])
+def _command_options(args: argparse.Namespace) -> dict[str, Any]:
+    return {"env": options.variables(args), "user": args.user}
 
 
 async def _exec(args: argparse.Namespace) -> int:
-    command, setting = attached.command_line(args), {**_setting(args), "timeout": args.timeout}
+    command, settings = attached.command_line(args), _command_options(args)
     if not args.detach and (args.name or args.keep_awake):
         args.usage_error("--name and --keep-awake go with --detach")
     async with open_named(args, args.sandbox) as sb:
-        await _expand_cwd(sb, setting)
+        cwd = await tilde.expand(sb, args.workdir, **settings)
+        settings |= {"cwd": cwd, "timeout": args.timeout}
         if args.detach:
             job = await sb.spawn(
-                command, pty=args.tty, name=args.name, keep_awake=args.keep_awake, **setting
+                command, pty=args.tty, name=args.name, keep_awake=args.keep_awake, **settings
             )
             if not (args.interactive or args.tty):
                 await job.stdin.aclose()
             if job.pid is not None:
                 print(job.name or job.id)
                 return 0
-            said = await job.read(stream="stdout" if args.tty else "stderr")
-            os.write(2, said.data)
+            output = await job.read(stream="stdout" if args.tty else "stderr")
+            os.write(2, output.data)
             ended = await job.wait()
         elif args.tty:
-            ended = await attached.on_terminal(sb, command, **setting)
+            ended = await attached.on_terminal(sb, command, **settings)
         else:
             stdin = args.interactive or not os.isatty(0)
-            ended = await attached.on_pipes(sb, command, stdin=stdin, **setting)
+            ended = await attached.on_pipes(sb, command, stdin=stdin, **settings)
     return attached.status_of(ended)
 
 
 async def _shell(args: argparse.Namespace) -> int:
-    setting = _setting(args)
+    settings = _command_options(args)
     async with open_named(args, args.sandbox) as sb:
-        await _expand_cwd(sb, setting)
-        ended = await attached.shell(sb, **setting)
+        cwd = await tilde.expand(sb, args.workdir, **settings)
+        ended = await attached.shell(sb, cwd=cwd, **settings)
     return attached.status_of(ended)

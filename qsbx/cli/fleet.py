@@ -61,7 +61,7 @@ async def _join(args: argparse.Namespace) -> None:
     keep_signals_from_ray()
     logging.basicConfig(format="qsbx: %(levelname)s: %(message)s")
     address = fleet_address(args.address) or args.address
-    ca_certs = Path(args.ca_certs) if args.ca_certs else None
+    ca_certs = args.ca_certs and Path(args.ca_certs)
     join = functools.partial(qsbx.fleet.join, address, args.host, token, ca_certs=ca_certs)
     async with trio.open_nursery() as nursery:
         await nursery.start(join)

@@ -36,22 +36,18 @@ async def open_host(
         async with open_fleet(args) as fleet:
             yield cast(qsbx.Host, AsHost(fleet))
         return
-    async with contextlib.AsyncExitStack() as stack:
-        if args.host:
-            ca_certs = Path(args.ca_certs) if args.ca_certs else None
-            opening = qsbx.connect(
-                args.host, read_token(args.token_file, "QSBX_TOKEN"), ca_certs=ca_certs
-            )
-        elif server:
-            opening = on_demand.connect(args.home, args.proxy)
-        else:
-            opening = qsbx.open_host(args.home, proxy=args.proxy)
-        host = await stack.enter_async_context(opening)
-        async with trio.open_nursery() as nursery:
-            if progress:
-                await nursery.start(follow, host)
-            yield host
-            nursery.cancel_scope.cancel()
+    if args.host:
+        token = read_token(args.token_file, "QSBX_TOKEN")
+        opening = qsbx.connect(args.host, token, ca_certs=args.ca_certs and Path(args.ca_certs))
+    elif server:
+        opening = on_demand.connect(args.home, args.proxy)
+    else:
+        opening = qsbx.open_host(args.home, proxy=args.proxy)
+    async with opening as host, trio.open_nursery() as nursery:
+        if progress:
+            await nursery.start(follow, host)
+        yield host
+        nursery.cancel_scope.cancel()
 
 
 @contextlib.asynccontextmanager

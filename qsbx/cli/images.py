@@ -67,10 +67,6 @@ def register(commands: Commands) -> None:
     add("--insecure", action="store_true", help="do not require the registry's TLS")
 
 
-def _announce(image: qsbx.ImageInfo) -> None:
-    print(f"{image.name} {image.digest}")
-
-
 async def _build(args: argparse.Namespace) -> None:
     builder = {**options.shape(args), **network.options(args)}
     if args.context is not None:
@@ -82,7 +78,7 @@ async def _build(args: argparse.Namespace) -> None:
         )
     async with open_host(args) as host:
         image = await host.images.build(args.name, force=args.force)
-    _announce(image)
+    print(image.name, image.digest)
 
 
 async def _build_dockerfile(args: argparse.Namespace, builder: dict[str, Any]) -> None:
@@ -102,13 +98,13 @@ async def _build_dockerfile(args: argparse.Namespace, builder: dict[str, Any]) -
             on_output=show,
             **builder,
         )
-    _announce(image)
+    print(image.name, image.digest)
 
 
 async def _commit(args: argparse.Namespace) -> None:
     async with open_host(args, server=True) as host:
         image = await (await host.get(args.sandbox)).commit(args.name)
-    _announce(image)
+    print(image.name, image.digest)
 
 
 async def _prepare(args: argparse.Namespace) -> int:
@@ -150,4 +146,4 @@ async def _import(args: argparse.Namespace) -> None:
         image = await host.images.import_(
             archives.source(args), name=args.name, credentials=credentials, insecure=args.insecure
         )
-    _announce(image)
+    print(image.name, image.digest)

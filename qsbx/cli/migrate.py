@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 from collections.abc import AsyncIterator
-from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 
 import attrs
@@ -79,31 +78,25 @@ def _add_shared_flags(parser: argparse.ArgumentParser) -> None:
     )
     add_timeout_flag(parser)
     add_json_flag(parser)
-    parser.set_defaults(usage_error=parser.error)
-
-
-def _destinations(
-    args: argparse.Namespace, urls: list[str]
-) -> list[AbstractAsyncContextManager[qsbx.Host]]:
-    if len(files := args.to_token_file or [None] * len(urls)) != len(urls):
-        args.usage_error("give one --to-token-file for each URL")
-    authority = args.to_ca_certs or args.ca_certs
-    ca_certs = Path(authority) if authority else None
-    return [
-        _connect(url, read_token(file, "QSBX_TO_TOKEN"), ca_certs)
-        for url, file in zip(urls, files, strict=True)
-    ]
 
 
 @contextlib.asynccontextmanager
-async def _connect(url: str, token: str | None, ca_certs: Path | None) -> AsyncIterator[qsbx.Host]:
+async def _open_destinations(
+    args: argparse.Namespace, urls: list[str]
+) -> AsyncIterator[list[qsbx.Host]]:
+    if len(files := args.to_token_file or [None] * len(urls)) != len(urls):
+        args.usage_error("give one --to-token-file for each URL")
+    tokens = [read_token(file, "QSBX_TO_TOKEN") for file in files]
+    ca_file, hosts = args.to_ca_certs or args.ca_certs, []
     async with contextlib.AsyncExitStack() as stack:
-        try:
-            host = await stack.enter_async_context(qsbx.connect(url, token, ca_certs=ca_certs))
-        except qsbx.PermissionDenied as denied:
-            hint = "give an admin token of that server's with --to-token-file"
-            raise qsbx.PermissionDenied(f"{url}: {denied.message}", hint=hint) from None
-        yield host
+        for url, token in zip(urls, tokens, strict=True):
+            try:
+                opening = qsbx.connect(url, token, ca_certs=ca_file and Path(ca_file))
+                hosts.append(await stack.enter_async_context(opening))
+            except qsbx.PermissionDenied as denied:
+                hint = "give an admin token of that server's with --to-token-file"
+                raise qsbx.PermissionDenied(f"{url}: {denied.message}", hint=hint) from None
+        yield hosts
 
 
 async def _migrate(args: argparse.Namespace) -> None:
@@ -113,18 +106,17 @@ async def _migrate(args: argparse.Namespace) -> None:
         sb = await host.get(args.sandbox)
         if args.reclaim:
             return await sb.reclaim()
-        async with _destinations(args, [args.url])[0] as target:
+        async with _open_destinations(args, [args.url]) as (target,):
             moved = await sb.migrate(target, timeout=args.timeout)
-    return print_json(attrs.asdict(moved)) if args.json else print(_describe(moved))
+    return print_json(moved) if args.json else print(_describe(moved))
 
 
 async def _drain(args: argparse.Namespace) -> int:
-    async with open_host(args, server=True) as host, contextlib.AsyncExitStack() as stack:
+    async with open_host(args, server=True) as host:
         if args.undo:
             await host.undrain()
             return 0
-        targets = [await stack.enter_async_context(each) for each in _destinations(args, args.to)]
-        async with working("Draining"):
+        async with _open_destinations(args, args.to) as targets, working("Draining"):
             drained = await host.drain(*targets, timeout=args.timeout, wait=args.wait)
     return report_drain(drained, as_json=args.json)
 

@@ -1,4 +1,4 @@
-"""What the commands show: tables, JSON and errors. Text from elsewhere stays text."""
+"""What the commands show: tables, JSON and errors. Control characters are escaped."""
 
 import argparse
 import json
@@ -107,7 +107,7 @@ async def for_each(names: Iterable[str], act: Callable[[str], Awaitable[object]]
 
 
 def namer(everything: Iterable[Named]) -> Callable[[Named], str]:
-    """Return what to call each of some things, such that another command can be given that."""
+    """Return a function that gives an item's short name, or its full one if that is ambiguous."""
     counts = Counter(each.name for each in everything)
 
     def name_of(each: Named) -> str:

@@ -60,7 +60,7 @@ def add_command(
     parser = commands.add_parser(
         name, help=summary, description=description, epilog=_epilog(examples), **options
     )
-    parser.set_defaults(command=command)
+    parser.set_defaults(command=command, usage_error=parser.error)
     return parser
 
 

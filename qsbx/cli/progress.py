@@ -10,6 +10,8 @@ import trio
 
 import qsbx
 
+from .. import _tasks
+
 if TYPE_CHECKING:
     from rich.progress import Progress, TaskID
 
@@ -112,16 +114,10 @@ async def working(task: str, step: Callable[[], str] = str) -> AsyncIterator[Non
             _display().show(task, step())
             await trio.sleep(_REFRESH_SECONDS)
 
-    failure = None
     try:
-        async with trio.open_nursery() as nursery:
+        async with _tasks.open_nursery() as nursery:
             nursery.start_soon(show)
-            try:
-                yield
-            except Exception as error:  # Raised below, so that it is not put in a group.
-                failure = error
+            yield
             nursery.cancel_scope.cancel()
     finally:
         _display().finish(task)
-    if failure is not None:
-        raise failure

@@ -18,11 +18,7 @@ from .._text import without_bom
 SUFFIX = ".qsbx"
 KEY = "id_ed25519"
 
-_MAX_PINNED = 1000  # A pin is read moments after it is written, so old ones can go.
-
-
-def _quoted(path: Path) -> str:
-    return f'"{path}"'
+_MAX_PINNED = 1000  # ssh reads a host key just after it is written, so old ones can go.
 
 
 def settings(folder: Path, proxy_command: Sequence[str]) -> str:
@@ -37,9 +33,9 @@ def settings(folder: Path, proxy_command: Sequence[str]) -> str:
 Host *{SUFFIX} "!*'*" "!*\\\\*"
     ProxyCommand {shlex.join(proxy_command).replace("%", "%%")} -- '%n'
     User agent
-    IdentityFile {_quoted(escaped / KEY)}
+    IdentityFile "{escaped / KEY}"
     IdentitiesOnly yes
-    UserKnownHostsFile {_quoted(escaped / "known_hosts")}
+    UserKnownHostsFile "{escaped / "known_hosts"}"
     GlobalKnownHostsFile /dev/null
     StrictHostKeyChecking yes
     HostKeyAlgorithms ssh-ed25519
@@ -57,24 +53,24 @@ Host *{SUFFIX} "!*'*" "!*\\\\*"
 def replace(path: Path, data: bytes) -> None:
     """Change a file in one step, keeping its mode and any link that leads to it."""
     path = Path(os.path.realpath(path))
-    fd, draft = tempfile.mkstemp(prefix=f".{path.name}.", dir=path.parent)
+    fd, temporary = tempfile.mkstemp(prefix=f".{path.name}.", dir=path.parent)
     try:
         with open(fd, "wb") as file:
             file.write(data)
             if path.exists():
                 os.fchmod(fd, path.stat().st_mode & 0o777)
             file.flush()
-            if path.name != "known_hosts":  # Which is on the way of every connection.
+            if path.name != "known_hosts":  # Every connection rewrites that, so it must be quick.
                 os.fsync(fd)
-        os.replace(draft, path)
+        os.replace(temporary, path)
     except BaseException:
-        os.unlink(draft)
+        os.unlink(temporary)
         raise
 
 
 def include(config: Path, included: Path, *, wanted: bool) -> None:
     """Add or remove the one line. It goes first: there it is in no `Host` block, and wins."""
-    line = os.fsencode(f"Include {_quoted(included)}")
+    line = os.fsencode(f'Include "{included}"')
     before = config.read_bytes() if config.exists() else b""
     lines = without_bom(before).splitlines(keepends=True)
     after = b"".join([line + b"\n"] * wanted + [x for x in lines if x.strip() != line])

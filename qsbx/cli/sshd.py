@@ -20,17 +20,14 @@ async def start(sb: qsbx.Sandbox, keys: Iterable[str]) -> qsbx.Process:
     """Start one that admits exactly these public keys. Call `read_host_key` next."""
     name = JOB_PREFIX + os.urandom(4).hex()
     script = (resources.files(__package__) / "sshd.sh").read_text()
+    authorized = "\n".join(" ".join(key.split()[:2]) for key in keys)  # Without comments.
     return await sb.spawn(
-        # The script goes by a variable, so that the audit log and `ps` show a line to know it by.
+        # Passed in a variable, so that the audit log and `ps` show one short, recognisable line.
         ["/bin/sh", "-c", 'eval "$QSBX_SSHD"', "ssh-gateway", name],
         name=name,
         user="root",
-        env={"QSBX_SSHD": script, "QSBX_SSH_KEYS": "\n".join(map(_uncommented, keys))},
+        env={"QSBX_SSHD": script, "QSBX_SSH_KEYS": authorized},
     )
-
-
-def _uncommented(key: str) -> str:
-    return " ".join(key.split()[:2])
 
 
 async def read_host_key(sb: qsbx.Sandbox, sshd: qsbx.Process) -> tuple[str, bytes]:

@@ -36,7 +36,6 @@ def register(commands: Commands) -> None:
     )
     add_sandbox(parser, nargs="*")
     parser.add_argument("-f", "--force", action="store_true", help="ignore what does not exist")
-    parser.set_defaults(usage_error=parser.error)
 
 
 async def _change(verb: str, args: argparse.Namespace) -> int:

@@ -35,15 +35,18 @@ async def chunks() -> AsyncIterator[bytes]:
         yield data
 
 
-async def write(fd: int, data: bytes) -> None:
-    def write_all() -> None:
-        view = memoryview(data)
-        while view:
-            select.select([], [fd], [])
+def write_all(fd: int, data: bytes) -> None:
+    """Block until all is written, even if another program has made `fd` non-blocking."""
+    view = memoryview(data)
+    while view:
+        select.select([], [fd], [])
+        with contextlib.suppress(BlockingIOError):
             view = view[os.write(fd, view) :]
 
+
+async def write(fd: int, data: bytes) -> None:
     try:
-        await trio.to_thread.run_sync(write_all, abandon_on_cancel=True)
+        await trio.to_thread.run_sync(write_all, fd, data, abandon_on_cancel=True)
     except BrokenPipeError:
         raise
     except OSError as error:

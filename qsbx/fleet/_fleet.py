@@ -8,6 +8,8 @@ from collections.abc import AsyncIterator, Mapping
 from datetime import timedelta
 from typing import Unpack
 
+import attrs
+
 import qsbx
 from qsbx import _tasks
 
@@ -102,9 +104,7 @@ class Fleet:
         # The server now refuses other clients too, and waits for the connections that it relays.
         other = await self._members.host(next(iter(self._open()), self._members.all[url]))
         rest = await source.drain(other, timeout=timeout, wait=wait)
-        return qsbx.Drained(
-            moved=(*moved, *rest.moved), failed=rest.failed, relayed=rest.relayed, kept=rest.kept
-        )
+        return attrs.evolve(rest, moved=(*moved, *rest.moved))
 
     async def undrain(self, url: str) -> None:
         """Let a node take sandboxes again."""

@@ -18,6 +18,7 @@ import attrs
 import trio
 
 import qsbx
+from qsbx import _tasks
 
 T = TypeVar("T")
 
@@ -89,9 +90,7 @@ async def call(function: Callable[..., T], *args: Any) -> T:
         except (_ray().exceptions.RayError, OSError) as error:
             raise qsbx.HostUnreachable(f"cannot use the Ray cluster: {error}") from None
 
-    with trio.CancelScope(shield=True):
-        result = await trio.to_thread.run_sync(work)
-    return result  # noqa: RET504 - type checkers take it that a cancel scope may swallow
+    return await _tasks.shielded(trio.to_thread.run_sync, work)
 
 
 @contextlib.asynccontextmanager

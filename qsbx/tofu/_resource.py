@@ -9,6 +9,7 @@ import trio
 from tf.schema import Schema
 
 import qsbx
+from qsbx._tasks import first_error
 
 from ._values import Values, is_known
 
@@ -44,7 +45,7 @@ class Access:
         try:
             trio.run(main)
         except* (qsbx.Error, OSError) as group:
-            report(context.diagnostics, group)
+            report(context.diagnostics, first_error(group))
         return result  # type: ignore[no-any-return]
 
     async def _heed_stop(self) -> None:
@@ -55,8 +56,6 @@ class Access:
 
 
 def report(diagnostics: Any, error: BaseException, attribute: str | None = None) -> None:
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
     summary, _, detail = qsbx.printable(str(error)).partition("\n")
     diagnostics.add_error(summary, detail, [attribute] if attribute else None)
 

@@ -10,7 +10,7 @@ import trio
 
 import qsbx
 
-from ..ending import first_error
+from ..._tasks import first_error
 from . import words
 from .board import Board, Tab
 from .row import Detail, Row

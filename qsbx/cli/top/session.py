@@ -7,8 +7,8 @@ import trio
 
 import qsbx
 
-from .. import attached
-from ..ending import first_error
+from ..._tasks import first_error
+from .. import attached, stdio
 from ..output import complain, note
 from . import actions, controls, frame, words
 from .board import Action, Board, Notice
@@ -116,6 +116,7 @@ class Session:
 
     async def _keep_drawing(self) -> None:
         while True:
-            self._terminal.draw(frame.draw(self._board, *self._terminal.size(), time.time()))
+            height, width = stdio.terminal_size()
+            self._terminal.draw(frame.draw(self._board, width, height, time.time()))
             await trio.sleep(_FRAME_SECONDS)
             await self._redraw.wait()

@@ -56,10 +56,6 @@ class Terminal:
         with self.lent():
             os.kill(0, signal.SIGTSTP)
 
-    def size(self) -> tuple[int, int]:
-        height, width = stdio.terminal_size()
-        return width, height
-
     def forget(self) -> None:
         """Have the next `draw` write every line."""
         self._drawn = []
@@ -112,9 +108,5 @@ class Terminal:
         encoding = sys.stdout.encoding
         if not encoding.lower().startswith("utf"):
             text = text.translate(_ASCII)
-        view = memoryview(text.encode(encoding, errors="replace"))
         with contextlib.suppress(OSError):  # The terminal has gone, which `keys` reports.
-            while view:
-                select.select([], [1], [])
-                with contextlib.suppress(BlockingIOError):
-                    view = view[os.write(1, view) :]
+            stdio.write_all(1, text.encode(encoding, errors="replace"))

@@ -17,17 +17,17 @@ if TYPE_CHECKING:
 _GROUPS: dict[str, list[tuple[str, str | None, str]]] = {
     "sandboxes": [
         ("run", "run", "run a command in a new sandbox, and destroy it"),
-        ("create", "creating", "make a sandbox that stays until it is removed"),
-        ("ls", "listing", "list the sandboxes"),
-        ("inspect", "listing", "describe sandboxes in JSON"),
+        ("create", "create", "make a sandbox that stays until it is removed"),
+        ("ls", "ls", "list the sandboxes"),
+        ("inspect", "ls", "describe sandboxes in JSON"),
         ("top", "top", "watch and control the sandboxes, live"),
-        ("update", "creating", "change a sandbox's settings"),
+        ("update", "create", "change a sandbox's settings"),
         ("rm", "states", "destroy sandboxes"),
     ],
     "inside a sandbox": [
-        ("exec", "executing", "run a command"),
-        ("shell", "executing", "open a shell"),
-        ("cp", "copying", "copy files in or out"),
+        ("exec", "exec", "run a command"),
+        ("shell", "exec", "open a shell"),
+        ("cp", "cp", "copy files in or out"),
         ("jobs", "jobs", "list the background commands"),
         ("logs", "jobs", "show a background command's output, or the console"),
         ("kill", "jobs", "end or signal a background command"),
@@ -46,9 +46,9 @@ _GROUPS: dict[str, list[tuple[str, str | None, str]]] = {
     "copies": [
         ("checkpoint", "checkpoints", "take, list, remove, export and import checkpoints"),
         ("restore", "checkpoints", "roll a sandbox back to a checkpoint"),
-        ("fork", "creating", "copy a sandbox, with its running processes"),
-        ("export", "exporting", "write a sandbox to one file"),
-        ("import", "exporting", "make a sandbox from such a file"),
+        ("fork", "create", "copy a sandbox, with its running processes"),
+        ("export", "archives", "write a sandbox to one file"),
+        ("import", "archives", "make a sandbox from such a file"),
     ],
     "the host": [
         ("image", "images", "manage images"),
@@ -68,7 +68,7 @@ _GROUPS: dict[str, list[tuple[str, str | None, str]]] = {
     ],
 }
 _UNLISTED = {
-    **dict.fromkeys(("ps", "list"), "listing"),
+    **dict.fromkeys(("ps", "list"), "ls"),
     **dict.fromkeys(("destroy", "restart", "unpause"), "states"),
     "ssh-proxy": "ssh",
 }

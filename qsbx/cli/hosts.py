@@ -31,7 +31,7 @@ async def open_host(
         progress: Show the host's builds and boots on stderr.
     """
     if fleet_address(args.host) is not None:
-        from .as_host import AsHost
+        from .fleet_host import AsHost
 
         async with open_fleet(args) as fleet:
             yield cast(qsbx.Host, AsHost(fleet))

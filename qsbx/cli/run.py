@@ -1,11 +1,21 @@
-"""`qsbx run`: one command in a new sandbox."""
+"""`qsbx run`: one command in a new sandbox, and then a list of what its network was denied."""
 
 import argparse
+import contextlib
+import shlex
+from collections.abc import AsyncIterator
+
+import trio
+
+import qsbx
 
 from . import attached, options, tilde
-from .denials import listing_denials
 from .hosts import open_host
+from .output import note
 from .parsing import Commands, add_command
+
+_MAX_LISTED = 20  # A guest can ask for any number of names.
+_LAST_EVENT_SECONDS = 5
 
 
 def register(commands: Commands) -> None:
@@ -34,3 +44,66 @@ async def _run(args: argparse.Namespace) -> int:
     ):
         ended = await start(sb, command, timeout=args.timeout)
     return attached.status_of(ended)
+
+
+class Denials:
+    """What was denied, each once, with the reason and the rule that would admit it."""
+
+    def __init__(self) -> None:
+        self._found: dict[str, tuple[str, str]] = {}
+        self._connected: set[str] = set()
+        self._more = False
+
+    def note(self, event: qsbx.Event) -> None:
+        if isinstance(event, qsbx.ConnectionDenied):
+            host = f"[{event.host}]" if ":" in event.host else event.host
+            self._found.pop(event.host, None)  # The connection says more than its lookup did.
+            if self._add(f"{host}:{event.port}", event.reason, event.rule):
+                self._connected.add(event.host)
+        elif isinstance(event, qsbx.Lookup) and not event.allowed:
+            if event.name not in self._connected:
+                self._add(event.name, event.reason, event.rule)
+        elif isinstance(event, qsbx.EventsLost):
+            self._more = True
+
+    def lines(self) -> list[str]:
+        lines = [f"denied {what}: {reason}" for what, (reason, _) in self._found.items()]
+        if lines and self._more:
+            lines.append("more was denied than is listed here")
+        if rules := dict.fromkeys(rule for _, rule in self._found.values() if rule):
+            flags = " ".join(f"--allow{'=' if r[0] == '-' else ' '}{shlex.quote(r)}" for r in rules)
+            lines.append(f"if you trust {'them' if len(rules) > 1 else 'it'}, add: {flags}")
+        return lines
+
+    def _add(self, what: str, reason: str, rule: str) -> bool:
+        if fits := what in self._found or len(self._found) < _MAX_LISTED:
+            self._found[what] = (reason, rule)
+        self._more |= not fits
+        return fits
+
+
+@contextlib.asynccontextmanager
+async def listing_denials(host: qsbx.Host, sb: qsbx.Sandbox) -> AsyncIterator[None]:
+    """After the block, destroy the sandbox and list what it was denied."""
+    denials = Denials()
+
+    async def follow(task_status: trio.TaskStatus[None]) -> None:
+        async with contextlib.AsyncExitStack() as stack:
+            try:
+                events = await stack.enter_async_context(host.events(sandbox=sb.id))
+            except qsbx.PermissionDenied:  # A token may run commands that it may not watch.
+                task_status.started()
+                return
+            task_status.started()
+            async for event in events:
+                denials.note(event)
+                if isinstance(event, qsbx.StateChanged) and event.state == "destroyed":
+                    return
+
+    async with trio.open_nursery() as nursery:
+        await nursery.start(follow)
+        yield
+        await sb.destroy()
+        nursery.cancel_scope.relative_deadline = _LAST_EVENT_SECONDS
+    for line in denials.lines():
+        note(line)

@@ -13,9 +13,8 @@ import attrs
 import qsbx
 from qsbx import _tasks
 
-from . import _needs, _ray
+from . import _placing, _ray
 from ._members import Member, Members, NodeInfo
-from ._placing import place
 
 Duration = float | timedelta | str
 
@@ -40,9 +39,9 @@ class Fleet:
             sb = await host.create(**options)
             return sb.id, sb
 
-        needs = functools.partial(_needs.need_of, self._members, checked)
+        needs = functools.partial(_placing.need_of, self._members, checked)
         async with self._free_name(options.get("name")):
-            return await place(self._members, needs, put, self._wait)
+            return await _placing.place(self._members, needs, put, self._wait)
 
     async def get(self, name_or_id: str) -> qsbx.Sandbox:
         """Return a sandbox of any node, without waking it."""
@@ -119,16 +118,16 @@ class Fleet:
     async def _move(
         self, sb: qsbx.Sandbox, info: qsbx.SandboxInfo, timeout: Duration
     ) -> qsbx.Migration:
-        async def needs() -> _needs.Need:
+        async def needs() -> _placing.Need:
             allowed = self._open()
             if info.private_network:
-                allowed = _needs.home_of_network(info.private_network, allowed)
-            return _needs.Need(cpus=info.cpus, memory=info.memory, allowed=allowed)
+                allowed = _placing.home_of_network(info.private_network, allowed)
+            return _placing.Need(cpus=info.cpus, memory=info.memory, allowed=allowed)
 
         async def put(host: qsbx.Host) -> tuple[str, qsbx.Migration]:
             return sb.id, await sb.migrate(host, timeout=timeout)
 
-        return await place(self._members, needs, put, 0)
+        return await _placing.place(self._members, needs, put, 0)
 
     async def _search(self, key: str) -> dict[Member, qsbx.Sandbox]:
         async def look(host: qsbx.Host) -> qsbx.Sandbox | None:
@@ -142,7 +141,7 @@ class Fleet:
     async def _find(self, key: str) -> tuple[Member, qsbx.Sandbox]:
         # Twice, since it may have moved from a node that answered late to one that answered early.
         if not (found := await self._search(key) or await self._search(key)):
-            raise _needs.absence(self._members, f"sandbox {key!r}")
+            raise _placing.absence(self._members, f"sandbox {key!r}")
         if len(ids := sorted({sb.id for sb in found.values()})) > 1:
             hint = f"give an id: {', '.join(ids)}"
             raise qsbx.InvalidOption(f"several nodes have a sandbox named {key!r}", hint=hint)

@@ -1,10 +1,14 @@
 """The Inspect sandbox provider `qsbx`, which Inspect finds by entry point. Needs `inspect-ai`."""
 
+import asyncio
 import contextlib
 import errno
 import os
 import shlex
+import sys
 from collections.abc import Iterator
+from contextlib import AbstractAsyncContextManager
+from pathlib import Path
 from typing import Any, Literal, overload
 
 from inspect_ai.util import (
@@ -25,14 +29,13 @@ import qsbx
 import qsbx.aio
 from qsbx.cli import description, tilde
 
-from . import _inspect_run
 from ._output import transcript
 
 __all__ = ["QsbxConfig", "QsbxSandboxEnvironment"]
 
 _CANNOT_RUN = 126
 _UNAVAILABLE = (qsbx.SandboxGone, qsbx.NotRunning, qsbx.OutcomeUnknown, qsbx.HostUnreachable)
-_run = _inspect_run.Run()
+_LABEL = "inspect-task"
 
 
 class QsbxConfig(BaseModel, frozen=True, extra="forbid"):
@@ -79,13 +82,13 @@ class QsbxSandboxEnvironment(SandboxEnvironment):
     @classmethod
     async def task_init(cls, task_name: str, config: SandboxEnvironmentConfigType | None) -> None:
         _options(config)
-        await _run.enter()
+        await _shared.enter()
 
     @classmethod
     async def sample_init(
         cls, task_name: str, config: SandboxEnvironmentConfigType | None, metadata: dict[str, str]
     ) -> dict[str, SandboxEnvironment]:
-        return {"default": cls(await _run.create(task_name, _options(config)))}
+        return {"default": cls(await _shared.create(task_name, _options(config)))}
 
     @classmethod
     async def sample_cleanup(
@@ -96,17 +99,24 @@ class QsbxSandboxEnvironment(SandboxEnvironment):
         interrupted: bool,
     ) -> None:
         for environment in environments.values():
-            await _run.destroy(environment.as_type(cls).sandbox)
+            await _shared.destroy(environment.as_type(cls).sandbox)
 
     @classmethod
     async def task_cleanup(
         cls, task_name: str, config: SandboxEnvironmentConfigType | None, cleanup: bool
     ) -> None:
-        await _run.leave(keep=not cleanup)
+        await _shared.leave(keep=not cleanup)
 
     @classmethod
     async def cli_cleanup(cls, id: str | None) -> None:
-        await _inspect_run.remove_kept(id)
+        """Destroy what earlier runs kept. The sandboxes of a run in progress are not persistent."""
+        async with _open_host() as host:
+            kept = [i.id for i in await host.list() if _LABEL in i.labels and i.persistent]
+            if id is not None and id not in kept:
+                raise qsbx.NotFound(f"no sandbox that Inspect kept has the id {id!r}")
+            for each in kept if id is None else [id]:
+                await (await host.get(each)).destroy()
+                sys.stderr.write(f"qsbx: removed {each}\n")
 
     async def exec(
         self,
@@ -200,3 +210,71 @@ def _translating(file: str | None = None) -> Iterator[None]:
         if file is not None and (not file or "\0" in file):
             raise FileNotFoundError(errno.ENOENT, error.message, file) from error
         raise
+
+
+def _open_host() -> AbstractAsyncContextManager[qsbx.aio.Host]:
+    """Choose between a server and the home by the same variables as the command line."""
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        raise qsbx.InvalidOption(
+            "the qsbx provider needs Inspect to run on asyncio", hint="unset INSPECT_ASYNC_BACKEND"
+        ) from None
+    url, token, ca_certs, proxy = (
+        os.environ.get(f"QSBX_{name}", "").strip() or None
+        for name in ("HOST", "TOKEN", "CA_CERTS", "PROXY")
+    )
+    if url is None:
+        return qsbx.aio.open_host(proxy=proxy)
+    return qsbx.aio.connect(url, token, ca_certs=Path(ca_certs) if ca_certs else None)
+
+
+class _SharedHost:
+    """The host of all samples. Inspect enters once for each configuration, and leaves as often."""
+
+    def __init__(self) -> None:
+        self._entered = 0
+        self._stack = contextlib.AsyncExitStack()
+        self._host: qsbx.aio.Host | None = None
+        self._sandboxes: dict[str, qsbx.aio.Sandbox] = {}
+
+    async def enter(self) -> None:
+        if self._host is None:
+            host = await self._stack.enter_async_context(_open_host())
+            self._host = self._host or host  # Another configuration may have been quicker.
+        self._entered += 1
+
+    async def create(self, task: str, options: dict[str, Any]) -> qsbx.aio.Sandbox:
+        if self._host is None:
+            raise qsbx.InvalidOption("sample_init was called before task_init")
+        options = {**options, "labels": {**options.get("labels", {}), _LABEL: task}}
+        sandbox = await self._host.create(**options)
+        self._sandboxes[sandbox.id] = sandbox
+        return sandbox
+
+    async def destroy(self, sandbox: qsbx.aio.Sandbox) -> None:
+        await sandbox.destroy()
+        self._sandboxes.pop(sandbox.id, None)
+
+    async def leave(self, *, keep: bool) -> None:
+        """The last to leave closes the host, and so destroys every sandbox that is left."""
+        self._entered -= 1
+        if self._entered == 0:
+            left, self._sandboxes, self._host = self._sandboxes, {}, None
+            async with self._stack.pop_all():
+                for sandbox in left.values() if keep else ():
+                    sys.stderr.write(f"qsbx: {await _keep(sandbox)}\n")
+
+
+_shared = _SharedHost()
+
+
+async def _keep(sandbox: qsbx.aio.Sandbox) -> str:
+    """Only a persistent sandbox outlives its host, so put a persistent fork in its place."""
+    try:
+        (kept,) = await sandbox.fork(persistent=True)
+        await kept.sleep()
+        await sandbox.destroy()
+    except qsbx.Error as error:
+        return f"cannot keep {sandbox.id}: {error}"
+    return f"kept {sandbox.id} as {kept.id}; `inspect sandbox cleanup qsbx` removes it"

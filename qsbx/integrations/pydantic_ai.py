@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import errno
 import functools
+import os
 import posixpath
 import secrets
 from collections.abc import AsyncIterator, Mapping
@@ -26,12 +28,11 @@ import qsbx.aio
 import qsbx.sync
 from qsbx.cli import tilde
 
-from . import _paths
-
 __all__ = ["QsbxWorkspace", "QsbxWorkspaceBackend"]
 
 _PROVIDER = "qsbx"
 _MAX_OUTPUT = 16 << 20  # Of each stream. The contract forbids returning a part of one.
+_MAX_LINKS = 40  # As in Linux.
 
 
 class QsbxWorkspace(AbstractCapability[Any]):
@@ -92,7 +93,7 @@ class QsbxWorkspaceBackend:
     async def working_dir(self) -> str:
         if self._working_dir is None:
             async with self._using() as sb:
-                self._working_dir = await _paths.realpath(sb.files, (await sb.info()).workdir)
+                self._working_dir = await _realpath(sb.files, (await sb.info()).workdir)
         return self._working_dir
 
     async def run(
@@ -176,7 +177,7 @@ class QsbxWorkspaceBackend:
 
     async def realpath(self, path: str) -> str:
         async with self._using() as sb:
-            return await _paths.realpath(sb.files, await self._expand(path))
+            return await _realpath(sb.files, await self._expand(path))
 
     async def remove(self, path: str) -> None:
         working_dir = await self.working_dir()
@@ -237,3 +238,29 @@ class QsbxWorkspaceBackend:
 def _entry(path: str, info: qsbx.FileInfo) -> FileEntry:
     size = info.size if info.kind == "file" else None
     return FileEntry(name=PurePosixPath(path).name, path=path, is_dir=info.is_dir, size=size)
+
+
+async def _realpath(files: qsbx.aio.Files, path: str) -> str:
+    """Resolve links with no program of the guest's. Missing parts are kept, and a loop raises."""
+    resolved, pending, links = "/", path.split("/")[::-1], 0
+    while pending:
+        name = pending.pop()
+        if name == "..":
+            resolved = posixpath.dirname(resolved)
+        elif name not in ("", "."):
+            entry = posixpath.join(resolved, name)
+            if (target := await _link_target(files, entry)) is None:
+                resolved = entry
+            elif (links := links + 1) > _MAX_LINKS:
+                raise OSError(errno.ELOOP, os.strerror(errno.ELOOP), path)
+            else:
+                resolved = "/" if target.startswith("/") else resolved
+                pending += target.split("/")[::-1]
+    return resolved
+
+
+async def _link_target(files: qsbx.aio.Files, path: str) -> str | None:
+    try:
+        return (await files.stat(path, follow_symlinks=False)).target
+    except (FileNotFoundError, NotADirectoryError, PermissionError):
+        return None

@@ -6,10 +6,9 @@ from tf.runner import run_provider
 from tf.schema import Schema
 
 from ._install import SOURCE
-from ._resource import Access, Block, Opener
+from ._resource import Access, Block, Opener, Values, attribute
 from ._sandbox import Sandbox
 from ._stored import Image, Volume
-from ._values import Values, attribute
 
 _SETTINGS = {
     "home": "The home on this machine to use.",

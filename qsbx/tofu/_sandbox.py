@@ -11,8 +11,7 @@ from tf.types import Unknown
 
 import qsbx
 
-from ._resource import Resource
-from ._values import TEXT_MAP, TEXTS, Values, attribute, is_known, size_text
+from ._resource import TEXT_MAP, TEXTS, Resource, Values, attribute, is_known, size_text
 
 _SHAPE = ("name", "image", "cpus", "memory", "disk")
 _EMPTY: Values = {"allow": [], "ssh_keys": [], "labels": {}, "volumes": {}}

@@ -5,8 +5,7 @@ from typing import Any, ClassVar
 
 import qsbx
 
-from ._resource import Block, Resource, report
-from ._values import Values, attribute, is_known, size_text, whole_mib
+from ._resource import Block, Resource, Values, attribute, is_known, report, size_text, whole_mib
 
 
 class Volume(Resource):

@@ -5,7 +5,7 @@ import shlex
 import pytest
 
 import qsbx as library
-from qsbx.cli.denials import Denials
+from qsbx.cli.run import Denials
 from tests.support.cli import qsbx
 
 

@@ -12,8 +12,7 @@ import qsbx
 
 from ..._tasks import first_error
 from . import words
-from .board import Board, Tab
-from .row import Detail, Row
+from .board import Board, Detail, Row, Tab
 
 TICK = 1.0
 PATIENCE = 5.0  # Longer than a host waits for a guest, so this is the owner's silence.

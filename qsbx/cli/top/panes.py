@@ -8,8 +8,7 @@ from rich.text import Text
 import qsbx
 
 from . import entries, words
-from .board import Tab
-from .row import Detail, Row
+from .board import Detail, Row, Tab
 
 _MAX_CONSOLE_LINES = 1000
 

@@ -7,7 +7,7 @@ import attrs
 from rich.text import Text
 
 from . import words
-from .row import Row
+from .board import Row
 
 STATE_STYLES = {
     "running": "green",

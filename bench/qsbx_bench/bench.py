@@ -1,4 +1,4 @@
-"""What a scenario measures with."""
+"""What every scenario uses: timing, recording samples, and making sandboxes."""
 
 import contextlib
 import time
@@ -109,7 +109,7 @@ class Bench:
 
     @contextlib.asynccontextmanager
     async def floor(self, *, awake: bool) -> AsyncIterator[Floor | None]:
-        """Boot the floor for the block. With a remote host there is none."""
+        """Boot the floor, a bare QEMU to compare with. With a remote host there is none."""
         if self.setup.remote:
             self.notes.append("the floor is left out: it needs a local home")
             yield None

@@ -7,7 +7,7 @@ Key = tuple[str, str]
 
 @attrs.define(kw_only=True)
 class Row:
-    """Rows of one scenario were sampled in turn, so only those may be divided by each other.
+    """Rows of one scenario are interleaved, so ratios are fair only within a scenario.
 
     Attributes:
         phases: Milliseconds, by operation and then by phase, as the host's `Timed` events gave.

@@ -45,7 +45,7 @@ class Run:
             try:
                 await self._one(name, report)
             except Unavailable as error:
-                _remark(report, f"{name} is left out: {error}")
+                _add_note(report, f"{name} is left out: {error}")
             except Exception as error:
                 _fail(report, name, error)
             except BaseException:
@@ -68,10 +68,10 @@ class Run:
             await SCENARIOS[name](bench)
         report.rows += bench.rows.values()
         for text in bench.notes:
-            _remark(report, text)
+            _add_note(report, text)
 
 
-def _remark(report: Report, text: str) -> None:
+def _add_note(report: Report, text: str) -> None:
     if text not in report.notes:
         report.notes.append(text)
         note(text)

@@ -14,7 +14,7 @@ from .errors import InvalidOption, quoted
 from .rules import EVERYTHING, MAX_RULES, normalise_name, parse_address, parse_rule, parse_rules
 from .units import Duration, KiB, parse_duration, parse_size
 
-DEFAULT_CONNECTIONS = 128  # Each is a descriptor in the owner, whose limit is often 1024.
+DEFAULT_CONNECTIONS = 128  # Each is a descriptor in the host, whose limit is often 1024.
 MAX_CONNECTIONS = 1024  # Each can have two of the channel's 4096 calls waiting.
 DEFAULT_LOOKUPS = 100
 MAX_LOOKUPS = 1000
@@ -135,7 +135,7 @@ def _check_stored_rules(rules: tuple[str, ...]) -> None:
 
 @attrs.frozen(kw_only=True)
 class Grant:
-    """All that is stored of a secret."""
+    """What is stored of a secret: where and until when it may be used, and never its value."""
 
     hosts: tuple[str, ...]
     expires_at: float | None
@@ -159,7 +159,7 @@ class Network:
     bridge: Bridge | None = None
 
     def __attrs_post_init__(self) -> None:
-        """A peer's settings, and a record's, have been through none of the parsers below."""
+        """Check again, since settings from a peer or a record bypass the parsers below."""
         _check_stored_rules(self.allow)
         if len(self.ca_certs) > MAX_CA_BYTES or not self.ca_certs.isascii():
             raise InvalidOption(f"ca_certs is not PEM text of up to {MAX_CA_BYTES} bytes")

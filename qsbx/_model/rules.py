@@ -41,7 +41,7 @@ class Rule:
         return port is None or self.port in (None, port)
 
     def names(self, name: str) -> bool:
-        """Whether this is a rule for `name`, or a wildcard over it. "*" names nothing."""
+        """Whether this is a rule for `name`, or a wildcard over it. The rule "*" is neither."""
         if not isinstance(self.hosts, str):
             return False
         return name.endswith(self.hosts[1:]) if self.hosts[:2] == "*." else name == self.hosts

@@ -1,1 +1,1 @@
-"""What `qsbx.sync` and `qsbx.aio` stand on: one trio thread, and ways to wait for it."""
+"""The runtime of `qsbx.sync` and `qsbx.aio`: one trio thread, and ways to wait for it."""

@@ -9,7 +9,7 @@ from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable
 from typing import Any, Generic, ParamSpec, TypeVar
 
 from . import thread
-from .facades import Opening, Reads, prepare
+from .facades import BaseContext, Reads, prepare
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -21,9 +21,9 @@ _END = object()
 async def call(function: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs) -> T:
     """Run `function` on the trio thread, and its callbacks and async sources in this loop.
 
-    Cancelling this cancels it and waits for it to tidy up. A second cancellation does not wait.
+    Cancelling this cancels it and waits for it to clean up. A second cancellation does not wait.
     """
-    caller, finished, tidied = _Caller(), asyncio.Event(), asyncio.Event()
+    caller, finished, cleaned_up = _CallerLoop(), asyncio.Event(), asyncio.Event()
     running = prepare(function, args, kwargs, caller.adapt)
     running.start(lambda: caller.soon(finished.set))
     try:
@@ -33,9 +33,9 @@ async def call(function: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: 
         running.abandon(lambda: None)
         raise
     except BaseException:
-        running.abandon(lambda: caller.soon(tidied.set))
+        running.abandon(lambda: caller.soon(cleaned_up.set))
         try:
-            await tidied.wait()
+            await cleaned_up.wait()
         finally:
             await caller.end_tasks()
         raise
@@ -45,7 +45,7 @@ async def call(function: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: 
 finish = call
 
 
-class _Caller:
+class _CallerLoop:
     """Runs the caller's code for one call, in tasks that end before the call does."""
 
     def __init__(self) -> None:
@@ -100,14 +100,14 @@ class _Source(AsyncIterator[object]):
         return item
 
 
-class Context(Opening[F]):
-    """A trio context manager for asyncio. If it is never left, the process's exit does."""
+class Context(BaseContext[F]):
+    """A trio context manager for asyncio. If still open, it is closed at exit."""
 
     async def __aenter__(self) -> F:
         return self._wrap(await self._enter(call))
 
     async def __aexit__(self, *exc_info: object) -> None:
-        await call(self._held.leave)
+        await call(self._context.leave)
 
 
 class Items(Generic[F]):

@@ -14,7 +14,7 @@ from typing import Any, Generic, ParamSpec, TypeVar
 from .._model.errors import InvalidOption
 from .._model.units import Duration, parse_duration
 from . import thread
-from .facades import Opening, Reads, prepare
+from .facades import BaseContext, Reads, prepare
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -27,7 +27,7 @@ _deadline = contextvars.ContextVar("qsbx.sync deadline", default=math.inf)
 def fail_after(timeout: Duration) -> Iterator[None]:
     """Cancel any `qsbx.sync` call in this block that is waiting after `timeout`.
 
-    That call raises TimeoutError once it has tidied up. Other code is not interrupted.
+    That call raises TimeoutError once it has cleaned up. Other code is not interrupted.
     """
     deadline = time.monotonic() + parse_duration(timeout, "timeout")
     token = _deadline.set(min(deadline, _deadline.get()))
@@ -40,24 +40,24 @@ def fail_after(timeout: Duration) -> Iterator[None]:
 def call(function: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs) -> T:
     """Run `function` on the trio thread, and the callbacks among its arguments on this one.
 
-    Ctrl-C cancels it and waits for it to tidy up. A second Ctrl-C does not wait.
+    Ctrl-C cancels it and waits for it to clean up. A second Ctrl-C does not wait.
     """
-    errands: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
-    running = prepare(function, args, kwargs, functools.partial(_adapt, errands.put))
+    callbacks: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
+    running = prepare(function, args, kwargs, functools.partial(_adapt, callbacks.put))
     try:
-        running.start(lambda: errands.put(None))
-        while errand := _take(errands):
-            errand()
+        running.start(lambda: callbacks.put(None))
+        while callback := _take(callbacks):
+            callback()
     except BaseException:
-        tidied = threading.Event()
-        running.abandon(tidied.set)
-        tidied.wait()
+        cleaned_up = threading.Event()
+        running.abandon(cleaned_up.set)
+        cleaned_up.wait()
         raise
     return running.result()
 
 
 def finish(function: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs) -> T:
-    """Like `call`, for tidying up, which no deadline cuts short."""
+    """Like `call`, for clean-up, which no deadline cuts short."""
     token = _deadline.set(math.inf)
     try:
         return call(function, *args, **kwargs)
@@ -65,10 +65,10 @@ def finish(function: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kw
         _deadline.reset(token)
 
 
-def _take(errands: queue.SimpleQueue[T]) -> T:
+def _take(callbacks: queue.SimpleQueue[T]) -> T:
     if (remaining := _deadline.get() - time.monotonic()) > 0:
         with contextlib.suppress(queue.Empty):
-            return errands.get(timeout=min(remaining, threading.TIMEOUT_MAX))
+            return callbacks.get(timeout=min(remaining, threading.TIMEOUT_MAX))
     raise TimeoutError("the deadline of fail_after has passed")
 
 
@@ -78,26 +78,26 @@ def _adapt(send: Callable[[Callable[[], object]], None], value: object) -> objec
     if not callable(value):
         return value
 
-    def errand(args: tuple[object, ...], answer: Callable[[Callable[[], object]], None]) -> None:
+    def callback(args: tuple[object, ...], answer: Callable[[Callable[[], object]], None]) -> None:
         if inspect.iscoroutine(result := value(*args)):
             result.close()
             raise InvalidOption("qsbx.sync cannot run an async callback", hint="use qsbx.aio")
         answer(lambda: result)
 
     async def relay(*args: object) -> object:
-        return await thread.ask(lambda answer: send(lambda: errand(args, answer)))
+        return await thread.ask(lambda answer: send(lambda: callback(args, answer)))
 
     return relay
 
 
-class Context(Opening[F]):
-    """An async context manager as a blocking one. If it is never left, the process's exit does."""
+class Context(BaseContext[F]):
+    """An async context manager as a blocking one. If still open, it is closed at exit."""
 
     def __enter__(self) -> F:
         return self._wrap(self._enter(call))
 
     def __exit__(self, *exc_info: object) -> None:
-        finish(self._held.leave)
+        finish(self._context.leave)
 
 
 class Items(Generic[F]):

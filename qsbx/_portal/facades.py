@@ -1,7 +1,7 @@
-"""What facades of both kinds share: the handle behind them, and undoing a result nobody took.
+"""What facades of both kinds share: the handle behind them, and clean-up after cancellation.
 
 In trio, a call either is cancelled or has its result delivered. Across threads a cancellation can
-cross with the result, so results that own something are taken back here.
+cross with the result, so results that own something are released here.
 """
 
 import functools
@@ -16,7 +16,7 @@ from .. import _tasks
 from .._api.host import Host
 from .._api.sandbox import Sandbox
 from .._model.errors import StaleHandle
-from .thread import Call, Held
+from .thread import Call, OpenContext
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -24,9 +24,9 @@ T = TypeVar("T")
 
 
 class Facade(Generic[T]):
-    """Stands for a handle that lives on the trio thread.
+    """Wraps a handle that lives on the trio thread.
 
-    Made from another facade, as in `qsbx.aio.Sandbox(blocking)`, it stands for the same handle.
+    Made from another facade, as in `qsbx.aio.Sandbox(blocking)`, it wraps the same handle.
     """
 
     def __init__(self, handle: "T | Facade[T]") -> None:
@@ -58,7 +58,7 @@ def unwrap(value: object) -> Any:
     return value._handle if isinstance(value, Facade) else value
 
 
-class Opening(Generic[T]):
+class BaseContext(Generic[T]):
     """A trio context manager that has yet to be entered, and how to `wrap` what it yields."""
 
     def __init__(
@@ -70,14 +70,14 @@ class Opening(Generic[T]):
         **kwargs: P.kwargs,
     ) -> None:
         self._wrap = wrap
-        self._held = Held(opener)
+        self._context = OpenContext(opener)
         self._arguments = [(args, kwargs)]
 
     def _enter(self, call: Callable[..., R]) -> R:
         if not self._arguments:
             raise RuntimeError("this context manager can be entered only once")
         args, kwargs = self._arguments.pop()
-        return call(self._held.enter, *args, **kwargs)
+        return call(self._context.enter, *args, **kwargs)
 
 
 class Reads:
@@ -86,26 +86,26 @@ class Reads:
     def __init__(self, source: Any) -> None:
         self._source = source
         self._items: AsyncIterator[Any] | None = None
-        self._unclaimed: list[Any] = []
+        self._unread: list[Any] = []
 
     @property
     def unclaimed_bytes(self) -> int:
-        return sum(map(len, self._unclaimed))
+        return sum(map(len, self._unread))
 
     async def receive_some(self, max_bytes: int | None = None) -> bytes:
-        if not self._unclaimed or (max_bytes is not None and max_bytes < 1):
+        if not self._unread or (max_bytes is not None and max_bytes < 1):
             return bytes(await self._source.receive_some(max_bytes))
-        data: bytes = self._unclaimed.pop()
+        data: bytes = self._unread.pop()
         if max_bytes is not None and len(data) > max_bytes:
-            self._unclaimed.append(data[max_bytes:])
+            self._unread.append(data[max_bytes:])
         return data[:max_bytes]
 
     async def next(self) -> list[Any]:
         """Return a list of the next item, which is empty at the end."""
         if isinstance(self._source, trio.abc.ReceiveStream):
             return [data] if (data := await self.receive_some()) else []
-        if self._unclaimed:
-            return [self._unclaimed.pop()]
+        if self._unread:
+            return [self._unread.pop()]
         if self._items is None:
             self._items = aiter(self._source)
         try:
@@ -114,7 +114,7 @@ class Reads:
             return []
 
     async def put_back(self, items: list[Any]) -> None:
-        self._unclaimed += items
+        self._unread += items
 
 
 _UNDO: dict[object, Callable[[Any, Any], Awaitable[object]]] = {
@@ -123,7 +123,7 @@ _UNDO: dict[object, Callable[[Any, Any], Awaitable[object]]] = {
     Sandbox.spawn: lambda _, process: process.kill(),
     Reads.receive_some: lambda reads, data: reads.put_back([data] if data else []),
     Reads.next: Reads.put_back,
-    Held.enter: lambda held, _: held.leave(),
+    OpenContext.enter: lambda context, _: context.leave(),
 }
 
 

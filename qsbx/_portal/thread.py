@@ -25,7 +25,7 @@ class _Portal:
         self._lock = threading.Lock()
         self._token: trio.lowlevel.TrioToken | None = None
         self.nursery: trio.Nursery
-        self.held: list[Held[Any]] = []
+        self.contexts: list[OpenContext[Any]] = []
 
     def soon(self, function: Callable[..., object], *args: object) -> None:
         """Have the trio thread call `function`, after all that was sent before."""
@@ -41,15 +41,15 @@ class _Portal:
     def close_all(self) -> None:
         """Leave the contexts that are still open, newest first, as their blocks would have."""
 
-        def leave(held: Held[Any]) -> None:
-            left, leaving = threading.Event(), Call(held.leave)
+        def leave(context: OpenContext[Any]) -> None:
+            left, leaving = threading.Event(), Call(context.leave)
             leaving.start(left.set)
             left.wait()
             leaving.result()
 
         with contextlib.ExitStack() as stack:
-            for held in list(self.held):
-                stack.callback(leave, held)
+            for context in list(self.contexts):
+                stack.callback(leave, context)
 
 
 _Started = tuple[trio.lowlevel.TrioToken, trio.Nursery]
@@ -70,7 +70,7 @@ class Call(Generic[T]):
     """One call on the trio thread. Its methods are for the caller's thread.
 
     Args:
-        undo: Takes back a result that came too late for a caller that had given up.
+        undo: Releases a result that arrived after its caller was cancelled.
     """
 
     def __init__(
@@ -97,9 +97,9 @@ class Call(Generic[T]):
         finally:
             self._error = None  # Or the traceback and this would keep each other alive.
 
-    def abandon(self, tidied: Notify) -> None:
-        """Cancel it, at whatever stage. The trio thread calls `tidied` once it has unwound."""
-        portal.soon(lambda: portal.nursery.start_soon(self._abandon, tidied))
+    def abandon(self, cleaned_up: Notify) -> None:
+        """Cancel it, at whatever stage. The trio thread calls `cleaned_up` once it has unwound."""
+        portal.soon(lambda: portal.nursery.start_soon(self._abandon, cleaned_up))
 
     def _start(self, finished: Notify) -> None:
         self._finished = trio.Event()
@@ -114,17 +114,17 @@ class Call(Generic[T]):
         for notify in listeners:
             notify()
 
-    async def _abandon(self, tidied: Notify) -> None:
+    async def _abandon(self, cleaned_up: Notify) -> None:
         self._scope.cancel()
         if self._finished is not None:
             await self._finished.wait()
         if self._values and (undo := self._undo) is not None:
             value = self._values.pop()
             await Call(lambda: undo(value))._run()  # If this fails, nobody is left to tell.
-        tidied()
+        cleaned_up()
 
 
-class Held(Generic[T]):
+class OpenContext(Generic[T]):
     """Keeps an async context open in a task of its own, since it may have a nursery in it.
 
     The context ends as if its block had gone well: the caller's exception stays with the caller.
@@ -156,7 +156,7 @@ class Held(Generic[T]):
         entered = False
         try:
             async with context as value:
-                portal.held.append(self)
+                portal.contexts.append(self)
                 task_status.started(value)
                 entered = True
                 await self._leaving.wait()
@@ -166,8 +166,8 @@ class Held(Generic[T]):
                 raise
             self._error = error
         finally:
-            if self in portal.held:
-                portal.held.remove(self)
+            if self in portal.contexts:
+                portal.contexts.remove(self)
             self._left.set()
 
 

@@ -98,6 +98,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     if problem := _misplaced_flag(args, given):
         parser.error(problem)
 
-    from .runner import run_to_end
+    from .runner import run_command
 
-    return run_to_end(args)
+    return run_command(args)

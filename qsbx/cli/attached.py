@@ -19,7 +19,7 @@ from .parsing import time_or_never
 TIMED_OUT, QSBX_FAILED = 124, 125
 
 _SHELL = ["/bin/sh", "-c", 'case $SHELL in */nologin|*/false) exec sh; esac; exec "$SHELL"']
-_LOOK_SECONDS = (0.5, 1, 2)
+_POLL_SECONDS = (0.5, 1, 2)
 _HANG_UP_SECONDS = 5
 # Images seldom have more terminal descriptions than these, and the agent's default suits others.
 _COMMON_TERMINALS = ("dumb", "linux", "screen", "screen-256color", "vt100", "xterm")
@@ -65,7 +65,7 @@ async def on_pipes(
 async def on_terminal(
     sb: qsbx.Sandbox, command: str | list[str], *, keep_awake: bool = True, **options: Any
 ) -> qsbx.Exit:
-    """Run a command on a terminal that follows this one. If cancelled, hang up on it."""
+    """Run a command on a guest terminal of this one's size. If cancelled, kill it or send HUP."""
     if (kind := os.environ.get("TERM")) in _COMMON_TERMINALS:
         options["env"] = {"TERM": kind, **options.get("env", {})}
     with trio.open_signal_receiver(signal.SIGWINCH) as resizes:
@@ -99,31 +99,31 @@ async def shell(sb: qsbx.Sandbox, **options: Any) -> qsbx.Exit:
 
 
 async def feed(process: qsbx.Process) -> None:
-    """Give it this process's stdin, until either end closes."""
+    """Copy this program's stdin to `process`, until either end closes."""
     with contextlib.suppress(trio.BrokenResourceError):
         while data := await stdio.read():
             await process.stdin.send_all(data)
         await process.stdin.aclose()
 
 
-async def _show(sb: qsbx.Sandbox, process: qsbx.Process, keep_looking: bool) -> None:
-    """Copy its output until it has ended, though a background job may still hold its terminal.
+async def _show(sb: qsbx.Sandbox, process: qsbx.Process, keep_polling: bool) -> None:
+    """Copy the output of `process` until it ends, even if a background job keeps its terminal.
 
-    `wait` would keep the sandbox awake, so this looks for the end a few times after any output.
+    `wait` would keep the sandbox awake, so this polls for the end a few times after any output.
     """
-    looks = 0
+    polls = 0
     while True:
-        last = _LOOK_SECONDS[-1] if keep_looking else math.inf
-        with trio.move_on_after(_LOOK_SECONDS[looks] if looks < len(_LOOK_SECONDS) else last) as t:
+        last = _POLL_SECONDS[-1] if keep_polling else math.inf
+        with trio.move_on_after(_POLL_SECONDS[polls] if polls < len(_POLL_SECONDS) else last) as t:
             data = await process.stdout.receive_some()
         if not t.cancelled_caught:
             if not data:
                 return
             await stdio.write(1, data)
-            looks = 0
+            polls = 0
         elif all(each.exit for each in await sb.processes() if each.id == process.id):
             await stdio.write(1, (await process.read(process.stdout.offset)).data)
             await process.stdout.aclose()
             return
         else:
-            looks += 1
+            polls += 1

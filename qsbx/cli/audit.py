@@ -72,7 +72,7 @@ async def _verify(args: argparse.Namespace) -> int:
 
 
 def _print_report(report: qsbx.AuditReport) -> None:
-    title = _word(report.chain) + (f" ({_word(report.name)})" if report.name else "")
+    title = _quoted(report.chain) + (f" ({_quoted(report.name)})" if report.name else "")
     verdict = "ok" if report.ok else "BROKEN"
     print(f"{title}: {verdict}, entries: {report.entries}, head: {report.head or 'none'}")
     for label, findings in (("problem", report.problems), ("note", report.notes)):
@@ -90,13 +90,17 @@ def _describe(entry: qsbx.AuditEntry) -> str:
     return " ".join(
         [
             f"{datetime.fromtimestamp(entry.at):%Y-%m-%d %H:%M:%S}",
-            *map(_word, (entry.name or entry.chain, entry.type)),
-            *(f"{_word(key)}={_word(value)}" for key, value in pairs if value not in ("", None)),
+            *map(_quoted, (entry.name or entry.chain, entry.type)),
+            *(
+                f"{_quoted(key)}={_quoted(value)}"
+                for key, value in pairs
+                if value not in ("", None)
+            ),
         ]
     )
 
 
-def _word(value: object) -> str:
+def _quoted(value: object) -> str:
     """Quote a value unless it is plain, so that it cannot pass for another field or line."""
     if isinstance(value, str) and _PLAIN.fullmatch(value):
         return value

@@ -95,7 +95,7 @@ async def _create(args: argparse.Namespace) -> None:
         sb = await host.create(**{**settings, "persistent": True})
         info = await sb.info()
     if info.accel == "tcg" and settings.get("accel") != "tcg":
-        # Unless the host has said so. It does not for a checkpoint, nor does an older server.
+        # Shown only if the host has not warned already, as with a checkpoint or an older server.
         text = f"{sb.name} is emulated, which is slow and no security boundary"
         _notices.warn(qsbx.EmulationWarning(text))
     if args.json:
@@ -108,8 +108,8 @@ async def _fork(args: argparse.Namespace) -> None:
     settings = _settings(args)
     async with open_named(args, args.sandbox) as sb:
         if "workdir" in settings:
-            whose = {name: settings.get(name) for name in ("user", "env")}
-            settings["workdir"] = await tilde.expand(sb, settings["workdir"], **whose)
+            identity = {name: settings.get(name) for name in ("user", "env")}
+            settings["workdir"] = await tilde.expand(sb, settings["workdir"], **identity)
         async with working(f"forking {sb.name}"):
             made = await sb.fork(args.count, **{**settings, "persistent": True})
         if args.json:

@@ -1,4 +1,4 @@
-"""A fleet, for the commands that were written for one host."""
+"""An adapter that lets the commands for one host use a fleet."""
 
 import contextlib
 from collections.abc import AsyncIterator
@@ -35,8 +35,8 @@ class _Audit:
             yield entries
 
 
-class AsHost:
-    """What concerns one sandbox goes to its node, and what concerns a whole host is refused."""
+class FleetAsHost:
+    """Passes calls about one sandbox to its node, and refuses calls about a whole host."""
 
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet

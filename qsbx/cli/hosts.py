@@ -31,10 +31,10 @@ async def open_host(
         progress: Show the host's builds and boots on stderr.
     """
     if fleet_address(args.host) is not None:
-        from .fleet_host import AsHost
+        from .fleet_host import FleetAsHost
 
         async with open_fleet(args) as fleet:
-            yield cast(qsbx.Host, AsHost(fleet))
+            yield cast(qsbx.Host, FleetAsHost(fleet))
         return
     if args.host:
         token = read_token(args.token_file, "QSBX_TOKEN")
@@ -52,7 +52,7 @@ async def open_host(
 
 @contextlib.asynccontextmanager
 async def open_named(args: argparse.Namespace, name: str) -> AsyncIterator[qsbx.Sandbox]:
-    """Yield a sandbox that exists, and leave it as it is."""
+    """Yield an existing sandbox, which is not destroyed on exit."""
     async with open_host(args, server=True, progress=False) as host:
         yield await host.get(name)
 
@@ -73,7 +73,7 @@ def open_fleet(args: argparse.Namespace) -> contextlib.AbstractAsyncContextManag
 
 
 def keep_signals_from_ray() -> None:
-    """It would take SIGTERM for a crash, and print a stack."""
+    """Ray would treat SIGTERM as a crash, and print a stack."""
     os.environ.setdefault("RAY_DISABLE_FAILURE_SIGNAL_HANDLER", "1")
 
 

@@ -16,7 +16,7 @@ from .output import add_list_flags, note, print_list, when
 from .parsing import Commands, add_command, add_sandbox
 from .sshd import JOB_PREFIX
 
-_MAX_BACKLOG = 8 << 20  # Twice what a guest keeps, so a job that never pauses cannot hold this up.
+_MAX_BACKLOG = 8 << 20  # Twice what a guest keeps. Without it, reading might never catch up.
 
 
 def register(commands: Commands) -> None:
@@ -91,7 +91,7 @@ async def _logs(args: argparse.Namespace) -> None:
             return
         job = await sb.attach(args.job or await _newest(sb))
         async with trio.open_nursery() as nursery:
-            if not _is_ssh(job.name):  # Whose stdout is the encrypted connection.
+            if not _is_ssh(job.name):  # An SSH job's stdout is the encrypted connection.
                 nursery.start_soon(_show, job, "stdout", args)
             nursery.start_soon(_show, job, "stderr", args)
 
@@ -125,7 +125,7 @@ def last_lines(data: bytes, count: int | None) -> bytes:
 async def _show(
     job: qsbx.Process, stream: Literal["stdout", "stderr"], args: argparse.Namespace
 ) -> None:
-    """Copy one stream, without ever holding the job up. A terminal gets it as text only."""
+    """Copy one stream, without blocking the job. Control characters are escaped on a terminal."""
     fd = 1 if stream == "stdout" else 2
     decoder = codecs.getincrementaldecoder("utf-8")("replace") if os.isatty(fd) else None
 

@@ -20,12 +20,12 @@ import qsbx
 from .. import _linux
 
 QSBX = (sys.executable, "-P", "-m", "qsbx")  # -P: never a `qsbx` in the current folder.
-TAKEN = 3  # How it exits when another server has the home.
+ALREADY_SERVED = 3  # Its exit status if another server has the home.
 UNUSED_SECONDS = 60
 
 _START_SECONDS = 120  # The last server may still be putting its sandboxes to sleep.
 _RETRY_SECONDS = 0.2
-_LOOK_SECONDS = 5
+_POLL_SECONDS = 5
 _MAX_LOG = 1 << 20
 
 # The server long outlives its command, so of that command's variables it gets only these.
@@ -58,7 +58,7 @@ async def connect(home: str | None, proxy: str | None) -> AsyncIterator[qsbx.Hos
                     raise
             with trio.move_on_at(deadline):
                 await _start(path, proxy)
-        for name in _unheeded(path, proxy):
+        for name in _ignored_settings(path, proxy):
             warnings.warn(
                 f"the home's server was started with another {name}, or none, and keeps to that; "
                 f"after `qsbx serve --stop`, the next one takes this {name}",
@@ -77,19 +77,19 @@ def _environment() -> dict[str, str]:
     return env
 
 
-def _unheeded(home: Path, proxy: str | None) -> Iterator[str]:
+def _ignored_settings(home: Path, proxy: str | None) -> Iterator[str]:
     """Name this command's settings that the server of an earlier command does not have."""
-    if (mark := _read_mark(home)) is None:
+    if (pid_file := _read_pid_file(home)) is None:
         return
-    if proxy and mark[1] != _digest(proxy):
+    if proxy and pid_file[1] != _digest(proxy):
         yield "proxy"
     try:
-        entries = os.fsdecode(Path(f"/proc/{mark[0]}/environ").read_bytes()).split("\0")
+        entries = os.fsdecode(Path(f"/proc/{pid_file[0]}/environ").read_bytes()).split("\0")
     except OSError:
         return
     ours, theirs = _environment(), dict(entry.partition("=")[::2] for entry in entries)
     yield from (name for name in _SETTINGS if ours.get(name) and ours[name] != theirs.get(name))
-    # Here the default is a wish too: it is not met by a server that runs QEMU bare.
+    # An unset variable means auto, which a server with confinement off does not provide.
     wanted, given = (e.get("QSBX_CONFINEMENT", "").strip().lower() for e in (ours, theirs))
     if (wanted or "auto") != (given or "auto") and (wanted or given == "off"):
         yield "QSBX_CONFINEMENT"
@@ -108,23 +108,23 @@ async def _start(home: Path, proxy: str | None) -> None:
     )
     assert process.stdout is not None
     async with process.stdout:
-        said = b"".join([data async for data in process.stdout]).decode(errors="replace")
-    if said.endswith("ready\n"):
-        sys.stderr.write(qsbx.printable(said.removesuffix("ready\n")))  # Its warnings.
+        output = b"".join([data async for data in process.stdout]).decode(errors="replace")
+    if output.endswith("ready\n"):
+        sys.stderr.write(qsbx.printable(output.removesuffix("ready\n")))  # Its warnings.
         return
-    if await process.wait() != TAKEN:
-        message = said.strip().removeprefix("qsbx: error: ") or "it ended without a word"
+    if await process.wait() != ALREADY_SERVED:
+        message = output.strip().removeprefix("qsbx: error: ") or "it ended without a word"
         raise qsbx.HostUnreachable(f"cannot start the home's server: {message}")
     await trio.sleep(_RETRY_SECONDS)
 
 
 def detach(home: Path, proxy: str | None) -> None:
-    """In the new server, once it listens: leave its mark, and let go of the command's pipe."""
-    draft = home / "server.pid.new"
-    mark = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
-    fcntl.flock(mark, fcntl.LOCK_EX)  # Held until this process ends, which vouches for the pid.
-    os.write(mark, f"{os.getpid()}\n{_digest(proxy)}\n".encode())
-    draft.rename(home / "server.pid")
+    """In the new server, once it listens: write the pid file, and log to a file, not the pipe."""
+    temporary = home / "server.pid.new"
+    pid_file = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
+    fcntl.flock(pid_file, fcntl.LOCK_EX)  # Held until this process ends, so the pid is not stale.
+    os.write(pid_file, f"{os.getpid()}\n{_digest(proxy)}\n".encode())
+    temporary.rename(home / "server.pid")
 
     log = logging.handlers.RotatingFileHandler(home / "server.log", "a", _MAX_LOG, 1)
     logging.basicConfig(handlers=[log], format="%(asctime)s %(levelname)s %(message)s", force=True)
@@ -136,8 +136,8 @@ def detach(home: Path, proxy: str | None) -> None:
             os.dup2(file.fileno(), fd)
 
 
-async def wait_needless(server: qsbx.Server, home: Path) -> None:
-    """Return when it has long been unused, or its home has been removed."""
+async def wait_until_unneeded(server: qsbx.Server, home: Path) -> None:
+    """Return when the server has long been unused, or its home has been removed."""
 
     async def unused() -> None:
         await server.wait_unused(UNUSED_SECONDS)
@@ -145,19 +145,19 @@ async def wait_needless(server: qsbx.Server, home: Path) -> None:
 
     async with trio.open_nursery() as nursery:
         nursery.start_soon(unused)
-        while (mark := _read_mark(home)) and mark[0] == os.getpid():
-            await trio.sleep(_LOOK_SECONDS)
+        while (pid_file := _read_pid_file(home)) and pid_file[0] == os.getpid():
+            await trio.sleep(_POLL_SECONDS)
         nursery.cancel_scope.cancel()
 
 
 async def stop(home: Path) -> bool:
     """End the home's server if a command started it, and return whether there was one."""
-    if (mark := _read_mark(home)) is None:
+    if (pid_file := _read_pid_file(home)) is None:
         return False
     with contextlib.suppress(ProcessLookupError):
-        process = _linux.pidfd_open(mark[0])
+        process = _linux.pidfd_open(pid_file[0])
         try:
-            if _read_mark(home) == mark:  # So the pid had not passed to another process.
+            if _read_pid_file(home) == pid_file:  # So the pid had not passed to another process.
                 _linux.pidfd_send_signal(process, signal.SIGTERM)
                 await trio.lowlevel.wait_readable(process)
         finally:
@@ -165,7 +165,8 @@ async def stop(home: Path) -> bool:
     return True
 
 
-def _read_mark(home: Path) -> tuple[int, str] | None:
+def _read_pid_file(home: Path) -> tuple[int, str] | None:
+    """Return the pid and the proxy's digest of a running server that a command started."""
     with (
         contextlib.suppress(FileNotFoundError, NotADirectoryError),
         open(home / "server.pid") as file,

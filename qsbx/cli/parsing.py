@@ -72,7 +72,7 @@ def add_group(
     *,
     first_is_default: bool = False,
 ) -> Commands:
-    """Add a command that has verbs, of which the first may be the one to go without saying."""
+    """Add a command that has verbs. With `first_is_default`, the first verb may be omitted."""
     parser = commands.add_parser(name, description=description, epilog=_epilog(examples))
     verbs = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     if first_is_default:
@@ -85,7 +85,7 @@ def _epilog(examples: Sequence[str]) -> str:
 
 
 def time_or_never(text: str) -> str | None:
-    """The type of a TIME, for an option that the library takes None for."""
+    """Parse a TIME argument: "never" becomes None, as the library expects."""
     return None if text.strip().lower() == "never" else text
 
 

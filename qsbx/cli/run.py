@@ -57,7 +57,7 @@ class Denials:
     def note(self, event: qsbx.Event) -> None:
         if isinstance(event, qsbx.ConnectionDenied):
             host = f"[{event.host}]" if ":" in event.host else event.host
-            self._found.pop(event.host, None)  # The connection says more than its lookup did.
+            self._found.pop(event.host, None)  # Its denied connection replaces its denied lookup.
             if self._add(f"{host}:{event.port}", event.reason, event.rule):
                 self._connected.add(event.host)
         elif isinstance(event, qsbx.Lookup) and not event.allowed:

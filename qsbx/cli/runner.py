@@ -41,7 +41,7 @@ def _explain(error: BaseException) -> str:
     return str(error)
 
 
-def run_to_end(args: argparse.Namespace) -> int:
+def run_command(args: argparse.Namespace) -> int:
     """Return the command's exit status. An expected error is printed without a traceback."""
     warnings.showwarning = lambda message, *_, **__: complain("warning", str(message))
     try:

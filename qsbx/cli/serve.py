@@ -1,4 +1,4 @@
-"""`qsbx serve`: a long-lived owner of sandboxes, for clients near and far."""
+"""`qsbx serve`: a long-lived host, for local and remote clients."""
 
 import argparse
 import contextlib
@@ -79,7 +79,7 @@ async def _serve(args: argparse.Namespace) -> int:
                 break
             except qsbx.AlreadyExists:
                 if args.on_demand:
-                    return on_demand.TAKEN
+                    return on_demand.ALREADY_SERVED
                 if not await on_demand.stop(home):
                     raise
                 note("stopped the server that a command had started")
@@ -87,7 +87,7 @@ async def _serve(args: argparse.Namespace) -> int:
             await stack.enter_async_context(server.host.pool(count, **options))
         if args.on_demand:
             on_demand.detach(home, args.proxy)
-            await on_demand.wait_needless(server, home)
+            await on_demand.wait_until_unneeded(server, home)
         else:
             print(*(f"listening on {url}" for url in server.urls), sep="\n", flush=True)
             _tell_systemd("READY=1")

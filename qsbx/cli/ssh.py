@@ -41,7 +41,7 @@ def register(commands: Commands) -> None:
     parser.add_argument("target", metavar="NAME.qsbx")
 
 
-def _where(args: argparse.Namespace) -> list[str]:
+def _host_flags(args: argparse.Namespace) -> list[str]:
     """Return the global flags that lead to this same host from any folder and environment."""
     if not args.host:
         return ["--home", str(on_demand.home_path(args.home))]
@@ -59,7 +59,7 @@ async def _configure(args: argparse.Namespace) -> None:
     if args.remove:
         ssh_files.include(config, folder / "config", wanted=False)
         return
-    command = [*on_demand.QSBX, *_where(args), "ssh-proxy", "--keys", str(folder)]
+    command = [*on_demand.QSBX, *_host_flags(args), "ssh-proxy", "--keys", str(folder)]
     settings = ssh_files.settings(folder, command)
     for each in (dot_ssh, folder):
         each.mkdir(0o700, exist_ok=True)
@@ -69,7 +69,7 @@ async def _configure(args: argparse.Namespace) -> None:
     else:
         ssh_files.replace(folder / "config", os.fsencode(settings))
         ssh_files.include(config, folder / "config", wanted=True)
-        note(f"{config} now leads NAME.qsbx to the sandboxes of {_where(args)[1]}")
+        note(f"{config} now leads NAME.qsbx to the sandboxes of {_host_flags(args)[1]}")
     if args.host and not args.token_file and not args.host.startswith("unix:"):
         note("ssh will need QSBX_TOKEN in its environment, unless you give --token-file here")
 
@@ -87,7 +87,7 @@ async def _proxy(args: argparse.Namespace) -> None:
             ssh_files.pin(args.keys, args.target, host_key)
             if not (first := first or await server.stdout.receive_some()):
                 message = f"sshd did not start in {sb.name}"
-                raise qsbx.Error(message, stderr=await sshd.last_words(server))
+                raise qsbx.Error(message, stderr=await sshd.read_stderr(server))
             await stdio.write(1, first)
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(attached.feed, server)

@@ -13,7 +13,7 @@ JOB_PREFIX = "ssh-"
 
 _HOST_KEY = re.compile(rb"(ssh-ed25519 [A-Za-z0-9+/]{68})(?: .*)?")
 _MAX_KEY_LINE = 1024
-_LAST_WORDS_SECONDS = 5
+_STDERR_SECONDS = 5
 
 
 async def start(sb: qsbx.Sandbox, keys: Iterable[str]) -> qsbx.Process:
@@ -32,18 +32,18 @@ async def start(sb: qsbx.Sandbox, keys: Iterable[str]) -> qsbx.Process:
 
 async def read_host_key(sb: qsbx.Sandbox, sshd: qsbx.Process) -> tuple[str, bytes]:
     """Return the guest's host key, and what sshd has sent after it."""
-    said = b""
-    while b"\n" not in said and len(said) < _MAX_KEY_LINE:
+    output = b""
+    while b"\n" not in output and len(output) < _MAX_KEY_LINE:
         if not (data := await sshd.stdout.receive_some()):
             break
-        said += data
-    line, _, rest = said.partition(b"\n")
+        output += data
+    line, _, rest = output.partition(b"\n")
     if match := _HOST_KEY.fullmatch(line):
         return match[1].decode(), rest
-    raise qsbx.Error(f"cannot start SSH in {sb.name}", stderr=await last_words(sshd))
+    raise qsbx.Error(f"cannot start SSH in {sb.name}", stderr=await read_stderr(sshd))
 
 
-async def last_words(sshd: qsbx.Process) -> str:
-    with trio.move_on_after(_LAST_WORDS_SECONDS):
+async def read_stderr(sshd: qsbx.Process) -> str:
+    with trio.move_on_after(_STDERR_SECONDS):
         return (await sshd.read(stream="stderr")).data[-2000:].decode(errors="replace")
     return ""

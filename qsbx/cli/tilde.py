@@ -7,10 +7,20 @@ import qsbx
 if TYPE_CHECKING:
     import qsbx.aio
 
-_ASK = ["/bin/sh", "-c", 'printf %s "$HOME"']
-_ASK_SECONDS = 60
-# What decides the home folder, and what lets the sandbox that is asked use the same template.
-_ALIKE = ("image", "checkpoint", "user", "env", "cpus", "memory", "disk", "accel", "cpu_model")
+_PRINT_HOME = ["/bin/sh", "-c", 'printf %s "$HOME"']
+_TIMEOUT_SECONDS = 60
+# These decide the home folder, or let the probing sandbox share the real one's template.
+_PROBE_OPTIONS = (
+    "image",
+    "checkpoint",
+    "user",
+    "env",
+    "cpus",
+    "memory",
+    "disk",
+    "accel",
+    "cpu_model",
+)
 
 
 def starts_at_home(path: object) -> bool:
@@ -28,7 +38,9 @@ async def expand(
     """Put the $HOME of a command that has this `user` and `env` in place of a leading `~`."""
     if not starts_at_home(path):
         return path
-    found = await sb.run(_ASK, cwd="/", user=user, env=env, timeout=_ASK_SECONDS, max_output="8K")
+    found = await sb.run(
+        _PRINT_HOME, cwd="/", user=user, env=env, timeout=_TIMEOUT_SECONDS, max_output="8K"
+    )
     if not (found.ok and found.stdout.startswith("/")):
         why = f"$HOME is {found.stdout!r}" if found.ok else f"its /bin/sh {found.describe()}"
         raise qsbx.InvalidOption(
@@ -38,8 +50,8 @@ async def expand(
 
 
 async def for_create(host: qsbx.Host, options: dict[str, Any]) -> dict[str, Any]:
-    """Expand the `workdir` of a sandbox that is yet to be made, by asking a short-lived one."""
+    """Expand the `workdir` of a sandbox that is yet to be made, by probing a temporary one."""
     if not starts_at_home(options.get("workdir")):
         return options
-    async with await host.create(**{n: options[n] for n in _ALIKE if n in options}) as sb:
+    async with await host.create(**{n: options[n] for n in _PROBE_OPTIONS if n in options}) as sb:
         return {**options, "workdir": await expand(sb, options["workdir"])}

@@ -29,7 +29,7 @@ class Fleet:
     def __init__(self, members: Members, wait: float) -> None:
         self._members = members
         self._wait = wait
-        self._naming: set[str] = set()
+        self._reserved_names: set[str] = set()
 
     async def create(self, **options: Unpack[qsbx.SandboxOptions]) -> qsbx.Sandbox:
         """Like `Host.create`, on a node with room. Raise CapacityError if none has any in time."""
@@ -39,8 +39,8 @@ class Fleet:
             sb = await host.create(**options)
             return sb.id, sb
 
-        needs = functools.partial(_placing.need_of, self._members, checked)
-        async with self._free_name(options.get("name")):
+        needs = functools.partial(_placing.requirements_of, self._members, checked)
+        async with self._reserve_name(options.get("name")):
             return await _placing.place(self._members, needs, put, self._wait)
 
     async def get(self, name_or_id: str) -> qsbx.Sandbox:
@@ -109,7 +109,7 @@ class Fleet:
         """Let a node take sandboxes again."""
         await (await self.host(url)).undrain()
         await _ray.call(_ray.delete, f"draining/{url}")
-        (await self._members.find(url)).shunned_until = -math.inf
+        (await self._members.find(url)).retry_at = -math.inf
         await self._members.refresh()
 
     def _open(self) -> builtins.list[Member]:
@@ -118,11 +118,11 @@ class Fleet:
     async def _move(
         self, sb: qsbx.Sandbox, info: qsbx.SandboxInfo, timeout: Duration
     ) -> qsbx.Migration:
-        async def needs() -> _placing.Need:
+        async def needs() -> _placing.Requirements:
             allowed = self._open()
             if info.private_network:
-                allowed = _placing.home_of_network(info.private_network, allowed)
-            return _placing.Need(cpus=info.cpus, memory=info.memory, allowed=allowed)
+                allowed = _placing.node_of_network(info.private_network, allowed)
+            return _placing.Requirements(cpus=info.cpus, memory=info.memory, allowed=allowed)
 
         async def put(host: qsbx.Host) -> tuple[str, qsbx.Migration]:
             return sb.id, await sb.migrate(host, timeout=timeout)
@@ -141,26 +141,26 @@ class Fleet:
     async def _find(self, key: str) -> tuple[Member, qsbx.Sandbox]:
         # Twice, since it may have moved from a node that answered late to one that answered early.
         if not (found := await self._search(key) or await self._search(key)):
-            raise _placing.absence(self._members, f"sandbox {key!r}")
+            raise _placing.not_found_error(self._members, f"sandbox {key!r}")
         if len(ids := sorted({sb.id for sb in found.values()})) > 1:
             hint = f"give an id: {', '.join(ids)}"
             raise qsbx.InvalidOption(f"several nodes have a sandbox named {key!r}", hint=hint)
         return next(iter(found.items()))
 
     @contextlib.asynccontextmanager
-    async def _free_name(self, name: str | None) -> AsyncIterator[None]:
+    async def _reserve_name(self, name: str | None) -> AsyncIterator[None]:
         if name is None:
             yield
             return
-        if await self._search(name) or name in self._naming:
+        if await self._search(name) or name in self._reserved_names:
             raise qsbx.AlreadyExists(
                 f"there is a sandbox named {name!r} already", hint="`get` it, or destroy it first"
             )
-        self._naming.add(name)
+        self._reserved_names.add(name)
         try:
             yield
         finally:
-            self._naming.remove(name)
+            self._reserved_names.remove(name)
 
 
 @contextlib.asynccontextmanager

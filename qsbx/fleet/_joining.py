@@ -1,4 +1,4 @@
-"""A node's part: offering its server, and keeping Ray's accounts true to what is on it."""
+"""Joining a fleet: publishing a node's server, and reserving room in Ray for its sandboxes."""
 
 import logging
 from collections.abc import Sequence
@@ -10,8 +10,8 @@ import qsbx
 
 from . import _ray
 
-_LOOK_SECONDS = 1.0
-_LOOK_SOON_SECONDS = 0.05
+_POLL_SECONDS = 1.0
+_STARTUP_POLL_SECONDS = 0.05
 
 _log = logging.getLogger("qsbx")
 
@@ -39,33 +39,35 @@ async def join(
         await host.list()
         pem = None if ca_certs is None else qsbx.check_options(ca_certs=ca_certs)["ca_certs"]
         node = await _ray.call(_ray.own_node)
-        await _ray.call(_make_way, node, url)
-        books = _Books(node)
-        presence = await _ray.call(_appear, node)
+        await _ray.call(_remove_stale_records, node, url)
+        reservations = _Reservations(node)
+        presence = await _ray.call(_reserve_presence, node)
         try:
-            await books.balance(host)
-            while (await _ray.call(_ray.standing, presence)).node is None:
-                await trio.sleep(_LOOK_SOON_SECONDS)
-            record = _ray.Record(url=url, token=token, ca_certs=pem, node=node, presence=presence)
+            await reservations.reconcile(host)
+            while (await _ray.call(_ray.group_status, presence)).node is None:
+                await trio.sleep(_STARTUP_POLL_SECONDS)
+            record = _ray.NodeRecord(
+                url=url, token=token, ca_certs=pem, node=node, presence=presence
+            )
             await _ray.call(_ray.publish, record)
             task_status.started()
             while True:
-                await trio.sleep(_LOOK_SECONDS)
+                await trio.sleep(_POLL_SECONDS)
                 try:
-                    await books.balance(host)
+                    await reservations.reconcile(host)
                 except (qsbx.HostUnreachable, qsbx.OutcomeUnknown) as error:
                     _log.warning("%s", error.message)
         finally:
-            for group in (presence, *books.own.values()):
+            for group in (presence, *reservations.own.values()):
                 await _ray.call(_ray.release, group)
 
 
-def _make_way(node: str, url: str) -> None:
+def _remove_stale_records(node: str, url: str) -> None:
     """Remove earlier records of this node, and those of dead nodes that Ray has forgotten."""
     records, machines = _ray.records(), _ray.machines()
     for record in records:
         if record.node == node or record.url == url or record.node not in machines:
-            if _ray.standing(record.presence).node is not None:
+            if _ray.group_status(record.presence).node is not None:
                 raise qsbx.AlreadyExists(
                     f"this server or Ray node is in the fleet already, as {record.url}",
                     hint="each Ray node offers one server",
@@ -73,12 +75,12 @@ def _make_way(node: str, url: str) -> None:
             _ray.delete(f"node/{record.url}")
 
 
-def _appear(node: str) -> str:
-    """Hold a crumb of the node, which Ray takes back when this process ends, however it ends."""
+def _reserve_presence(node: str) -> str:
+    """Reserve a tiny share of the node as a sign of life. Ray frees it when this process ends."""
     return _ray.reserve({f"node:{_ray.machines()[node].ip}": 0.001}, [node])
 
 
-class _Books:
+class _Reservations:
     """Each sandbox has one reservation: its driver's claim while that lives, or else one in `own`.
 
     So forks, arrivals and sandboxes that were made without the fleet are counted too.
@@ -88,25 +90,25 @@ class _Books:
         self._node = node
         self.own: dict[str, str] = {}
 
-    async def balance(self, host: qsbx.Host) -> None:
+    async def reconcile(self, host: qsbx.Host) -> None:
         # In this order, a claim's sandbox is missing from the list only if it has gone.
         claims = await _ray.call(_ray.claims, self._node)
-        await _ray.call(self._settle, claims, await host.list())
+        await _ray.call(self._reconcile, claims, await host.list())
 
-    def _settle(self, claims: Sequence[_ray.Claim], infos: Sequence[qsbx.SandboxInfo]) -> None:
-        present, covered, coming = {info.id for info in infos}, set(), 0
+    def _reconcile(self, claims: Sequence[_ray.Claim], infos: Sequence[qsbx.SandboxInfo]) -> None:
+        present, covered, being_created = {info.id for info in infos}, set(), 0
         for claim in claims:
-            if _ray.standing(claim.group).removed:
+            if _ray.group_status(claim.group).removed:
                 _ray.delete(claim.key)
             elif not claim.sandbox:
-                coming += 1
+                being_created += 1
             elif claim.sandbox in present:
                 covered.add(claim.sandbox)
             else:
                 _ray.drop(claim)
         for id in [id for id in self.own if id in covered or id not in present]:
             _ray.release(self.own.pop(id))
-        bare = [info for info in infos if info.id not in covered and info.id not in self.own]
-        for info in sorted(bare, key=lambda info: -info.created_at)[coming:]:
+        unreserved = [info for info in infos if info.id not in covered and info.id not in self.own]
+        for info in sorted(unreserved, key=lambda info: -info.created_at)[being_created:]:
             resources = {"CPU": float(info.cpus), "memory": info.memory}
             self.own[info.id] = _ray.reserve(resources, [self._node])

@@ -1,4 +1,4 @@
-"""A driver's view of the nodes, and its connections to them."""
+"""A client's view of the nodes, and its connections to them. Ray calls a client a driver."""
 
 import contextlib
 import functools
@@ -17,7 +17,7 @@ from . import _ray
 
 T = TypeVar("T")
 
-_LOOK_SECONDS = 1.0
+_POLL_SECONDS = 1.0
 _ANSWER_SECONDS = 10.0  # So that one silent node does not hold up a question to all.
 
 _log = logging.getLogger("qsbx")
@@ -41,26 +41,26 @@ class NodeInfo:
 
 @attrs.define(eq=False)
 class Member:
-    """A node. `refusal` is what its server last refused with, which holds until `shunned_until`."""
+    """A node. `refusal` is why its server last refused a sandbox. It gets none until `retry_at`."""
 
-    record: _ray.Record
+    record: _ray.NodeRecord
     info: NodeInfo
     host: qsbx.Host | None = None
-    dialling: trio.Lock = attrs.Factory(trio.Lock)
+    connecting: trio.Lock = attrs.Factory(trio.Lock)
     silent: bool = False
     refusal: str = ""
-    shunned_until: float = -math.inf
+    retry_at: float = -math.inf
 
     @property
     def url(self) -> str:
         return self.record.url
 
     @property
-    def obituary(self) -> str:
+    def death_message(self) -> str:
         return f"the node {self.url} has died: {self.info.reason}"
 
 
-def _survey() -> list[tuple[_ray.Record, NodeInfo]]:
+def _read_nodes() -> list[tuple[_ray.NodeRecord, NodeInfo]]:
     records, machines, draining = _ray.records(), _ray.machines(), _ray.keys("draining/")
     forgotten = _ray.Machine(ip="", cpus=0, memory=0, death="Ray no longer lists it")
     found = []
@@ -73,14 +73,14 @@ def _survey() -> list[tuple[_ray.Record, NodeInfo]]:
             info = attrs.evolve(info, state="dead", reason=machine.death)
         elif record.url in draining:
             info = attrs.evolve(info, state="draining")
-        elif _ray.standing(record.presence).node is None:
+        elif _ray.group_status(record.presence).node is None:
             info = attrs.evolve(info, state="left")
         found.append((record, info))
     return sorted(found, key=lambda pair: pair[0].url)
 
 
 def _drop_claims(node: str) -> None:
-    """Ray would give them room on another node."""
+    """Release a dead node's reservations, which Ray would otherwise move to another node."""
     for claim in _ray.claims(node):
         _ray.drop(claim)
 
@@ -100,7 +100,7 @@ class Members:
     async def refresh(self) -> None:
         async with self._refreshing:
             now, died = {}, []
-            for record, info in await _ray.call(_survey):
+            for record, info in await _ray.call(_read_nodes):
                 old = self.all.get(record.url)
                 member = now[record.url] = old or Member(record, info)
                 was_alive = old is not None and old.info.state != "dead"
@@ -115,13 +115,13 @@ class Members:
             self.all = now
             for member in died:
                 for host in self._hosts:
-                    await host.abandon(member.url, member.obituary)
+                    await host.abandon(member.url, member.death_message)
             for member in died:
                 await _ray.call(_drop_claims, member.record.node)
 
     async def watch(self) -> None:
         while True:
-            await trio.sleep(_LOOK_SECONDS)
+            await trio.sleep(_POLL_SECONDS)
             try:
                 await self.refresh()
             except qsbx.HostUnreachable as error:
@@ -135,20 +135,20 @@ class Members:
         return self.all[url]
 
     async def host(self, member: Member) -> qsbx.Host:
-        async with member.dialling:
+        async with member.connecting:
             if member.info.state == "dead":
-                raise qsbx.HostUnreachable(member.obituary)
+                raise qsbx.HostUnreachable(member.death_message)
             if member.host is None:
                 send, receive = trio.open_memory_channel[qsbx.Host | qsbx.Error](1)
-                self._spawn(functools.partial(self._hold, member.record, send))
+                self._spawn(functools.partial(self._stay_connected, member.record, send))
                 with receive:
                     if isinstance(outcome := await receive.receive(), qsbx.Error):
                         raise outcome
                 member.host = outcome
             return member.host
 
-    async def _hold(
-        self, record: _ray.Record, send: trio.MemorySendChannel[qsbx.Host | qsbx.Error]
+    async def _stay_connected(
+        self, record: _ray.NodeRecord, send: trio.MemorySendChannel[qsbx.Host | qsbx.Error]
     ) -> None:
         with contextlib.suppress(trio.BrokenResourceError):  # The caller was cancelled.
             async with contextlib.AsyncExitStack() as stack:
@@ -165,7 +165,7 @@ class Members:
     async def ask(
         self, members: Iterable[Member], question: Callable[[qsbx.Host], Awaitable[T]]
     ) -> dict[Member, T]:
-        """Ask at once. One that gives no answer is left out, marked `silent`, and logged once."""
+        """Ask all concurrently. One that does not answer is left out, marked and logged once."""
         answers: dict[Member, T] = {}
 
         async def ask(member: Member) -> None:

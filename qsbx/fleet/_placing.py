@@ -19,13 +19,13 @@ _DEFAULTS: dict[str, Any] = {"image": "base", "cpus": 1, "memory": 1 << 30}
 _BUILT_IN = ("base", "full")  # Any node can build these.
 T = TypeVar("T")
 
-_FIRST_LOOK, _LONGEST_LOOK = 0.005, 0.5
-_RECONSIDER_SECONDS = 5.0  # How soon a waiter learns of new nodes, or asks one that refused again.
-_VERDICT_SECONDS = 30.0  # For Ray to say yes or no.
+_FIRST_POLL, _LONGEST_POLL = 0.005, 0.5
+_RETRY_SECONDS = 5.0  # How soon a waiter learns of new nodes, or asks one that refused again.
+_DECISION_SECONDS = 30.0  # For Ray to say yes or no.
 
 
 @attrs.frozen(kw_only=True)
-class Need:
+class Requirements:
     """Room on one of `allowed`, and if possible on one of `preferred`."""
 
     cpus: int
@@ -37,12 +37,12 @@ class Need:
         return f"{self.cpus} CPU{'s' * (self.cpus != 1)} and {qsbx.format_size(self.memory)}"
 
 
-def home_of_network(name: str, members: Sequence[Member]) -> list[Member]:
+def node_of_network(name: str, members: Sequence[Member]) -> list[Member]:
     """A private network lies within one node, which all drivers must choose alike."""
     return sorted(members, key=lambda m: hashlib.sha256(f"{name} {m.url}".encode()).digest())[:1]
 
 
-async def need_of(members: Members, checked: dict[str, Any]) -> Need:
+async def requirements_of(members: Members, checked: dict[str, Any]) -> Requirements:
     """`checked` is from `check_options`."""
     options = _DEFAULTS | {name: value for name, value in checked.items() if value is not None}
     cpus, memory = options["cpus"], options["memory"]
@@ -52,7 +52,7 @@ async def need_of(members: Members, checked: dict[str, Any]) -> Need:
 
     def require(what: str, holders: Sequence[Member]) -> list[Member]:
         if not holders:
-            raise absence(members, what)
+            raise not_found_error(members, what)
         if allowed and not set(allowed) & set(holders):
             places = ", ".join(sorted(member.url for member in holders))
             raise qsbx.CapacityError(
@@ -63,7 +63,7 @@ async def need_of(members: Members, checked: dict[str, Any]) -> Need:
 
     if key := options.get("checkpoint"):
         saved = await members.ask(everyone, lambda host: host.checkpoints.list())
-        found = _named(saved, lambda each: each.id, key) or _own(saved, key)
+        found = _matching(saved, lambda each: each.id, key) or _by_name(saved, key)
         allowed = require(f"checkpoint {key!r}", list(found))
         cpus, memory = max(c.cpus for c in found.values()), max(c.memory for c in found.values())
     else:
@@ -74,7 +74,7 @@ async def need_of(members: Members, checked: dict[str, Any]) -> Need:
     if mounts := options.get("volumes"):
         volumes = await members.ask(everyone, lambda host: host.volumes.list())
         for mount in mounts.values():
-            holders = list(_own(volumes, mount.volume))
+            holders = list(_by_name(volumes, mount.volume))
             if len(holders) > 1 and not mount.read_only:
                 raise qsbx.InvalidOption(
                     f"several nodes have a volume named {mount.volume!r}",
@@ -84,26 +84,26 @@ async def need_of(members: Members, checked: dict[str, Any]) -> Need:
     if network := options.get("private_network"):
         lists = await members.ask(everyone, lambda host: host.list())
         holders = [m for m in lists if any(i.private_network == network for i in lists[m])]
-        holders = holders or home_of_network(network, allowed)
+        holders = holders or node_of_network(network, allowed)
         allowed = require(f"private network {network!r}", holders) if holders else []
-    return Need(cpus=cpus, memory=memory, allowed=allowed, preferred=preferred)
+    return Requirements(cpus=cpus, memory=memory, allowed=allowed, preferred=preferred)
 
 
-def absence(members: Members, what: str) -> qsbx.Error:
-    """Return the error for something that no node has owned to."""
+def not_found_error(members: Members, what: str) -> qsbx.Error:
+    """Return the error for something that no node reported."""
     if silent := [member.url for member in members.living() if member.silent]:
         return qsbx.HostUnreachable(f"found no {what}, but had no answer from {', '.join(silent)}")
-    dead = [member.obituary for member in members.all.values() if member.info.state == "dead"]
+    dead = [member.death_message for member in members.all.values() if member.info.state == "dead"]
     return qsbx.NotFound(f"the fleet has no {what}", hint="; ".join(dead[:3]))
 
 
-def _own(lists: Mapping[Member, Sequence[Stored]], key: str) -> dict[Member, Stored]:
-    """Return what has a name on each node. A tenant, which lists only its own, gives bare ones."""
-    by_full_name = _named(lists, lambda each: each.full_name, key)
-    return by_full_name or _named(lists, lambda each: each.name, key)
+def _by_name(lists: Mapping[Member, Sequence[Stored]], key: str) -> dict[Member, Stored]:
+    """Find `key` by name on each node. A tenant, which lists only its own, gives short ones."""
+    by_full_name = _matching(lists, lambda each: each.full_name, key)
+    return by_full_name or _matching(lists, lambda each: each.name, key)
 
 
-def _named(
+def _matching(
     lists: Mapping[Member, Sequence[Stored]], name_of: Callable[[Stored], str | None], key: str
 ) -> dict[Member, Stored]:
     return {member: each for member in lists for each in lists[member] if name_of(each) == key}
@@ -111,7 +111,7 @@ def _named(
 
 async def place(
     members: Members,
-    needs: Callable[[], Awaitable[Need]],
+    needs: Callable[[], Awaitable[Requirements]],
     put: Callable[[qsbx.Host], Awaitable[tuple[str, T]]],
     wait: float,
 ) -> T:
@@ -119,23 +119,23 @@ async def place(
     deadline = trio.current_time() + wait
     while True:
         need = await needs()
-        able = _able(need)
-        until = min(deadline, trio.current_time() + _RECONSIDER_SECONDS)
-        while willing := [m for m in able if m.shunned_until <= trio.current_time()]:
-            best, claim = [m for m in willing if m in need.preferred], None
-            if 0 < len(best) < len(willing):
+        candidates = _large_enough(need)
+        until = min(deadline, trio.current_time() + _RETRY_SECONDS)
+        while ready := [m for m in candidates if m.retry_at <= trio.current_time()]:
+            best, claim = [m for m in ready if m in need.preferred], None
+            if 0 < len(best) < len(ready):
                 claim = await _claim(need, best, 0)
-            if (claim := claim or await _claim(need, willing, until)) is None:
+            if (claim := claim or await _claim(need, ready, until)) is None:
                 break
-            (member,) = (m for m in willing if m.record.node == claim.node)
+            (member,) = (m for m in ready if m.record.node == claim.node)
             try:
                 return await _use(members, member, claim, put)
             except (qsbx.CapacityError, qsbx.HostUnreachable) as error:
                 member.refusal = f"{member.url}: {error.message}"
-                member.shunned_until = trio.current_time() + _RECONSIDER_SECONDS
-                able.remove(member)
+                member.retry_at = trio.current_time() + _RETRY_SECONDS
+                candidates.remove(member)
         if trio.current_time() >= deadline:
-            refusals = [m.refusal for m in need.allowed if m.shunned_until > trio.current_time()]
+            refusals = [m.refusal for m in need.allowed if m.retry_at > trio.current_time()]
             raise qsbx.CapacityError(
                 f"the fleet has no room for {need}" + (f" after {wait:g} s" if wait else ""),
                 hint="; ".join(refusals[:3]) or "destroy sandboxes, or add a node",
@@ -143,28 +143,30 @@ async def place(
         await trio.sleep_until(until)
 
 
-def _able(need: Need) -> list[Member]:
+def _large_enough(need: Requirements) -> list[Member]:
     if not need.allowed:
         raise qsbx.CapacityError("the fleet has no open node", hint="see `qsbx fleet nodes`")
-    able = [m for m in need.allowed if m.info.cpus >= need.cpus and m.info.memory >= need.memory]
-    if not able:
+    candidates = [
+        m for m in need.allowed if m.info.cpus >= need.cpus and m.info.memory >= need.memory
+    ]
+    if not candidates:
         message = f"no node that could take the sandbox has {need} in all"
         raise qsbx.CapacityError(message, hint="see `qsbx fleet nodes`")
-    return able
+    return candidates
 
 
-async def _claim(need: Need, members: Sequence[Member], until: float) -> _ray.Claim | None:
-    """Wait in Ray's queue until `until`, and in any case for its first verdict."""
+async def _claim(need: Requirements, members: Sequence[Member], until: float) -> _ray.Claim | None:
+    """Wait in Ray's queue until `until`, and in any case for its first decision."""
     resources = {"CPU": need.cpus, "memory": need.memory}
     nodes = [member.record.node for member in members]
-    group, claim, pause = await _ray.call(_ray.reserve, resources, nodes), None, _FIRST_LOOK
+    group, claim, pause = await _ray.call(_ray.reserve, resources, nodes), None, _FIRST_POLL
     try:
-        with trio.fail_after(_VERDICT_SECONDS):
-            while (standing := await _ray.call(_ray.standing, group)).node is None:
-                if standing.removed or (standing.refused and trio.current_time() >= until):
+        with trio.fail_after(_DECISION_SECONDS):
+            while (status := await _ray.call(_ray.group_status, group)).node is None:
+                if status.removed or (status.refused and trio.current_time() >= until):
                     return None
-                await trio.sleep(pause := min(2 * pause, _LONGEST_LOOK))
-            claim = _ray.Claim(node=standing.node, group=group)
+                await trio.sleep(pause := min(2 * pause, _LONGEST_POLL))
+            claim = _ray.Claim(node=status.node, group=group)
     except trio.TooSlowError:
         return None
     finally:

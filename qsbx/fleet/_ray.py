@@ -27,8 +27,8 @@ _DIAL_SECONDS = 5
 
 
 @attrs.frozen(kw_only=True)
-class Record:
-    """What a node says of itself. It takes sandboxes while the group `presence` exists."""
+class NodeRecord:
+    """A node's entry in Ray's store. It takes sandboxes while the group `presence` exists."""
 
     url: str
     token: str = attrs.field(repr=False)
@@ -49,7 +49,7 @@ class Machine:
 
 @attrs.frozen(kw_only=True)
 class Claim:
-    """A driver's placement group, and the sandbox that it is for: "" while that is on its way."""
+    """A driver's placement group, and the sandbox that it is for: "" until it is created."""
 
     node: str
     group: str
@@ -61,8 +61,8 @@ class Claim:
 
 
 @attrs.frozen
-class Standing:
-    """How a placement group stands. `refused` means that Ray has looked, and found no room."""
+class GroupStatus:
+    """A placement group's state. `refused` means that Ray has looked, and found no room."""
 
     node: str | None
     refused: bool
@@ -82,7 +82,7 @@ def _store() -> Any:
 
 
 async def call(function: Callable[..., T], *args: Any) -> T:
-    """Make a blocking call to its end, even if cancelled, so that no reservation is mislaid."""
+    """Make a blocking call to its end, even if cancelled, so that no reservation leaks."""
 
     def work() -> T:
         try:
@@ -105,7 +105,7 @@ async def connected(address: str, node_ip: str | None) -> AsyncIterator[None]:
     if importlib.util.find_spec("ray") is None:
         hint = "pip install '/path/to/qsbx[ray]'"
         raise qsbx.InvalidOption("a fleet needs the extra `ray`", hint=hint)
-    began = await call(_begin, place, address, node_ip)
+    began = await call(_init, place, address, node_ip)
     try:
         await trio.lowlevel.checkpoint()
         yield
@@ -123,7 +123,7 @@ def _parse(address: str) -> tuple[str, int]:
     raise qsbx.InvalidOption(f"{address!r} is not the address of a Ray cluster", hint=hint)
 
 
-def _begin(place: tuple[str, int], address: str, node_ip: str | None) -> bool:
+def _init(place: tuple[str, int], address: str, node_ip: str | None) -> bool:
     if _ray().is_initialized():
         return False
     try:  # Ray itself would go on trying for minutes.
@@ -185,9 +185,9 @@ def _group(id: str) -> Any:
     return PlacementGroup(_ray().PlacementGroupID(bytes.fromhex(id)))
 
 
-def standing(group: str) -> Standing:
+def group_status(group: str) -> GroupStatus:
     table = _ray().util.placement_group_table(_group(group)) or {"state": "REMOVED"}
-    return Standing(
+    return GroupStatus(
         node=table["bundles_to_node_id"][0] if table["state"] == "CREATED" else None,
         refused=table.get("stats", {}).get("scheduling_state") in ("NO_RESOURCES", "INFEASIBLE"),
         removed=table["state"] == "REMOVED",
@@ -211,13 +211,13 @@ def keys(prefix: str) -> list[str]:
     return [key.decode().removeprefix(prefix) for key in found]
 
 
-def publish(record: Record) -> None:
+def publish(record: NodeRecord) -> None:
     put(f"node/{record.url}", json.dumps(attrs.asdict(record)))
 
 
-def records() -> list[Record]:
+def records() -> list[NodeRecord]:
     texts = (_store()._internal_kv_get(f"node/{u}", namespace=_NAMESPACE) for u in keys("node/"))
-    return [Record(**json.loads(text)) for text in texts if text]
+    return [NodeRecord(**json.loads(text)) for text in texts if text]
 
 
 def claims(node: str) -> list[Claim]:

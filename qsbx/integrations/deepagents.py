@@ -129,7 +129,7 @@ def _absolute(path: str) -> str:
 
 @contextlib.contextmanager
 def _reporting_in(response: FileUploadResponse | FileDownloadResponse) -> Iterator[None]:
-    """One file's failure does not fail its batch. The sandbox's does."""
+    """Record one file's error in its response. An error of the whole sandbox is raised."""
     try:
         yield
     except (OSError, qsbx.InvalidOption, qsbx.LimitExceeded) as error:

@@ -1,4 +1,4 @@
-"""The provider, as the `tf` framework wants it."""
+"""The provider's interface to the `tf` framework."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ from tf.runner import run_provider
 from tf.schema import Schema
 
 from ._install import SOURCE
-from ._resource import Access, Block, Opener, Values, attribute
+from ._resource import Block, Connector, Opener, Values, attribute
 from ._sandbox import Sandbox
 from ._stored import Image, Volume
 
@@ -19,8 +19,8 @@ _SETTINGS = {
 
 
 class _Provider:
-    def __init__(self, access: Access) -> None:
-        self._access = access
+    def __init__(self, connector: Connector) -> None:
+        self._connector = connector
 
     def full_name(self) -> str:
         return SOURCE
@@ -36,7 +36,7 @@ class _Provider:
             diagnostics.add_error("home and host cannot both be given")
 
     def configure_provider(self, diagnostics: Any, config: Values) -> None:
-        self._access.settings = config
+        self._connector.settings = config
 
     def get_resources(self) -> list[type[Block]]:
         return [Sandbox, Volume]
@@ -48,15 +48,15 @@ class _Provider:
         return []
 
     def new_resource(self, kind: type[Block]) -> Block:
-        return kind(self._access)
+        return kind(self._connector)
 
     new_data_source = new_resource
 
 
 def serve(opener: Opener) -> None:
     """Answer the `tofu` that started this process. `opener` gets the provider block's settings."""
-    access = Access(opener)
+    connector = Connector(opener)
     try:
-        run_provider(_Provider(access))
+        run_provider(_Provider(connector))
     finally:
-        access.stopped.set()
+        connector.stopped.set()

@@ -20,23 +20,23 @@ TEXTS = ["list", "string"]
 TEXT_MAP = ["map", "string"]
 Opener = Callable[[Values], AbstractAsyncContextManager[qsbx.Host]]
 
-_LOOK_SECONDS = 0.1
+_POLL_SECONDS = 0.1
 
 
 def is_known(value: object) -> bool:
-    """An unknown about which OpenTofu knows something, such as "not null", comes as an ExtType."""
+    """Whether a value is known before apply. One that is only partly known is an ExtType."""
     if value is Unknown or isinstance(value, msgpack.ExtType):
         return False
     items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
     return all(map(is_known, items))
 
 
-class Kind:
-    """A type for the framework. Its own collections take a partly known unknown for a list."""
+class AttributeType:
+    """Replaces the framework's types, which mistake a partly known value for a list."""
 
-    def __init__(self, wire: object, meaning: Callable[[Any], object]) -> None:
+    def __init__(self, wire: object, normalise: Callable[[Any], object]) -> None:
         self._wire = wire
-        self._meaning = meaning
+        self._normalise = normalise
 
     def tf_type(self) -> bytes:
         return json.dumps(self._wire).encode()
@@ -50,7 +50,7 @@ class Kind:
         if first == second or not (is_known(first) and is_known(second)):
             return first == second
         try:
-            return self._meaning(first) == self._meaning(second)
+            return self._normalise(first) == self._normalise(second)
         except qsbx.InvalidOption:
             return False
 
@@ -59,10 +59,10 @@ def attribute(
     name: str,
     description: str,
     wire: object = "string",
-    meaning: Callable[[Any], object] = lambda value: value,
+    normalise: Callable[[Any], object] = lambda value: value,
     **flags: bool,
 ) -> Any:
-    return Attribute(name, Kind(wire, meaning), description, **flags)
+    return Attribute(name, AttributeType(wire, normalise), description, **flags)
 
 
 def size_text(size: int) -> str:
@@ -73,7 +73,7 @@ def whole_mib(text: str | None) -> int | None:
     return None if text is None else -(-qsbx.parse_size(text) >> 20)
 
 
-class Access:
+class Connector:
     """Reaches the host that the provider's block names, once for each operation."""
 
     def __init__(self, opener: Opener) -> None:
@@ -92,7 +92,7 @@ class Access:
             if not is_known(self.settings):
                 raise qsbx.InvalidOption("the provider's settings are not known until apply")
             async with trio.open_nursery() as nursery:
-                nursery.start_soon(self._heed_stop)
+                nursery.start_soon(self._cancel_when_stopped)
                 async with self._opener(self.settings) as host:
                     result = await work(host)
                 nursery.cancel_scope.cancel()
@@ -103,10 +103,10 @@ class Access:
             report(context.diagnostics, first_error(group))
         return result  # type: ignore[no-any-return]
 
-    async def _heed_stop(self) -> None:
-        """Cancel the work, so that no sandbox is made of which OpenTofu will never hear."""
+    async def _cancel_when_stopped(self) -> None:
+        """Cancel the work, so that no sandbox is made that OpenTofu's state would lack."""
         while not self.stopped.is_set():
-            await trio.sleep(_LOOK_SECONDS)
+            await trio.sleep(_POLL_SECONDS)
         raise qsbx.Error("interrupted")
 
 
@@ -121,8 +121,8 @@ class Block:
     NAME: ClassVar[str]
     ATTRIBUTES: ClassVar[list[Any]]
 
-    def __init__(self, access: Access) -> None:
-        self._access = access
+    def __init__(self, connector: Connector) -> None:
+        self._connector = connector
 
     @classmethod
     def get_name(cls) -> str:
@@ -175,16 +175,16 @@ class Resource(Block):
                 hint = f"to manage that one: tofu import qsbx_{self.NAME}.LABEL {planned['name']}"
                 raise qsbx.AlreadyExists(error.message, hint=hint) from None
 
-        return self._access.run(context, make, None)
+        return self._connector.run(context, make, None)
 
     def read(self, context: Any, state: Values) -> Values | None:
-        return self._access.run(context, lambda host: self.refresh(host, state), state)
+        return self._connector.run(context, lambda host: self.refresh(host, state), state)
 
     def update(self, context: Any, state: Values, planned: Values) -> Values | None:
-        return self._access.run(context, lambda host: self.change(host, state, planned), state)
+        return self._connector.run(context, lambda host: self.change(host, state, planned), state)
 
     def delete(self, context: Any, state: Values) -> Values | None:
-        return self._access.run(context, lambda host: self.remove(host, state), state)
+        return self._connector.run(context, lambda host: self.remove(host, state), state)
 
     def import_(self, context: Any, key: str) -> Values | None:
-        return self._access.run(context, lambda host: self.adopt(host, key), None)
+        return self._connector.run(context, lambda host: self.adopt(host, key), None)

@@ -35,7 +35,7 @@ def _mount(text: str) -> qsbx.Mount:
     return qsbx.Mount(text[:-3] if read_only else text, read_only=read_only)
 
 
-def _meaning(name: str, value: Any) -> object:
+def _normalise(name: str, value: Any) -> object:
     if name == "idle" and value is None:
         return None
     options: Values = {name: _option(name, value)}
@@ -50,7 +50,7 @@ def _argument(name: str, description: str, wire: object = "string", **flags: boo
         name,
         description,
         wire,
-        functools.partial(_meaning, name),
+        functools.partial(_normalise, name),
         optional=True,
         computed=name in _SHAPE,
         requires_replace=name not in _IN_PLACE,
@@ -80,12 +80,12 @@ def _observed(info: qsbx.SandboxInfo) -> Values:
 
 
 def _merged(state: Values, info: qsbx.SandboxInfo) -> Values:
-    """Take the host's word for all that differs in more than spelling."""
-    merged = {**state, "id": info.id, "expires_at": _moment(info.expires_at)}
+    """Update the state from the host, keeping the user's spelling of values that are equal."""
+    merged = {**state, "id": info.id, "expires_at": _timestamp(info.expires_at)}
     for name, value in _observed(info).items():
-        if not is_known(state[name]) or _meaning(name, state[name]) != _meaning(name, value):
+        if not is_known(state[name]) or _normalise(name, state[name]) != _normalise(name, value):
             merged[name] = value
-    if _meaning("idle", _idle(state)) != (info.idle or math.inf):
+    if _normalise("idle", _idle(state)) != (info.idle or math.inf):
         merged["idle"] = _NEVER if info.idle is None else f"{info.idle:f}".rstrip("0").rstrip(".")
     if info.expires_at is None:
         merged["ttl"] = state["ttl"] if _option("ttl", state["ttl"]) is None else None
@@ -94,7 +94,7 @@ def _merged(state: Values, info: qsbx.SandboxInfo) -> Values:
     return merged
 
 
-def _moment(when: float | None) -> str | None:
+def _timestamp(when: float | None) -> str | None:
     return None if when is None else time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(when))
 
 
@@ -123,7 +123,7 @@ class Sandbox(Resource):
 
     def check(self, name: str, value: Any) -> None:
         if name not in ("id", "expires_at"):
-            _meaning(name, value)
+            _normalise(name, value)
 
     def plan(self, context: Any, state: Values, planned: Values) -> Values:
         return {**planned, "expires_at": Unknown} if "ttl" in context.changed_fields else planned
@@ -142,13 +142,13 @@ class Sandbox(Resource):
 
     async def change(self, host: qsbx.Host, state: Values, planned: Values) -> Values:
         before, after = ({**each, "idle": _idle(each)} for each in (state, planned))
-        changed = [k for k in _IN_PLACE if _meaning(k, before[k]) != _meaning(k, after[k])]
+        changed = [k for k in _IN_PLACE if _normalise(k, before[k]) != _normalise(k, after[k])]
         sb = await host.get(state["id"])
         if changed:
             await sb.update(**{name: _option(name, after[name]) for name in changed})
         if is_known(planned["expires_at"]):
             return planned
-        return {**planned, "expires_at": _moment((await sb.info()).expires_at)}
+        return {**planned, "expires_at": _timestamp((await sb.info()).expires_at)}
 
     async def remove(self, host: qsbx.Host, state: Values) -> None:
         with contextlib.suppress(qsbx.NotFound):

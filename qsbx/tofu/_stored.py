@@ -18,7 +18,7 @@ class Volume(Resource):
         attribute(
             "size",
             "A size, such as 20G.",
-            meaning=whole_mib,
+            normalise=whole_mib,
             optional=True,
             computed=True,
             requires_replace=True,
@@ -89,4 +89,4 @@ class Image(Block):
                 )
             return {each.name: getattr(image, each.name) for each in self.ATTRIBUTES}
 
-        return self._access.run(context, find, None)
+        return self._connector.run(context, find, None)

@@ -58,7 +58,7 @@ async def test_sandboxes_that_hang_or_vanish_hold_up_no_others(autojump_clock):
         assert "its owner is not answering" in screen(board)
         host.faults.clear()
         await trio.sleep(20)
-        assert [row.info.name for row in board.shown if row.trouble] == []
+        assert [row.info.name for row in board.shown if row.problem] == []
 
 
 @pytest.mark.parametrize("waits", [False, True])
@@ -77,7 +77,7 @@ async def test_it_carries_on_after_a_restart_with_no_entry_lost_or_repeated(wait
         await trio.sleep(4)
         assert "retrying" not in screen(board)
         assert [entry.seq for entry in board.detail.entries] == [1, 2]
-        assert [row.trouble for row in board.shown] == ["", ""]
+        assert [row.problem for row in board.shown] == ["", ""]
 
 
 async def test_a_token_that_only_reads_sees_the_figures_and_why_not_the_rest(autojump_clock):
@@ -88,7 +88,7 @@ async def test_a_token_that_only_reads_sees_the_figures_and_why_not_the_rest(aut
         assert "the token may not" in screen(board)
         notice = await actions.perform(Action("sleep", board.selected), board, fed)
         assert (notice.text, notice.failed) == ("cannot sleep web: the token may not", True)
-        assert board.selected.doing == []
+        assert board.selected.in_progress == []
         await trio.sleep(60)
     assert host.calls["peek", "web"] == 1
 

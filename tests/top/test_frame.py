@@ -5,7 +5,7 @@ import pytest
 from hypothesis import strategies as st
 
 import qsbx
-from qsbx.cli.top import frame, words
+from qsbx.cli.top import formats, frame
 from qsbx.cli.top.board import Board, Notice, Tab
 from qsbx.cli.top.controls import press
 from tests.top import fakes
@@ -127,6 +127,6 @@ def test_an_open_tab_reaches_every_line_and_then_follows_the_end_again():
 
 @hypothesis.given(st.floats() | st.integers(-(1 << 63), 1 << 64) | st.integers(0, 1 << 21))
 def test_figures_keep_to_their_columns(number):
-    assert len(words.size(number)) <= 4
-    assert len(words.span(number)) <= 4
-    assert len(words.latency(number)) <= 5
+    assert len(formats.size(number)) <= 4
+    assert len(formats.span(number)) <= 4
+    assert len(formats.latency(number)) <= 5

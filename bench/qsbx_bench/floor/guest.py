@@ -30,7 +30,7 @@ _WATCHDOG = ["/bin/sh", "-c", "read line; kill -9 0"]
 class Floor:
     """A guest that only echoes. It starts asleep. Its timings are in seconds.
 
-    After a call fails or is cancelled, it is good for nothing but closing.
+    After a call fails or is cancelled, it can only be closed.
     """
 
     def __init__(self, files: Files, group: int) -> None:
@@ -40,7 +40,7 @@ class Floor:
         self._state = b""
 
     async def wake(self) -> float:
-        """Time the way from no process to the echo's reply."""
+        """Time a wake, from starting QEMU to the guest's first reply."""
         return await trio.to_thread.run_sync(self._wake)
 
     async def sleep(self) -> None:
@@ -87,7 +87,7 @@ class Floor:
         with ours:
             with theirs:
                 qemu.order([*_PREPARE, ("migrate", {"uri": "fd:state"})], theirs.fileno())
-            self._state = b"".join(iter(lambda: qemu.patiently(ours.recv, _BLOCK), b""))
+            self._state = b"".join(iter(lambda: qemu.retry_on_timeout(ours.recv, _BLOCK), b""))
         qemu.wait_for("MIGRATION", "setup")  # Past the events of the wake.
         qemu.wait_for("MIGRATION", "completed")
         self._kill()

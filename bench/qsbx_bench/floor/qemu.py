@@ -63,12 +63,12 @@ class Qemu:
         self._greeted = True
         text = "".join(json.dumps({"execute": verb, "arguments": args}) for verb, args in orders)
         fds = [] if fd is None else [fd]
-        self.patiently(socket.send_fds, self._monitor, [text.encode()], fds)
+        self.retry_on_timeout(socket.send_fds, self._monitor, [text.encode()], fds)
 
     def wait_for(self, event: str, status: str | None = None) -> None:
         while True:
             while b"\n" not in self._unread:
-                self._unread += self.patiently(self._monitor.recv, 1 << 16) or self._ended()
+                self._unread += self.retry_on_timeout(self._monitor.recv, 1 << 16) or self._ended()
             line, _, self._unread = self._unread.partition(b"\n")
             message = json.loads(line)
             found = message.get("data", {}).get("status")
@@ -81,14 +81,16 @@ class Qemu:
         """Send all of `data`, by default to the guest."""
         view = memoryview(data)
         while view:
-            view = view[self.patiently((to or self._channel).send, view) :]
+            view = view[self.retry_on_timeout((to or self._channel).send, view) :]
 
     def fill(self, buffer: memoryview) -> None:
         """Fill `buffer` from the guest."""
         while buffer:
-            buffer = buffer[self.patiently(self._channel.recv_into, buffer) or self._ended() :]
+            buffer = buffer[
+                self.retry_on_timeout(self._channel.recv_into, buffer) or self._ended() :
+            ]
 
-    def patiently(self, call: Callable[..., T], *args: object) -> T:
+    def retry_on_timeout(self, call: Callable[..., T], *args: object) -> T:
         """Repeat a socket's call until it does not time out, or the caller is cancelled."""
         deadline = time.monotonic() + _SILENCE_SECONDS
         while time.monotonic() < deadline:
@@ -110,7 +112,7 @@ class Qemu:
 
 
 def socket_pair() -> tuple[socket.socket, socket.socket]:
-    """Return an end for `Qemu.patiently`, and one to pass to QEMU."""
+    """Return an end for `Qemu.retry_on_timeout`, and one to pass to QEMU."""
     ours, theirs = socket.socketpair()
     ours.settimeout(_CANCEL_SECONDS)
     return ours, theirs

@@ -1,4 +1,4 @@
-"""What is measured. Each scenario takes its rows' samples in turn, and checks every one."""
+"""What is measured. Each scenario interleaves its rows' samples, and checks each result."""
 
 from collections.abc import Awaitable, Callable
 

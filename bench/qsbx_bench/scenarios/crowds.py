@@ -1,4 +1,4 @@
-"""Many sandboxes: acting at once, and standing by."""
+"""Many sandboxes: concurrent operations, and the cost of a host that has many."""
 
 import gc
 import shutil
@@ -63,7 +63,7 @@ class _Population:
 
 
 async def scale(bench: Bench) -> None:
-    """One host is small, then large, then small again, so that a drift falls on both sides."""
+    """One host is small, then large, then small again, so that drift affects both sizes."""
     bench.require_local()
     (small, large), samples = bench.settings.crowds, bench.settings.samples
     await _require_room(bench, large)

@@ -63,7 +63,7 @@ async def command(bench: Bench) -> None:
 
 
 async def sample_wake(bench: Bench, sb: qsbx.Sandbox, suffix: str = "") -> None:
-    """Time the wake of a sandbox that is asleep, and the way on to its first result."""
+    """Time the wake of a sandbox that is asleep, alone and with its first command."""
 
     async def to_first_result() -> None:
         await bench.timed(f"wake{suffix}", sb.wake)

@@ -4,11 +4,11 @@ import time
 
 import qsbx
 
-from . import words
+from . import formats
 from .board import Action, Board, Notice
 from .feed import Feed
 
-DOING = {
+_IN_PROGRESS = {
     "sleep": "saving",
     "wake": "waking",
     "pause": "pausing",
@@ -21,14 +21,14 @@ DOING = {
 async def perform(action: Action, board: Board, feed: Feed) -> Notice:
     """Do it, and tell the board how it went."""
     row = action.row
-    row.doing.append(DOING[action.verb])
+    row.in_progress.append(_IN_PROGRESS[action.verb])
     try:
         notice = Notice.of(await _call(action, await feed.handle(row)), time.time())
     except qsbx.Error as error:
-        text = f"cannot {action.verb} {row.info.name}: {words.trouble(error)}"
+        text = f"cannot {action.verb} {row.info.name}: {formats.error_text(error)}"
         notice = Notice.of(text, time.time(), failed=True)
     finally:
-        row.doing.remove(DOING[action.verb])
+        row.in_progress.remove(_IN_PROGRESS[action.verb])
     board.notice = notice
     feed.relist()
     return notice
@@ -59,4 +59,4 @@ async def _call(action: Action, sb: qsbx.Sandbox) -> str:
     else:
         await sb.destroy()
         done = f"destroyed {sb.name}"
-    return f"{done} in {words.latency(time.monotonic() - began)}"
+    return f"{done} in {formats.latency(time.monotonic() - began)}"

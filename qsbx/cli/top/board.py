@@ -16,11 +16,11 @@ _MIN_SECONDS = 0.3  # The guest counts CPU time in hundredths, so a shorter step
 Verb = Literal["sleep", "wake", "pause", "checkpoint", "fork", "destroy", "shell"]
 
 _NOTICE_SECONDS, _FAILURE_SECONDS = 6, 30
-_HEAD_START = 30  # Seconds that a row out of sight waits before it displaces one in sight.
-_MAX_RETRIES = 8  # At once, so that those that hang leave room for those that answer.
+_HEAD_START = 30  # Seconds by which a visible row is measured ahead of a hidden one.
+_MAX_RETRIES = 8  # Per tick, so that sandboxes that hang do not crowd out the others.
 
 
-def _within(value: float, most: float) -> float:
+def _clamp(value: float, most: float) -> float:
     return min(max(value, 0.0), most) if math.isfinite(value) else 0.0
 
 
@@ -31,8 +31,8 @@ class Row:
     Attributes:
         cpu: How many CPUs it keeps busy, or None unless it runs and answers.
         disk: What its root filesystem held when it last answered.
-        trouble: Why the last measurement failed, or "".
-        doing: The actions that are under way, such as "forking".
+        problem: Why the last measurement failed, or "".
+        in_progress: The actions that are under way, such as "forking".
         due: When it is next measured, on the feed's clock.
     """
 
@@ -43,14 +43,14 @@ class Row:
     disk: int | None = None
     cpu_history: deque[float] = attrs.Factory(lambda: deque(maxlen=_SAMPLES))
     memory_history: deque[float] = attrs.Factory(lambda: deque(maxlen=_SAMPLES))
-    trouble: str = ""
-    doing: list[str] = attrs.Factory(list)
+    problem: str = ""
+    in_progress: list[str] = attrs.Factory(list)
     due: float = -math.inf
     _baseline: tuple[float, float] | None = None
 
     def describe(self, info: qsbx.SandboxInfo) -> None:
         if info.state != self.info.state:
-            self.due, self.trouble = -math.inf, ""
+            self.due, self.problem = -math.inf, ""
         self.info = info
         if info.state != "running":
             self.cpu = self._baseline = None
@@ -58,24 +58,24 @@ class Row:
             self.memory = None
 
     def measure(self, stats: qsbx.Stats) -> None:
-        self.stats, self.trouble = stats, ""
+        self.stats, self.problem = stats, ""
         if stats.disk_used is not None:
             self.disk = stats.disk_used
         if stats.cpu_seconds is None or self.info.state != "running":
             self.cpu = self._baseline = None
             return
-        self.memory = int(_within(stats.memory_used or 0, self.info.memory))
+        self.memory = int(_clamp(stats.memory_used or 0, self.info.memory))
         if self._baseline is not None:
             elapsed = stats.at - self._baseline[0]
             if 0 <= elapsed < _MIN_SECONDS:
                 return
-            self.cpu = _within((stats.cpu_seconds - self._baseline[1]) / elapsed, self.info.cpus)
+            self.cpu = _clamp((stats.cpu_seconds - self._baseline[1]) / elapsed, self.info.cpus)
             self.cpu_history.append(self.cpu / self.info.cpus)
             self.memory_history.append(self.memory / self.info.memory)
         self._baseline = stats.at, stats.cpu_seconds
 
     def fail(self, why: str) -> None:
-        self.trouble = why
+        self.problem = why
         self.cpu = self.memory = self._baseline = None
 
 
@@ -89,11 +89,11 @@ class Detail:
 
     Attributes:
         process_cpu: How many CPUs each pid kept busy between the last two peeks.
-        trouble: Why the last fetch failed, or "".
+        problem: Why the last fetch failed, or "".
     """
 
     loaded: bool = False
-    trouble: str = ""
+    problem: str = ""
     peek: qsbx.Peek | None = None
     process_cpu: dict[int, float] = attrs.Factory(dict)
     console: str = ""
@@ -105,7 +105,7 @@ class Detail:
         before = {each.pid: each.cpu_seconds for each in self.peek.processes} if self.peek else {}
         elapsed = max(at - self._peeked_at, _MIN_SECONDS)
         self.process_cpu = {
-            each.pid: _within((each.cpu_seconds - before[each.pid]) / elapsed, cpus)
+            each.pid: _clamp((each.cpu_seconds - before[each.pid]) / elapsed, cpus)
             for each in (peek.processes if peek else ())
             if each.pid in before
         }
@@ -165,16 +165,16 @@ class Board:
 
     Attributes:
         shown: The rows that pass the filter, in order.
-        trouble: Why the list may be out of date, or "".
+        problem: Why the list may be out of date, or "".
         top: The index in `shown` of the first row on the screen, and `page` how many fit.
-        scroll: The first line of the tab on the screen, or None for where the tab rests.
-        scroll_range: Where it rests and how far it can go, as last drawn.
+        scroll: The first line of the tab on the screen, or None for the tab's default.
+        scroll_range: The default and the greatest `scroll`, as last drawn.
     """
 
     rows: dict[str, Row] = attrs.Factory(dict)
     shown: list[Row] = attrs.Factory(list)
     loaded: bool = False
-    trouble: str = ""
+    problem: str = ""
     selected: Row | None = None
     order: str = "age"
     filter: str = ""
@@ -185,7 +185,7 @@ class Board:
     zoomed: bool = False
     scroll: int | None = None
     scroll_range: tuple[int, int] = (0, 0)
-    helping: bool = False
+    show_help: bool = False
     prompt: Prompt | None = None
     notice: Notice | None = None
 
@@ -194,7 +194,7 @@ class Board:
         self.rows = {info.id: self.rows.get(info.id) or Row(info) for info in infos}
         for info in infos:
             self.rows[info.id].describe(info)
-        self.loaded, self.trouble = True, ""
+        self.loaded, self.problem = True, ""
         gone = self.selected is not None and self.selected.info.id not in self.rows
         if self.selected and gone and (self.notice is None or self.notice.until < now):
             self.notice = Notice.of(f"{self.selected.info.name} is gone", now)
@@ -237,8 +237,8 @@ class Board:
             if row.info.state.has_process and row.due <= now and row is not self.selected
         ]
         rows.sort(key=lambda row: (row.due - _HEAD_START * (row in visible), row not in visible))
-        retries = [row for row in rows if row.trouble][:_MAX_RETRIES]
-        return retries + [row for row in rows if not row.trouble]
+        retries = [row for row in rows if row.problem][:_MAX_RETRIES]
+        return retries + [row for row in rows if not row.problem]
 
 
 def _matches(info: qsbx.SandboxInfo, words: list[str]) -> bool:

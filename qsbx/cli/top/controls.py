@@ -14,11 +14,11 @@ _Choice = TypeVar("_Choice")
 _MAX_TYPED = 64
 _FAR = 1 << 30
 _ALWAYS: dict[Key, Outcome] = {"ctrl-c": "quit", "ctrl-z": "suspend", "ctrl-l": "redraw"}
-_AT_ONCE: dict[str, Verb] = {"s": "sleep", "w": "wake", "p": "pause", "x": "shell"}
-_ASKED: dict[str, Verb] = {"c": "checkpoint", "f": "fork", "d": "destroy"}
+_IMMEDIATE: dict[str, Verb] = {"s": "sleep", "w": "wake", "p": "pause", "x": "shell"}
+_PROMPTED: dict[str, Verb] = {"c": "checkpoint", "f": "fork", "d": "destroy"}
 _STEPS = {"up": -1, "k": -1, "down": 1, "j": 1, "home": -_FAR, "g": -_FAR, "end": _FAR, "G": _FAR}
 _PAGES = {"page-up": -1, "page-down": 1, " ": 1}
-_TURNS = {"left": -1, "shift-tab": -1, "h": -1, "right": 1, "tab": 1, "l": 1}
+_TAB_STEPS = {"left": -1, "shift-tab": -1, "h": -1, "right": 1, "tab": 1, "l": 1}
 _TABS = {str(number): tab for number, tab in enumerate(Tab, 1)}
 
 
@@ -31,14 +31,14 @@ def press(board: Board, key: Key) -> Outcome:
         return _answer(board, board.prompt, key)
     if isinstance(key, Paste):
         return None
-    if board.helping:
-        board.helping = False
+    if board.show_help:
+        board.show_help = False
     elif key == "q":
         return "quit"
-    elif key in _AT_ONCE and board.selected:
-        return Action(_AT_ONCE[key], board.selected)
-    elif key in _ASKED and board.selected:
-        board.prompt = Prompt(Action(_ASKED[key], board.selected))
+    elif key in _IMMEDIATE and board.selected:
+        return Action(_IMMEDIATE[key], board.selected)
+    elif key in _PROMPTED and board.selected:
+        board.prompt = Prompt(Action(_PROMPTED[key], board.selected))
     else:
         _navigate(board, key)
     return None
@@ -47,8 +47,8 @@ def press(board: Board, key: Key) -> Outcome:
 def _navigate(board: Board, key: str) -> None:
     if key in _STEPS or key in _PAGES:
         _move(board, _STEPS.get(key) or _PAGES[key] * board.page)
-    elif key in _TURNS:
-        board.open(_cycled(list(Tab), board.tab, _TURNS[key]))
+    elif key in _TAB_STEPS:
+        board.open(_cycled(list(Tab), board.tab, _TAB_STEPS[key]))
     elif key in _TABS:
         board.open(_TABS[key])
     elif key == "enter" or (key == "escape" and board.zoomed):
@@ -61,7 +61,7 @@ def _navigate(board: Board, key: str) -> None:
         board.order = _cycled(list(ORDERS), board.order, 1)
         board.arrange()
     elif key == "?":
-        board.helping = True
+        board.show_help = True
 
 
 def _move(board: Board, step: int) -> None:

@@ -10,10 +10,10 @@ from rich.text import Text
 
 import qsbx
 
-from . import words
+from . import formats
 
 _PLAIN = re.compile(r"[\w./:@*+-]+")
-_UNSAID = {"id", "sandbox", "at", "allowed"}  # Of no use to someone who is watching one sandbox.
+_HIDDEN = {"id", "sandbox", "at", "allowed"}  # Of no use to someone who is watching one sandbox.
 
 
 @functools.lru_cache(maxsize=2048)
@@ -28,17 +28,17 @@ def _value(value: object) -> str:
     return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
 
 
-def _pairs(data: Mapping[str, Any], *said: str) -> str:
+def _pairs(data: Mapping[str, Any], *shown: str) -> str:
     return " ".join(
         f"{key}={_value(value)}"
         for key, value in data.items()
-        if key not in _UNSAID and key not in said and value not in ("", "()", "{}", None, [], {})
+        if key not in _HIDDEN and key not in shown and value not in ("", "()", "{}", None, [], {})
     )
 
 
 def _target(data: Mapping[str, Any]) -> str:
     return (
-        words.address(data["host"], data.get("port")) if "host" in data else f"{data.get('name')}"
+        formats.address(data["host"], data.get("port")) if "host" in data else f"{data.get('name')}"
     )
 
 
@@ -59,7 +59,7 @@ def _summary(entry: qsbx.AuditEntry) -> tuple[str, str, str]:
             word = "timed out" if ending.get("timed_out") else f"exit {code}"
             return word, "green" if word == "exit 0" else "yellow", _value(command)
         case "ConnectionClosed", {"sent": int(sent), "received": int(received)}:
-            traffic = f"sent {words.size(sent)}, received {words.size(received)}"
+            traffic = f"sent {formats.size(sent)}, received {formats.size(received)}"
             return "closed", "", f"{_target(data)}  {traffic}  {data.get('reason', '')}"
         case (("Lookup" | "ConnectionOpened" | "ConnectionFailed" | "ConnectionDenied"), _):
             word = entry.type.removeprefix("Connection").lower()
@@ -74,9 +74,9 @@ def describe(entry: qsbx.AuditEntry) -> Text:
     """Return the entry's line, which is shared: copy it before changing it."""
     word, style, rest = _summary(entry)
     return Text.assemble(
-        (words.clock(entry.at), "dim"),
-        (f" {words.line(word):<10} ", "bold red" if entry.denied else style),
-        words.line(rest.rstrip()),
+        (formats.clock(entry.at), "dim"),
+        (f" {formats.line(word):<10} ", "bold red" if entry.denied else style),
+        formats.line(rest.rstrip()),
     )
 
 
@@ -86,7 +86,7 @@ def denials(entries: Iterable[qsbx.AuditEntry]) -> list[Text]:
     for entry in entries:
         target = _target(_data(entry))
         found[target] = (found.pop(target, (0,))[0] + 1, entry)
-    # A connection says more than its lookup did.
+    # A host's denied connection replaces its denied lookup.
     connected = {str(_data(e)["host"]) for _, e in found.values() if "host" in _data(e)}
     lines = []
     for target, (count, entry) in reversed(found.items()):
@@ -96,10 +96,10 @@ def denials(entries: Iterable[qsbx.AuditEntry]) -> list[Text]:
         reason, rule = str(data.get("reason", "")), str(data.get("rule", ""))
         lines.append(
             Text.assemble(
-                (words.clock(entry.at), "dim"),
+                (formats.clock(entry.at), "dim"),
                 (f" {'denied' + f' x{count}' * (count > 1):<10} ", "bold red"),
-                words.line(f"{target}  {reason}"),
-                ("" if reason.endswith(rule) else words.line(f"; allow {rule}"), "dim"),
+                formats.line(f"{target}  {reason}"),
+                ("" if reason.endswith(rule) else formats.line(f"; allow {rule}"), "dim"),
             )
         )
     return lines

@@ -11,27 +11,27 @@ import trio
 import qsbx
 
 from ..._tasks import first_error
-from . import words
+from . import formats
 from .board import Board, Detail, Row, Tab
 
 TICK = 1.0
-PATIENCE = 5.0  # Longer than a host waits for a guest, so this is the owner's silence.
+CALL_TIMEOUT = 5.0  # Longer than a host waits for a guest, so the host itself is silent.
 MAX_PER_TICK = 32  # With more awake than this, those that are out of sight take turns.
 MAX_IN_FLIGHT = 64
 _BACK_OFF = 10.0
-_SETTLE = 0.1  # So that holding an arrow key fetches nothing for the rows that it passes.
+_DEBOUNCE_SECONDS = 0.1  # So that holding an arrow key fetches nothing for the rows that it passes.
 _PEEK_SECONDS = 1.5
 _PAST_ENTRIES = 500
 _MAX_LIST_PAUSE = 5.0
 
 
-class Bell:
-    """Wakes one waiter, however often it rang meanwhile."""
+class Wakeup:
+    """An event that clears itself when its one waiter wakes."""
 
     def __init__(self) -> None:
         self._event = trio.Event()
 
-    def ring(self) -> None:
+    def set(self) -> None:
         self._event.set()
 
     async def wait(self, seconds: float = math.inf) -> None:
@@ -49,8 +49,8 @@ class Feed:
         self._changed = changed
         self._handles: dict[str, qsbx.Sandbox] = {}
         self._measuring: set[Row] = set()
-        self._relist = Bell()
-        self._refocus = Bell()
+        self._relist = Wakeup()
+        self._refocus = Wakeup()
 
     async def run(self) -> None:
         async with trio.open_nursery() as nursery:
@@ -65,11 +65,11 @@ class Feed:
                 await trio.sleep(TICK)
 
     def relist(self) -> None:
-        self._relist.ring()
+        self._relist.set()
 
     def refocus(self) -> None:
         """Follow the board's selection and tab, if they have changed."""
-        self._refocus.ring()
+        self._refocus.set()
 
     async def handle(self, row: Row) -> qsbx.Sandbox:
         if (sb := self._handles.get(row.info.id)) is None:
@@ -82,7 +82,7 @@ class Feed:
 
         row.due = trio.current_time()
         if row.info.state != "creating" and (error := await _attempt(work)):
-            row.fail(words.trouble(error))
+            row.fail(formats.error_text(error))
             row.due = trio.current_time() + _pause(error, _BACK_OFF)
 
     async def _measure_in_turn(self, row: Row) -> None:
@@ -94,7 +94,7 @@ class Feed:
         while True:
             began = trio.current_time()
             async with trio.open_nursery() as nursery:
-                nursery.start_soon(self._mind_silence)
+                nursery.start_soon(self._report_slow_host)
                 await self._list()
                 nursery.cancel_scope.cancel()
             self._changed()
@@ -102,9 +102,9 @@ class Feed:
             pause = min(max(TICK, 10 * (trio.current_time() - began)), _MAX_LIST_PAUSE)
             await self._relist.wait(pause)
 
-    async def _mind_silence(self) -> None:
-        await trio.sleep(PATIENCE / 2)
-        self._board.trouble = self._board.trouble or "the host is not answering"
+    async def _report_slow_host(self) -> None:
+        await trio.sleep(CALL_TIMEOUT / 2)
+        self._board.problem = self._board.problem or "the host is not answering"
 
     async def _list(self) -> None:
         try:
@@ -112,9 +112,9 @@ class Feed:
         except qsbx.PermissionDenied:  # The token was revoked or has expired, which is for good.
             raise
         except qsbx.Error as error:
-            self._board.trouble = words.trouble(error)
+            self._board.problem = formats.error_text(error)
             return
-        if self._board.trouble:  # What failed meanwhile was not the sandboxes' doing.
+        if self._board.problem:  # The host was down, so measure every row again now.
             for row in self._board.rows.values():
                 row.due = -math.inf
         self._board.update(infos, time.time())
@@ -144,11 +144,11 @@ class Feed:
         async def poll(work: Callable[[], Awaitable[None]], seconds: float) -> None:
             while True:
                 error = await _attempt(work)
-                detail.trouble, detail.loaded = words.trouble(error) if error else "", True
+                detail.problem, detail.loaded = formats.error_text(error) if error else "", True
                 self._changed()
                 await trio.sleep(_pause(error, seconds))
 
-        await trio.sleep(_SETTLE)
+        await trio.sleep(_DEBOUNCE_SECONDS)
         async with trio.open_nursery() as nursery:
             if tab in (Tab.PROCESSES, Tab.COMMANDS):
                 nursery.start_soon(poll, peek, _PEEK_SECONDS)
@@ -157,7 +157,7 @@ class Feed:
             elif tab is Tab.AUDIT:
                 nursery.start_soon(self._follow, row, detail, detail.entries, {})
             elif tab is Tab.NETWORK:
-                # Apart, so that no amount of traffic pushes a denial out of sight.
+                # Kept separately, so that heavy traffic cannot push the denials out.
                 ended = {"types": ["ConnectionClosed", "ConnectionFailed"]}
                 denied = {"types": ["ConnectionDenied", "Lookup"], "denied": True}
                 nursery.start_soon(self._follow, row, detail, detail.entries, ended)
@@ -175,7 +175,7 @@ class Feed:
             try:
                 following = self._host.audit.follow(row.info.id, last=_PAST_ENTRIES, **filters)
                 async with following as entries:
-                    detail.trouble, detail.loaded = "", True
+                    detail.problem, detail.loaded = "", True
                     self._changed()
                     seen = kept[-1].seq if kept else 0
                     async for entry in entries:
@@ -183,13 +183,13 @@ class Feed:
                             kept.append(entry)
                             self._changed()
             except* qsbx.Error as group:
-                detail.trouble = words.trouble(error := first_error(group))
+                detail.problem = formats.error_text(error := first_error(group))
                 self._changed()
             await trio.sleep(_pause(error, TICK))
 
 
 async def _attempt(work: Callable[[], Awaitable[None]]) -> qsbx.Error | None:
-    with trio.move_on_after(PATIENCE):
+    with trio.move_on_after(CALL_TIMEOUT):
         try:
             await work()
         except qsbx.Error as error:
@@ -199,5 +199,5 @@ async def _attempt(work: Callable[[], Awaitable[None]]) -> qsbx.Error | None:
 
 
 def _pause(error: qsbx.Error | None, seconds: float) -> float:
-    """What was refused is not asked for again, since each refusal goes into the audit log."""
+    """Return the wait before the next try: for ever after a denial, since each is audited."""
     return math.inf if isinstance(error, qsbx.PermissionDenied) else seconds

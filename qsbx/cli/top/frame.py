@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.style import StyleType
 from rich.text import Span, Text
 
-from . import panes, words
+from . import formats, panes
 from .board import Board, Prompt, Tab
 from .table import STATE_STYLES, Layout, fit
 
@@ -42,7 +42,7 @@ _ACTIONS = ("s sleep", "w wake", "c checkpoint", "f fork", "x shell", "d destroy
 
 def draw(board: Board, width: int, height: int, now: float) -> list[Text]:
     room = max(height - 2, 0)
-    if board.helping:
+    if board.show_help:
         body = [Text(), *(Text.assemble((f"  {k:<17}", "bold cyan"), what) for k, what in _HELP)]
     else:
         body = _body(board, width, room, now)
@@ -62,8 +62,8 @@ def _sides(left: Text, right: Text, width: int) -> Text:
 
 def _title(board: Board, width: int) -> Text:
     title = Text.assemble((" qsbx top ", "bold reverse"), " ")
-    if board.trouble:
-        return title.append(words.line(f"retrying: {board.trouble}"), "bold red")
+    if board.problem:
+        return title.append(formats.line(f"retrying: {board.problem}"), "bold red")
     rows = board.rows.values()
     counts = collections.Counter(row.info.state.value for row in rows)
     title += Text("  ").join(
@@ -73,7 +73,7 @@ def _title(board: Board, width: int) -> Text:
     )
     cpu, memory = sum(row.cpu or 0 for row in rows), sum(row.memory or 0 for row in rows)
     totals = Text.assemble(
-        ("CPU ", "dim"), words.percent(cpu), ("  MEM ", "dim"), words.size(memory), " "
+        ("CPU ", "dim"), formats.percent(cpu), ("  MEM ", "dim"), formats.size(memory), " "
     )
     return _sides(title, totals, width)
 
@@ -82,7 +82,7 @@ def _body(board: Board, width: int, room: int, now: float) -> list[Text]:
     layout = Layout(width, max((len(row.info.name) for row in board.shown), default=0))
     heading = layout.heading(board.order)
     if board.selected is None:
-        return [heading, Text(), Text(f"  {words.line(_why_empty(board))}", "dim")]
+        return [heading, Text(), Text(f"  {formats.line(_why_empty(board))}", "dim")]
     if board.zoomed:
         table = [layout.line(board.selected, now, selected=True)]
     else:
@@ -113,7 +113,7 @@ def _tabs(board: Board, width: int) -> Text:
             bar.append(f" {number} ", "dim").append(f"{tab} " * (width >= 70))
     place = f" {board.index + 1}/{len(board.shown)} ─"
     if board.filter:
-        filtered = f" /{words.line(board.filter)}{place}"
+        filtered = f" /{formats.line(board.filter)}{place}"
         place = filtered if bar.cell_len + len(filtered) < width else f" /…{place}"
     rule = width - bar.cell_len - Text(place).cell_len
     return bar.append("─" * rule + place if rule >= 0 else "─" * (width - bar.cell_len), "dim")
@@ -125,7 +125,7 @@ def _view(board: Board, pane: panes.Pane, width: int, height: int) -> list[Text]
     height = max(height - len(heading), 0)
     if not pane.lines:
         board.scroll_range = (0, 0)
-        return [*heading, Text(), *_wrapped(Text(words.line(pane.empty), "dim"), width)]
+        return [*heading, Text(), *_wrapped(Text(formats.line(pane.empty), "dim"), width)]
     if not board.zoomed:
         if len(pane.lines) <= height or height < 2:
             return heading + pane.lines[-height if pane.tail else 0 :]
@@ -155,14 +155,16 @@ def _wrap(plain: str, style: StyleType, spans: tuple[Span, ...], width: int) -> 
 def _notice(board: Board, width: int, now: float) -> list[Text]:
     if board.prompt is not None or board.notice is None or now >= board.notice.until:
         return []
-    text = Text(words.line(board.notice.text), "bold red" if board.notice.failed else "bold green")
+    text = Text(
+        formats.line(board.notice.text), "bold red" if board.notice.failed else "bold green"
+    )
     return [Text.assemble(" ", line) for line in _wrapped(text, max(width - 1, 4))[:_MAX_NOTICE]]
 
 
 def _footer(board: Board, width: int) -> Text:
     if board.prompt is not None:
         return _question(board.prompt, width)
-    if board.helping:
+    if board.show_help:
         return _hints(["Any key goes back"])
     hints = [*_ACTIONS, "Enter open", "/ filter", "o order"] if board.selected else []
     if board.zoomed:
@@ -182,13 +184,13 @@ def _question(prompt: Prompt, width: int) -> Text:
     if prompt.action is None:
         label, hint = "Filter:", "Enter keeps it, Esc clears it"
     else:
-        name = Text(words.line(prompt.action.row.info.name))
+        name = Text(formats.line(prompt.action.row.info.name))
         name.truncate(max(width // 2 - 8, 4), overflow="ellipsis")
         if prompt.action.verb == "destroy":
             question = f" Destroy {name.plain} and its files for good? y/N "
             return Text(question, "bold bright_white on red")
         label = f"{prompt.action.verb.capitalize()} {name.plain} as:"
         hint = "the name is optional; Esc cancels"
-    typed = words.line(prompt.text)[-max(width - len(label) - 3, 1) :]
+    typed = formats.line(prompt.text)[-max(width - len(label) - 3, 1) :]
     asked = Text.assemble((f" {label} ", "bold cyan"), typed, (" ", "reverse"))
     return _sides(asked, Text(f"{hint} ", "dim"), width)

@@ -7,7 +7,7 @@ from rich.text import Text
 
 import qsbx
 
-from . import entries, words
+from . import entries, formats
 from .board import Detail, Row, Tab
 
 _MAX_CONSOLE_LINES = 1000
@@ -15,7 +15,7 @@ _MAX_CONSOLE_LINES = 1000
 
 @attrs.frozen
 class Pane:
-    """A tab's lines. With `tail` it rests at their end, and `empty` stands in for none."""
+    """A tab's lines. With `tail` the last ones show by default. `empty` shows if there are none."""
 
     lines: list[Text]
     empty: str = ""
@@ -28,12 +28,12 @@ def pane(tab: Tab, row: Row, detail: Detail, now: float, room: int | None) -> Pa
     if tab is Tab.INFO:
         return _info(row, now)
     made = _commands(row, detail, now, room) if tab is Tab.COMMANDS else _PANES[tab](row, detail)
-    if detail.trouble:
-        return attrs.evolve(made, heading=Text(words.line(detail.trouble), "yellow"), empty="")
+    if detail.problem:
+        return attrs.evolve(made, heading=Text(formats.line(detail.problem), "yellow"), empty="")
     return made if detail.loaded else attrs.evolve(made, empty="…")
 
 
-def _unseen(row: Row) -> str:
+def _why_no_data(row: Row) -> str:
     name, state = row.info.name, row.info.state
     if state in ("asleep", "paused"):
         return f"{name} is {state}, and looking does not wake it. Press w to wake it."
@@ -45,14 +45,14 @@ def _unseen(row: Row) -> str:
 
 def _processes(row: Row, detail: Detail) -> Pane:
     if detail.peek is None or row.info.state != "running":
-        return Pane([], _unseen(row))
+        return Pane([], _why_no_data(row))
     cpu = detail.process_cpu
     lines = [
         Text.assemble(
             (f"{each.pid:>7} ", "dim"),
-            f"{words.line(each.user)[:10]:<10} {words.percent(cpu.get(each.pid)):>5} ",
-            f"{words.size(each.memory):>5} {words.span(each.cpu_seconds):>5}  ",
-            words.line(each.command),
+            f"{formats.line(each.user)[:10]:<10} {formats.percent(cpu.get(each.pid)):>5} ",
+            f"{formats.size(each.memory):>5} {formats.span(each.cpu_seconds):>5}  ",
+            formats.line(each.command),
         )
         for each in sorted(detail.peek.processes, key=lambda each: -round(cpu.get(each.pid, 0), 2))
     ]
@@ -62,7 +62,7 @@ def _processes(row: Row, detail: Detail) -> Pane:
 
 def _commands(row: Row, detail: Detail, now: float, room: int | None) -> Pane:
     if detail.peek is None or row.info.state != "running":
-        return Pane([], _unseen(row))
+        return Pane([], _why_no_data(row))
     commands, lines = detail.peek.commands, []
     outputs = [
         (_output(each.stdout, "│ ", ""), _output(each.stderr, "! ", "red")) for each in commands
@@ -72,8 +72,8 @@ def _commands(row: Row, detail: Detail, now: float, room: int | None) -> Pane:
         about = f"{each.name + ', ' if each.name else ''}pid {each.pid}"
         lines.append(
             Text.assemble(
-                (words.line(f"{about}, {words.span(now - each.started_at)} "), "cyan"),
-                (f"$ {words.line(each.command)}", "bold"),
+                (formats.line(f"{about}, {formats.span(now - each.started_at)} "), "cyan"),
+                (f"$ {formats.line(each.command)}", "bold"),
             )
         )
         for stream in pair:
@@ -83,13 +83,13 @@ def _commands(row: Row, detail: Detail, now: float, room: int | None) -> Pane:
 
 def _output(data: bytes, mark: str, style: str) -> list[Text]:
     return [
-        Text.assemble((f"  {mark}", style or "dim"), words.line(each))
-        for each in words.lines(data.decode(errors="replace"))
+        Text.assemble((f"  {mark}", style or "dim"), formats.line(each))
+        for each in formats.lines(data.decode(errors="replace"))
     ]
 
 
 def _share(wants: list[int], room: int | None, taken: int) -> list[int]:
-    """Divide what is left of `room` evenly, giving nobody more than they want."""
+    """Divide what is left of `room` evenly, giving no stream more lines than it has."""
     if room is None:
         return wants
     shares, left = [0] * len(wants), max(room - taken, 0)
@@ -105,14 +105,14 @@ def _network(row: Row, detail: Detail) -> Pane:
         Text.assemble(
             ("now     ", "dim"),
             (f" {'open':<10} ", "green"),
-            words.line(words.address(each.host, each.port)),
-            f"  sent {words.size(each.sent)}, received {words.size(each.received)}",
+            formats.line(formats.address(each.host, each.port)),
+            f"  sent {formats.size(each.sent)}, received {formats.size(each.received)}",
         )
         for each in connections
     ]
     lines += entries.denials(detail.denials)
     lines += map(entries.describe, reversed(detail.entries))
-    allowed = words.line(", ".join(row.info.allow) or "nothing")
+    allowed = formats.line(", ".join(row.info.allow) or "nothing")
     return Pane(lines, "No connections or denials.", Text.assemble(("Allowed: ", "bold"), allowed))
 
 
@@ -121,30 +121,32 @@ def _audit(row: Row, detail: Detail) -> Pane:
 
 
 def _console(row: Row, detail: Detail) -> Pane:
-    lines = [Text(words.line(each)) for each in words.lines(detail.console)[-_MAX_CONSOLE_LINES:]]
+    lines = [
+        Text(formats.line(each)) for each in formats.lines(detail.console)[-_MAX_CONSOLE_LINES:]
+    ]
     return Pane(lines, "The kernel has printed nothing since the sandbox last woke.", tail=True)
 
 
 def _info(row: Row, now: float) -> Pane:
     info, stats, size = row.info, row.stats, qsbx.format_size
-    life = [f"created {words.span(now - info.created_at)} ago"]
+    life = [f"created {formats.span(now - info.created_at)} ago"]
     life.append("persistent" if info.persistent else "ends with the program that made it")
     if info.expires_at is not None:
-        life.append(f"expires in {words.span(info.expires_at - now)}")
+        life.append(f"expires in {formats.span(info.expires_at - now)}")
     idling = {"pauses": info.pause_after, "sleeps": info.idle}
     facts = {
         "state": ": ".join(filter(None, (info.state, info.reason))),
-        "trouble": row.trouble,
+        "trouble": row.problem,
         "id": info.id,
         "machine": f"{info.cpus} CPU{'s' * (info.cpus > 1)}, {size(info.memory)} of memory, "
         f"{size(info.disk)} of disk, {info.accel}",
         "image": f"{info.image}, as {info.user} in {info.workdir}",
         "life": ", ".join(life),
-        "when idle": ", ".join(f"{k} after {words.latency(v)}" for k, v in idling.items() if v),
+        "when idle": ", ".join(f"{k} after {formats.latency(v)}" for k, v in idling.items() if v),
         "awake for": stats and "; ".join(stats.kept_awake_by),
         "last wake": stats
         and stats.woke_at
-        and f"{words.span(now - stats.woke_at)} ago, in {words.latency(stats.wake_seconds)}",
+        and f"{formats.span(now - stats.woke_at)} ago, in {formats.latency(stats.wake_seconds)}",
         "stored": stats and f"{size(stats.stored)} of the host's disk",
         "labels": ", ".join(f"{key}={value}" for key, value in info.labels.items()),
         "volumes": ", ".join(
@@ -156,7 +158,7 @@ def _info(row: Row, now: float) -> Pane:
         "tenant": info.tenant,
     }
     return Pane(
-        [Text.assemble((f"{k:<10} ", "dim"), words.line(str(v))) for k, v in facts.items() if v]
+        [Text.assemble((f"{k:<10} ", "dim"), formats.line(str(v))) for k, v in facts.items() if v]
     )
 
 

@@ -10,43 +10,43 @@ import qsbx
 from ..._tasks import first_error
 from .. import attached, stdio
 from ..output import complain, note
-from . import actions, controls, frame, words
+from . import actions, controls, formats, frame
 from .board import Action, Board, Notice
-from .feed import TICK, Bell, Feed
+from .feed import TICK, Feed, Wakeup
 from .terminal import Terminal
 
 _FRAME_SECONDS = 0.03  # The least between frames.
-_GATHER_SECONDS = 0.15  # News waits so long for more news. A key does not wait.
+_BATCH_SECONDS = 0.15  # Changes within this time share one frame. A key is drawn at once.
 
 
 class Session:
     def __init__(self, host: qsbx.Host, board: Board) -> None:
         self._board = board
         self._terminal = Terminal()
-        self._redraw = Bell()
-        self._news = Bell()
-        self._feed = Feed(host, board, self._news.ring)
+        self._redraw = Wakeup()
+        self._changed = Wakeup()
+        self._feed = Feed(host, board, self._changed.set)
         self._pending: set[Action] = set()
-        self._over = False
+        self._has_quit = False
         self._status = 0
 
     async def run(self) -> int:
         """Show the screen until the user quits, then finish what they asked for."""
         async with trio.open_nursery() as acting:
-            # Inside, since a destroy cannot be cancelled and the terminal must not wait for it.
+            # Released first, since a destroy cannot be cancelled and may take long.
             with self._terminal.taken():
                 async with trio.open_nursery() as nursery:
                     nursery.start_soon(self._feed.run)
-                    nursery.start_soon(self._gather_news)
+                    nursery.start_soon(self._batch_changes)
                     nursery.start_soon(self._keep_drawing)
-                    await self._obey(acting)
+                    await self._run_keys(acting)
                     nursery.cancel_scope.cancel()
-            self._over = True
+            self._has_quit = True
             for action in self._pending:
                 note(f"waiting to {action.verb} {action.row.info.name}")
         return self._status
 
-    async def _obey(self, acting: trio.Nursery) -> None:
+    async def _run_keys(self, acting: trio.Nursery) -> None:
         while True:
             outcome = await self._next_outcome(acting)
             if outcome == "quit":
@@ -55,10 +55,10 @@ class Session:
                 await self._shell(outcome)
             else:
                 self._terminal.suspend()
-            self._redraw.ring()
+            self._redraw.set()
 
     async def _next_outcome(self, acting: trio.Nursery) -> controls.Outcome:
-        """Handle keys until one needs the terminal. A shell then has the resizes to itself."""
+        """Handle keys until one quits, suspends or opens a shell, which handles resizes itself."""
         async with trio.open_nursery() as nursery:
             await nursery.start(self._follow_resizes)
             outcome = await self._handle_keys(acting)
@@ -70,7 +70,7 @@ class Session:
             for key in await self._terminal.keys():
                 outcome = controls.press(self._board, key)
                 if outcome == "redraw":
-                    self._terminal.forget()
+                    self._terminal.invalidate()
                 elif isinstance(outcome, Action) and outcome.verb != "shell":
                     if outcome not in self._pending:  # A key that is held down asks once.
                         self._pending.add(outcome)
@@ -78,25 +78,25 @@ class Session:
                 elif outcome is not None:
                     return outcome
             self._feed.refocus()
-            self._redraw.ring()
+            self._redraw.set()
 
     async def _act(self, action: Action) -> None:
         notice = await actions.perform(action, self._board, self._feed)
         self._pending.remove(action)
-        self._redraw.ring()
-        if self._over and notice.failed:
+        self._redraw.set()
+        if self._has_quit and notice.failed:
             complain("error", notice.text)
             self._status = 1
 
     async def _shell(self, action: Action) -> None:
         name = action.row.info.name
-        with self._terminal.lent():
-            print(f"A shell in {words.line(name)}. Exit it to go back to qsbx top.", flush=True)
+        with self._terminal.released():
+            print(f"A shell in {formats.line(name)}. Exit it to go back to qsbx top.", flush=True)
             try:
                 ended = await attached.shell(await self._feed.handle(action.row))
                 self._board.notice = Notice.of(f"the shell {ended.describe()}", time.time())
             except* qsbx.Error as group:
-                text = f"the shell in {name} failed: {words.trouble(first_error(group))}"
+                text = f"the shell in {name} failed: {formats.error_text(first_error(group))}"
                 self._board.notice = Notice.of(text, time.time(), failed=True)
         self._feed.relist()
 
@@ -104,15 +104,15 @@ class Session:
         with trio.open_signal_receiver(signal.SIGWINCH, signal.SIGCONT) as signals:
             task_status.started()
             async for _ in signals:
-                self._terminal.forget()
-                self._redraw.ring()
+                self._terminal.invalidate()
+                self._redraw.set()
 
-    async def _gather_news(self) -> None:
+    async def _batch_changes(self) -> None:
         while True:
-            await self._news.wait(TICK)
-            await trio.sleep(_GATHER_SECONDS)
+            await self._changed.wait(TICK)
+            await trio.sleep(_BATCH_SECONDS)
             self._board.arrange()
-            self._redraw.ring()
+            self._redraw.set()
 
     async def _keep_drawing(self) -> None:
         while True:

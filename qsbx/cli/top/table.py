@@ -6,7 +6,7 @@ from typing import Literal
 import attrs
 from rich.text import Text
 
-from . import words
+from . import formats
 from .board import Row
 
 STATE_STYLES = {
@@ -23,7 +23,7 @@ _SOON = 60  # Seconds of a time to live that are worth a warning.
 
 @attrs.frozen
 class Column:
-    """Of the columns that do not all fit, those of the highest `rank` go first."""
+    """Of the columns that do not all fit, those of the highest `rank` are dropped first."""
 
     title: str
     width: int
@@ -34,39 +34,39 @@ class Column:
 
 
 def _name(row: Row, now: float) -> Text:
-    return Text(words.line(row.info.name))
+    return Text(formats.line(row.info.name))
 
 
 def _state(row: Row, now: float) -> Text:
-    if row.doing:
-        return Text(row.doing[-1], "italic cyan")
-    return Text(row.info.state + "?" * bool(row.trouble), STATE_STYLES.get(row.info.state, "dim"))
+    if row.in_progress:
+        return Text(row.in_progress[-1], "italic cyan")
+    return Text(row.info.state + "?" * bool(row.problem), STATE_STYLES.get(row.info.state, "dim"))
 
 
 def _ttl(row: Row, now: float) -> Text:
     left = None if row.info.expires_at is None else row.info.expires_at - now
-    return Text(words.span(left), "bold red" if left is not None and left < _SOON else "")
+    return Text(formats.span(left), "bold red" if left is not None and left < _SOON else "")
 
 
 def _woke(row: Row, now: float) -> Text:
-    return Text(words.span(now - row.stats.woke_at if row.stats and row.stats.woke_at else None))
+    return Text(formats.span(now - row.stats.woke_at if row.stats and row.stats.woke_at else None))
 
 
 def _wake(row: Row, now: float) -> Text:
-    return Text(words.latency(row.stats.wake_seconds if row.stats else None))
+    return Text(formats.latency(row.stats.wake_seconds if row.stats else None))
 
 
 COLUMNS = (
     Column("NAME", _MIN_NAME, 0, _name, "left"),
     Column("STATE", 8, 0, _state, "left"),
-    Column("IMAGE", 12, 6, lambda r, _: Text(words.line(r.info.image)), "left"),
-    Column("CPU", 5, 0, lambda r, _: Text(words.percent(r.cpu)), history=lambda r: r.cpu_history),
+    Column("IMAGE", 12, 6, lambda r, _: Text(formats.line(r.info.image)), "left"),
+    Column("CPU", 5, 0, lambda r, _: Text(formats.percent(r.cpu)), history=lambda r: r.cpu_history),
     Column(
-        "MEM", 5, 1, lambda r, _: Text(words.size(r.memory)), history=lambda r: r.memory_history
+        "MEM", 5, 1, lambda r, _: Text(formats.size(r.memory)), history=lambda r: r.memory_history
     ),
-    Column("DISK", 5, 3, lambda r, _: Text(words.size(r.disk))),
-    Column("SENT", 4, 4, lambda r, _: Text(words.size(r.stats.sent if r.stats else None))),
-    Column("RECV", 4, 4, lambda r, _: Text(words.size(r.stats.received if r.stats else None))),
+    Column("DISK", 5, 3, lambda r, _: Text(formats.size(r.disk))),
+    Column("SENT", 4, 4, lambda r, _: Text(formats.size(r.stats.sent if r.stats else None))),
+    Column("RECV", 4, 4, lambda r, _: Text(formats.size(r.stats.received if r.stats else None))),
     Column("TTL", 4, 2, _ttl),
     Column("WOKE", 4, 5, _woke),
     Column("WAKE", 5, 3, _wake),
@@ -116,11 +116,13 @@ class Layout:
         cells = []
         for column in self._columns:
             cell = column.cell(row, now)
-            if cell.plain == words.NOTHING:
+            if cell.plain == formats.NOTHING:
                 cell.style = "dim"
             if column.history is not None:
                 shares = column.history(row) if row.info.state.has_process else ()
-                spark = Text(words.sparkline(shares, self._spark), _heat(row, column, shares))
+                spark = Text(
+                    formats.sparkline(shares, self._spark), _sparkline_style(row, column, shares)
+                )
                 cell = Text.assemble(spark, fit(cell, column.width, "right"))
             cells.append(fit(cell, self._span(column), column.align))
         line = self._line("▸" if selected else " ", cells, "")
@@ -139,7 +141,7 @@ class Layout:
         return fit(line, self._width)
 
 
-def _heat(row: Row, column: Column, shares: Sequence[float]) -> str:
+def _sparkline_style(row: Row, column: Column, shares: Sequence[float]) -> str:
     if row.cpu is None or not shares:
         return "dim"
     if shares[-1] > 0.7:

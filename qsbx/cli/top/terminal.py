@@ -16,11 +16,11 @@ from rich.text import Text
 from .. import stdio
 from .keys import Decoder, Key
 
-# The other screen, no cursor, marked pastes, and no wrapping: a character that the terminal
+# Alternate screen, no cursor, bracketed paste, and no wrapping: a character that the terminal
 # finds wider than rich does must not push the screen up.
 _ENTER = "\x1b[?1049h\x1b[?25l\x1b[?2004h\x1b[?7l"
 _ENTER += "\x1b[r\x1b[?1000l\x1b[?1002l\x1b[?1003l"  # A shell may leave margins or the mouse on.
-# Cleared first: after a resize, tmux spills the other screen into the main one.
+# Cleared first: after a resize, tmux spills the alternate screen into the main one.
 _LEAVE = "\x1b[0m\x1b[H\x1b[2J\x1b[?7h\x1b[?2004l\x1b[?25h\x1b[?1049l"
 _ESCAPE_SECONDS = 0.05
 _ASCII = str.maketrans("▁▂▃▄▅▆▇█▸─│…↑↓←→", "_.,-=+*#>-|~^v<>")
@@ -43,20 +43,20 @@ class Terminal:
             self._take()
             yield
         finally:
-            self._give_back()
+            self._release()
 
     @contextlib.contextmanager
-    def lent(self) -> Iterator[None]:
+    def released(self) -> Iterator[None]:
         """Put the terminal as it was found for the block, in which `draw` does nothing."""
-        self._give_back()
+        self._release()
         yield
         self._take()
 
     def suspend(self) -> None:
-        with self.lent():
+        with self.released():
             os.kill(0, signal.SIGTSTP)
 
-    def forget(self) -> None:
+    def invalidate(self) -> None:
         """Have the next `draw` write every line."""
         self._drawn = []
 
@@ -94,10 +94,10 @@ class Terminal:
             # What was typed ahead was not meant for this screen, where letters act.
             termios.tcsetattr(0, termios.TCSAFLUSH, modes)
         self._decoder = Decoder()
-        self.forget()
+        self.invalidate()
         self._write(_ENTER)
 
-    def _give_back(self) -> None:
+    def _release(self) -> None:
         modes, self._modes = self._modes, None
         if modes is not None:
             self._write(_LEAVE)

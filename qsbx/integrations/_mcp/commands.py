@@ -10,7 +10,7 @@ import qsbx
 from qsbx.cli import tilde
 
 from .._output import transcript, with_note
-from .session import MAIN, MAX_OUTPUT, Name, Session, Where
+from .session import MAIN, MAX_OUTPUT, Name, SandboxName, Session
 
 _MAX_SECONDS = 3600
 _STDIN_SECONDS = 30
@@ -29,7 +29,7 @@ class CommandTools:
         cwd: Folder = None,
         stdin: str | None = None,
         timeout: Annotated[float, Field(gt=0, le=_MAX_SECONDS, description="seconds")] = 120,
-        sandbox: Where = MAIN,
+        sandbox: SandboxName = MAIN,
     ) -> str:
         """Run a command in a new shell, and return its stdout and stderr together, and its status.
 
@@ -48,7 +48,7 @@ class CommandTools:
         return with_note(transcript(result), result.describe())
 
     async def start_process(
-        self, name: Name, command: Command, cwd: Folder = None, sandbox: Where = MAIN
+        self, name: Name, command: Command, cwd: Folder = None, sandbox: SandboxName = MAIN
     ) -> str:
         """Start a command in the background, under a name that no running process has."""
         sb = self._get(sandbox)
@@ -63,7 +63,7 @@ class CommandTools:
         wait: Annotated[
             float, Field(ge=0, le=_MAX_SECONDS, description="seconds to wait for it to end first")
         ] = 0,
-        sandbox: Where = MAIN,
+        sandbox: SandboxName = MAIN,
     ) -> str:
         """Return a background process's output from a byte offset, and whether it has ended."""
         source = self._get(sandbox)
@@ -83,7 +83,7 @@ class CommandTools:
         return with_note(text, f"truncated: there is more; {note}" if more else note)
 
     async def write_process(
-        self, name: str, text: str, close: bool = False, sandbox: Where = MAIN
+        self, name: str, text: str, close: bool = False, sandbox: SandboxName = MAIN
     ) -> str:
         """Send text, with no newline added, to a background process's stdin. `close` ends stdin."""
         process, data = await self._get(sandbox).attach(name), text.encode()
@@ -102,14 +102,14 @@ class CommandTools:
         self,
         name: str,
         signal: Annotated[str | None, Field(description='such as "TERM" or "INT"')] = None,
-        sandbox: Where = MAIN,
+        sandbox: SandboxName = MAIN,
     ) -> str:
         """Kill a background process and all that it started, or only send it a signal."""
         process = await self._get(sandbox).attach(name)
         await (process.kill() if signal is None else process.send_signal(signal))
         return f"{'killed' if signal is None else 'signalled'} {name}"
 
-    async def list_processes(self, sandbox: Where = MAIN) -> str:
+    async def list_processes(self, sandbox: SandboxName = MAIN) -> str:
         """List the background processes, newest first, with those that ended recently."""
         processes = reversed(await self._get(sandbox).processes())
         lines = (f"{p.name or p.id}: {_state(p.exit)}: {p.command[:100]!r}" for p in processes)

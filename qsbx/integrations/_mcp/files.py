@@ -10,7 +10,7 @@ from qsbx._text import without_bom
 from qsbx.cli import tilde
 
 from .._output import with_note
-from .session import MAIN, MAX_OUTPUT, Session, Where
+from .session import MAIN, MAX_OUTPUT, SandboxName, Session
 
 _MAX_FILE = 16 << 20  # A file is read whole, to count its lines or to edit it.
 
@@ -27,7 +27,7 @@ class FileTools:
         path: Path,
         start_line: Annotated[int, Field(ge=1)] = 1,
         max_lines: Annotated[int, Field(ge=1)] = 2000,
-        sandbox: Where = MAIN,
+        sandbox: SandboxName = MAIN,
     ) -> str:
         """Return a text file's lines, each after its number and a tab. Long files come in pages."""
         data = await self._read(sandbox, path)
@@ -35,7 +35,7 @@ class FileTools:
             raise qsbx.InvalidOption(f"{path!r} is binary", hint="look at it with `run`")
         return page(data, start_line, max_lines)
 
-    async def write_file(self, path: Path, content: str, sandbox: Where = MAIN) -> str:
+    async def write_file(self, path: Path, content: str, sandbox: SandboxName = MAIN) -> str:
         """Create or replace a file, making its parent folders."""
         async with self._writing:
             await self._write(sandbox, path, data := content.encode())
@@ -47,7 +47,7 @@ class FileTools:
         old_text: Annotated[str, Field(min_length=1, description="without the line numbers")],
         new_text: str,
         replace_all: bool = False,
-        sandbox: Where = MAIN,
+        sandbox: SandboxName = MAIN,
     ) -> str:
         """Replace exact text in a file. Unless `replace_all`, it must occur just once."""
         async with self._writing:

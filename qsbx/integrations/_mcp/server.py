@@ -120,7 +120,7 @@ def _reply(text: str, *, failed: bool) -> types.CallToolResult:
 
 
 class _Output:
-    """As much of a text file as the SDK uses."""
+    """The part of a text file's interface that the SDK writes to."""
 
     def __init__(self, write: Write) -> None:
         self._write = write

@@ -15,7 +15,7 @@ MAIN = "main"
 MAX_OUTPUT = 16 << 10  # Bytes of a guest's text in one reply: about 4,000 tokens.
 
 Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,62}$")]
-Where = Annotated[str, Field(description='"main", or a name that `fork` returned')]
+SandboxName = Annotated[str, Field(description='"main", or a name that `fork` returned')]
 
 
 class Session:
@@ -59,7 +59,7 @@ class Session:
             ]
         )
 
-    async def checkpoint(self, name: Name, sandbox: Where = MAIN) -> str:
+    async def checkpoint(self, name: Name, sandbox: SandboxName = MAIN) -> str:
         """Save a sandbox's files, memory and running processes. A name in use is replaced."""
         async with self._changing:
             old = self._checkpoints.get(name)
@@ -75,7 +75,7 @@ class Session:
                     await self._host.checkpoints.remove(old)
         return f"saved {sandbox} as the checkpoint {name}"
 
-    async def rollback(self, checkpoint: str, sandbox: Where = MAIN) -> str:
+    async def rollback(self, checkpoint: str, sandbox: SandboxName = MAIN) -> str:
         """Put a sandbox's files and processes back as a checkpoint has them, losing later changes.
 
         The checkpoint may be of another sandbox: this is how a fork's work gets into main.
@@ -87,7 +87,9 @@ class Session:
             await self.get(sandbox).restore(self._checkpoints[checkpoint])
         return f"{sandbox} is now as it was at {checkpoint}"
 
-    async def fork(self, count: Annotated[int, Field(ge=1)] = 1, sandbox: Where = MAIN) -> str:
+    async def fork(
+        self, count: Annotated[int, Field(ge=1)] = 1, sandbox: SandboxName = MAIN
+    ) -> str:
         """Make independent copies of a sandbox, with its processes running, to try alternatives.
 
         Returns their names, which other tools take as `sandbox`.
@@ -117,7 +119,7 @@ class Session:
             self._checkpoints = {n: c for n, c in self._checkpoints.items() if c.sandbox != fork.id}
         return f"destroyed {sandbox}"
 
-    async def reboot(self, sandbox: Where = MAIN) -> str:
+    async def reboot(self, sandbox: SandboxName = MAIN) -> str:
         """Boot a sandbox afresh, as when it has stopped or failed. Files stay and processes end."""
         await self.get(sandbox).reboot()
         return f"rebooted {sandbox}"

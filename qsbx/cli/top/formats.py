@@ -1,4 +1,4 @@
-"""Numbers and text in few columns. A guest chose many of them, so any value must do."""
+"""Formatting numbers and text for narrow columns. Guests supply many, so any value must work."""
 
 import functools
 import math
@@ -14,7 +14,7 @@ _MAX_LINE = 1000  # Characters. A longer line could not be read whole on a small
 
 @functools.lru_cache(maxsize=4096)
 def line(text: str) -> str:
-    """Return `text` as one line on which a terminal does not act."""
+    """Return `text` as one line, with its control characters escaped."""
     shown = qsbx.printable(text[: _MAX_LINE + 1].replace("\n", r"\n")).expandtabs()
     return shown if len(shown) <= _MAX_LINE else shown[:_MAX_LINE] + "…"
 
@@ -72,5 +72,5 @@ def address(host: object, port: object) -> str:
     return f"[{host}]:{port}" if ":" in str(host) else f"{host}:{port}"
 
 
-def trouble(error: qsbx.Error) -> str:
+def error_text(error: qsbx.Error) -> str:
     return f"{error.message} ({error.hint})" if error.hint else error.message

@@ -11,10 +11,10 @@ import trio
 import qsbx
 
 from .floor import Floor, open_floor
-from .machine import Setup
 from .peer import Peer
-from .rows import Row
 from .settings import Settings
+from .stats import Row
+from .system import Setup
 
 T = TypeVar("T")
 MiB = 1 << 20

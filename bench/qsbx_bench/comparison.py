@@ -10,7 +10,7 @@ import qsbx
 
 from . import stats
 from .report import FORMAT, KIND
-from .rows import Key, Row
+from .stats import Key, Row
 
 MAX_BYTES = 64 << 20  # Several times what the most samples of every scenario take.
 _MAX_SAMPLES = 100_000  # More than the widest step of the longest sweep gives.

@@ -11,9 +11,9 @@ from qsbx.cli.output import one_line, print_table
 
 from . import stats
 from .comparison import Comparison
-from .machine import Setup
 from .report import Report
-from .rows import Row
+from .stats import Row
+from .system import Setup
 from .targets import Outcome
 
 _BAR_WIDTH = 40

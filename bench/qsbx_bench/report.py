@@ -7,9 +7,9 @@ from typing import Any
 import attrs
 
 from . import stats, targets
-from .machine import Setup
-from .rows import Row
 from .settings import Settings
+from .stats import Row
+from .system import Setup
 
 KIND, FORMAT = "qsbx bench", 1
 

@@ -1,16 +1,81 @@
-"""Reading this machine's processes, and its cache of a sandbox's files. Sizes are bytes."""
+"""The machine that a run measures: its setup, processes and page cache. Sizes are bytes."""
 
 import contextlib
 import ctypes
 import mmap
 import os
+import platform
 import re
 import stat
 import time
 from collections.abc import Iterable
 from pathlib import Path
 
+import attrs
+
 import qsbx
+
+
+@attrs.frozen(kw_only=True)
+class Setup:
+    """The guest's shape, and the machine that ran it. That is unknown for a remote host."""
+
+    qsbx: str
+    remote: bool
+    accel: str
+    image: str
+    cpus: int
+    memory: int
+    disk: int
+    cpu_model: str | None
+    nested: bool
+    confinement: str
+    arch: str | None = None
+    host_cpu: str | None = None
+    host_cpus: int | None = None
+    host_memory: int | None = None
+    host_kernel: str | None = None
+    filesystem: str | None = None
+    python: str | None = None
+    qemu: str | None = None
+    peer: str | None = None
+
+
+async def describe(sb: qsbx.Sandbox, *, local: bool) -> Setup:
+    info = await sb.info()
+    guest = Setup(
+        qsbx=qsbx.__version__,
+        remote=not local,
+        accel=info.accel,
+        image=info.image,
+        cpus=info.cpus,
+        memory=info.memory,
+        disk=info.disk,
+        cpu_model=info.cpu_model,
+        nested=info.nested,
+        confinement=", ".join(info.confinement),
+    )
+    if not local:
+        return guest
+    folder = await folder_of(sb)
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text(errors="replace"))
+    checks = {check.name: check.detail for check in await qsbx.diagnose(folder.parents[1])}
+    return attrs.evolve(
+        guest,
+        arch=platform.machine(),
+        host_cpu=model[1] if model else None,
+        host_cpus=len(os.sched_getaffinity(0)),
+        host_memory=memory("MemTotal"),
+        host_kernel=platform.release(),
+        filesystem=filesystem(folder),
+        python=platform.python_version(),
+        qemu=checks["QEMU"].split()[0],
+    )
+
+
+async def qemu_command(sb: qsbx.Sandbox) -> list[str]:
+    words = Path(f"/proc/{await pid_of(sb)}/cmdline").read_bytes().split(b"\0")
+    return [os.fsdecode(word) for word in words[:-1]]
 
 
 async def pid_of(sb: qsbx.Sandbox) -> int:

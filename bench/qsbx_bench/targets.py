@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping
 
 import attrs
 
-from .rows import Key, Row
 from .settings import Settings
+from .stats import Key, Row
 
 MET, MISSED, NOT_MEASURED = "met", "missed", "not measured"
 _RELATIONS = {"at most": operator.le, "at least": operator.ge, "under": operator.lt}

@@ -4,10 +4,10 @@ import pytest
 
 import qsbx
 from qsbx_bench import comparison
-from qsbx_bench.machine import Setup
 from qsbx_bench.report import Report
-from qsbx_bench.rows import Row
 from qsbx_bench.settings import Settings
+from qsbx_bench.stats import Row
+from qsbx_bench.system import Setup
 from tests.support import cli
 
 SETUP = {

@@ -6,7 +6,7 @@ import pytest
 import trio
 
 import qsbx
-from qsbx_bench import machine
+from qsbx_bench import system
 from qsbx_bench.floor import open_floor
 from tests.support import processes
 
@@ -32,7 +32,7 @@ def without_descriptors(argv):
 
 async def test_the_floor_is_a_sandboxs_qemu_and_wakes_from_no_process(home):
     async with qsbx.open_sandbox(home=home) as model:
-        wanted = await machine.qemu_command(model)
+        wanted = await system.qemu_command(model)
         async with open_floor(model) as floor:
             for size in (1, 4097, (1 << 20) + 32769):
                 assert processes.vms_in(home) == []

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import qsbx
-from qsbx_bench import comparison, run, system
+from qsbx_bench import command, comparison, system
 from qsbx_bench.bench import require
 from qsbx_bench.scenarios import SCENARIOS
 from qsbx_bench.settings import Settings
@@ -71,7 +71,7 @@ async def test_a_scenario_that_fails_costs_only_its_own_rows(home, monkeypatch):
 
     monkeypatch.setitem(SCENARIOS, "broken", broken)
     async with qsbx.open_host(home) as host:
-        runner = run.Run(host=host, url=None, shape={}, peer=None)
+        runner = command.Run(host=host, url=None, shape={}, peer=None)
         report = await runner.begin([], Settings(samples=1))
         await runner.measure(["create", "broken", "pause"], report)
         assert await host.list() == []
@@ -82,7 +82,7 @@ async def test_a_scenario_that_fails_costs_only_its_own_rows(home, monkeypatch):
 @pytest.mark.slow
 async def test_a_remote_host_has_no_floor_and_says_so(home):
     async with serving.remote_host(home) as host:
-        runner = run.Run(host=host, url="ws://127.0.0.1", shape={}, peer=None)
+        runner = command.Run(host=host, url="ws://127.0.0.1", shape={}, peer=None)
         report = await runner.begin([], Settings(samples=1))
         await runner.measure(["wake", "pool", "idle", "download"], report)
         assert await host.list() == []

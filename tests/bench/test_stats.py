@@ -3,7 +3,7 @@ import pytest
 from hypothesis import strategies
 
 from qsbx_bench import display, stats
-from qsbx_bench.rows import Row
+from qsbx_bench.stats import Row
 
 SAMPLES = strategies.lists(strategies.floats(-1e9, 1e9), min_size=1)
 

@@ -2,9 +2,9 @@ import pytest
 
 import qsbx
 from qsbx_bench import targets
-from qsbx_bench.rows import Row
 from qsbx_bench.scenarios import DEFAULT, SCENARIOS, crowds
 from qsbx_bench.settings import Crowd, Settings
+from qsbx_bench.stats import Row
 
 MiB, GiB = 1 << 20, 1 << 30
 

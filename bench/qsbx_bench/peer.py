@@ -1,4 +1,4 @@
-"""Starting the peer's script, and asking it for one sample at a time."""
+"""Measuring the peer, quicksand, through a script in its own environment. It is not imported."""
 
 import contextlib
 import json
@@ -14,7 +14,7 @@ import trio
 
 import qsbx
 
-_SCRIPT = Path(__file__).with_name("script.py")
+_SCRIPT = Path(__file__).with_name("peer_script.py")
 _START_SECONDS, _STEP_SECONDS = 60, 900
 _MAX_REPLY = 1024
 _EVIDENCE_BYTES = 2000

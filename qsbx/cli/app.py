@@ -66,7 +66,7 @@ def build_parser(command: str | None) -> Parser:
     parser.set_defaults(command=None, failure=FAILED, runs_until_stopped=False, is_local=False)
     commands = parser.add_subparsers(prog="qsbx", metavar="COMMAND", help=argparse.SUPPRESS)
     if command is not None and (register := catalogue.load(command)):
-        register(commands)  # type: ignore[arg-type]
+        register(commands)
     else:
         parser.epilog = f"{catalogue.describe()}\n{_EXAMPLES}"
         for name, summary in catalogue.summaries().items():

@@ -6,10 +6,7 @@ function of the parsed arguments. Other packages name theirs in the `qsbx.comman
 
 import functools
 import importlib
-from collections.abc import Callable
-from typing import TYPE_CHECKING
-
-from .parsing import Commands
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
@@ -86,14 +83,11 @@ def knows(name: str) -> bool:
     return _MODULES.get(name) is not None or name in _entry_points()
 
 
-def load(name: str) -> Callable[[Commands], None] | None:
-    """Import a command, and return its `register`."""
-    register: Callable[[Commands], None] | None = None
+def load(name: str) -> Any:
+    """Import a command, and return its `register`, or None if there is no such command."""
     if module := _MODULES.get(name):
-        register = importlib.import_module(f".{module}", __package__).register
-    elif entry := _entry_points().get(name):
-        register = entry.load()
-    return register
+        return importlib.import_module(f".{module}", __package__).register
+    return _entry_points()[name].load() if name in _entry_points() else None
 
 
 def _groups() -> dict[str, dict[str, str]]:

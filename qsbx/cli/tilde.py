@@ -10,17 +10,7 @@ if TYPE_CHECKING:
 _PRINT_HOME = ["/bin/sh", "-c", 'printf %s "$HOME"']
 _TIMEOUT_SECONDS = 60
 # These decide the home folder, or let the probing sandbox share the real one's template.
-_PROBE_OPTIONS = (
-    "image",
-    "checkpoint",
-    "user",
-    "env",
-    "cpus",
-    "memory",
-    "disk",
-    "accel",
-    "cpu_model",
-)
+_COPIED = ("image", "checkpoint", "user", "env", "cpus", "memory", "disk", "accel", "cpu_model")
 
 
 def starts_at_home(path: object) -> bool:
@@ -53,5 +43,5 @@ async def for_create(host: qsbx.Host, options: dict[str, Any]) -> dict[str, Any]
     """Expand the `workdir` of a sandbox that is yet to be made, by probing a temporary one."""
     if not starts_at_home(options.get("workdir")):
         return options
-    async with await host.create(**{n: options[n] for n in _PROBE_OPTIONS if n in options}) as sb:
+    async with await host.create(**{n: options[n] for n in _COPIED if n in options}) as sb:
         return {**options, "workdir": await expand(sb, options["workdir"])}

@@ -37,9 +37,9 @@ def _pairs(data: Mapping[str, Any], *shown: str) -> str:
 
 
 def _target(data: Mapping[str, Any]) -> str:
-    return (
-        formats.address(data["host"], data.get("port")) if "host" in data else f"{data.get('name')}"
-    )
+    if "host" in data:
+        return formats.address(data["host"], data.get("port"))
+    return str(data.get("name"))
 
 
 def _summary(entry: qsbx.AuditEntry) -> tuple[str, str, str]:

@@ -55,9 +55,9 @@ def percent(share: float | None) -> str:
     return NOTHING if share is None else f"{share:.0%}"
 
 
-def clock(at: float, pattern: str = "%H:%M:%S") -> str:
+def clock(at: float) -> str:
     try:
-        return time.strftime(pattern, time.localtime(at))
+        return time.strftime("%H:%M:%S", time.localtime(at))
     except (OverflowError, ValueError, OSError):
         return NOTHING
 

@@ -48,7 +48,11 @@ class Session:
 
     async def _run_keys(self, acting: trio.Nursery) -> None:
         while True:
-            outcome = await self._next_outcome(acting)
+            # Only while keys are read, since a shell handles resizes itself.
+            async with trio.open_nursery() as nursery:
+                await nursery.start(self._follow_resizes)
+                outcome = await self._handle_keys(acting)
+                nursery.cancel_scope.cancel()
             if outcome == "quit":
                 return
             if isinstance(outcome, Action):
@@ -57,15 +61,8 @@ class Session:
                 self._terminal.suspend()
             self._redraw.set()
 
-    async def _next_outcome(self, acting: trio.Nursery) -> controls.Outcome:
-        """Handle keys until one quits, suspends or opens a shell, which handles resizes itself."""
-        async with trio.open_nursery() as nursery:
-            await nursery.start(self._follow_resizes)
-            outcome = await self._handle_keys(acting)
-            nursery.cancel_scope.cancel()
-        return outcome
-
     async def _handle_keys(self, acting: trio.Nursery) -> controls.Outcome:
+        """Return when a key quits, suspends or opens a shell."""
         while True:
             for key in await self._terminal.keys():
                 outcome = controls.press(self._board, key)

@@ -231,12 +231,14 @@ FIGURES = {
     ),
     "Retrying a revocation at another host": of("_migration/outbox", "RETRY_FOR_SECONDS"),
     "Moves followed during one call": of("_remote/redirecting", "_MAX_HOPS"),
-    "`qsbx mcp`: sandboxes; checkpoints": of("cli/mcp", "--max-sandboxes --max-checkpoints"),
+    "`qsbx mcp`: sandboxes; checkpoints": of(
+        "integrations/_mcp/cli", "--max-sandboxes --max-checkpoints"
+    ),
     "`qsbx mcp`: output in one reply": of("integrations/_mcp/session", "MAX_OUTPUT"),
     "`qsbx mcp`: a command": of("integrations/_mcp/commands", "run(timeout) _MAX_SECONDS"),
     "`qsbx mcp`: a file; a message": [
         *of("integrations/_mcp/files", "_MAX_FILE"),
-        *of("cli/mcp", "_MAX_MESSAGE"),
+        *of("integrations/_mcp/cli", "_MAX_MESSAGE"),
     ],
     "Pydantic AI: a stream of output": of("integrations/pydantic_ai", "_MAX_OUTPUT"),
     "Deep Agents: a command": of("integrations/deepagents", "__init__(timeout)"),

@@ -53,7 +53,7 @@ _GROUPS: dict[str, list[tuple[str, str | None, str]]] = {
         ("serve", "serve", "run a server"),
         ("migrate", "migrate", "move a sandbox to another server, as it runs"),
         ("drain", "migrate", "move every sandbox away, and take no new one"),
-        ("mcp", "mcp", "give an MCP client a sandbox, over stdin and stdout"),
+        ("mcp", ".integrations._mcp.cli", "give an MCP client a sandbox, over stdin and stdout"),
         ("fleet", "fleet", "join, list and drain the nodes of a fleet on Ray"),
         ("tofu", "tofu", "install the OpenTofu provider"),
         ("token", "tokens", "manage a server's tokens"),

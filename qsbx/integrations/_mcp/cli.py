@@ -4,11 +4,10 @@ import argparse
 from collections.abc import AsyncIterator
 
 import qsbx
-
-from .._text import without_bom
-from . import options, stdio
-from .hosts import open_host
-from .parsing import Commands, add_command
+from qsbx._text import without_bom
+from qsbx.cli import options, stdio
+from qsbx.cli.hosts import open_host
+from qsbx.cli.parsing import Commands, add_command
 
 _MAX_MESSAGE = 32 << 20  # Room for the largest file that a tool takes, however it is escaped.
 
@@ -36,7 +35,7 @@ async def _serve(args: argparse.Namespace) -> None:
         raise qsbx.InvalidOption("--max-checkpoints cannot be negative")
     settings = options.sandbox_options(args)
     try:
-        from qsbx.integrations._mcp import server, session
+        from . import server, session
     except ImportError as error:
         raise qsbx.InvalidOption(
             f"this needs version 2 of the MCP SDK: {error}", hint="pip install '/path/to/qsbx[mcp]'"

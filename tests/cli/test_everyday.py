@@ -121,7 +121,7 @@ def test_a_shell_follows_its_terminal_sleeps_when_quiet_and_ends_despite_a_backg
     with owner.terminal("shell", "web") as terminal:
         terminal.expect("agent@web:")
         assert terminal.is_raw()
-        terminal.type("stty size; sleep 1000 & sh -c 'echo $((6*7)); exec sleep 1000'\n")
+        terminal.type("stty size; sleep infinity & sh -c 'echo $((6*7)); exec sleep 1000'\n")
         terminal.expect("30 100")
         terminal.expect("42\r\n")
         terminal.type("\x03")

@@ -52,6 +52,7 @@ async def test_cancelling_a_templates_boot_leaves_nothing(home):
     assert sorted(home.glob("templates/*")) == templates
 
 
+@pytest.mark.slow
 async def test_twenty_sandboxes_leave_no_zombie_or_descriptor_and_spare_the_programs_child(host):
     child = subprocess.Popen(["sh", "-c", "exit 7"])
     await (await host.create()).destroy()

@@ -314,6 +314,7 @@ async def test_a_guest_is_not_run_to_put_it_to_sleep_on_a_disk_with_no_room(sb, 
     assert await state(sb) == "paused"
 
 
+@pytest.mark.slow
 async def test_a_disk_is_still_reachable_when_a_command_has_removed_the_user(sb):
     await sb.run("echo kept >/file; sed -i /^agent:/d /etc/passwd", user="root", check=True)
     await sb.reboot()

@@ -37,6 +37,7 @@ async def reason(sb):
     return info.reason
 
 
+@pytest.mark.slow
 async def test_a_timeout_ends_a_command_on_a_frozen_filesystem(sb):
     await sb.run("fsfreeze -f /", user="root", check=True)
     with trio.fail_after(120):
@@ -61,6 +62,7 @@ async def test_a_timeout_ends_a_command_that_has_stopped_the_agent(sb, monkeypat
     assert (ended.timed_out, ended.exit_code) == (True, 137)
 
 
+@pytest.mark.slow
 async def test_time_asleep_and_a_slow_reader_do_not_count_against_a_timeout(sb, monkeypatch):
     monkeypatch.setattr("qsbx._machine.timeouts.ALLOWANCE_SECONDS", 0)
     job = await sb.spawn("read line", timeout=5)
@@ -86,6 +88,7 @@ async def test_a_file_call_on_a_frozen_filesystem_ends(sb, monkeypatch):
         await sb.files.write("x", "hi")
 
 
+@pytest.mark.slow
 async def test_the_state_says_that_the_guest_does_not_answer_while_that_lasts(sb, monkeypatch):
     alive = await witness(sb)
     monkeypatch.setattr(supervision, "SILENCE_SECONDS", 2)

@@ -97,6 +97,7 @@ async def test_checkpoints_include_a_volume_and_forks_get_their_own_copy(host, d
     assert await contents(host) == "old\n"
 
 
+@pytest.mark.slow
 async def test_a_volume_is_there_after_a_reboot_and_in_an_export(host, data, scratch):
     async with await host.create(volumes={"/workspace": "data"}) as sb:
         await sb.run("echo kept >file", check=True)
@@ -109,6 +110,7 @@ async def test_a_volume_is_there_after_a_reboot_and_in_an_export(host, data, scr
     assert await contents(host, "copy") == "kept\n"
 
 
+@pytest.mark.slow
 async def test_a_volume_that_is_attached_again_and_again_keeps_a_short_chain(home, host, data):
     for number in range(14):
         async with await host.create(volumes={"/data": "data"}) as sb:

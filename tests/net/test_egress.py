@@ -263,6 +263,7 @@ async def test_forks_and_restores_keep_the_policy_and_no_connection(host, seen, 
     assert "no rule allows a.test" in await curl(fresh, f"http://a.test:{web.port}/")
 
 
+@pytest.mark.slow
 async def test_the_network_works_after_a_reboot(host, web):
     sb = await host.create(**pinned("a.test"))
     assert await curl(sb, f"http://a.test:{web.port}/") == "hello"

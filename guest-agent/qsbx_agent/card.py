@@ -58,7 +58,7 @@ class Card:
         self._lease_by = 0.0
 
     def plug(self, call: Call, hostname: str, **settings: Any) -> None:
-        """Give the card its addresses, or with no `mac` go back to the pretend network."""
+        """Give the card its addresses, or with no `mac` go back to the proxied network."""
         if settings != self._settings:
             self._stop_dhcp()
             argv = ["sh", "-efc", _FUNCTIONS + _PLUG]
@@ -83,7 +83,7 @@ class Card:
         self._lease_by = time.monotonic() + _LEASE_SECONDS
 
     def _stop_dhcp(self) -> None:
-        """It must not give the lease back: in a fork, that is the parent's."""
+        """Stop the DHCP client without releasing its lease, which in a fork is the parent's."""
         if self._dhcp is not None:
             os.kill(self._dhcp, signal.SIGKILL)
             os.waitpid(self._dhcp, 0)

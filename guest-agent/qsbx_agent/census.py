@@ -1,4 +1,4 @@
-"""The table of the guest's processes, for someone who is only looking."""
+"""Listing the guest's processes for `peek`, which does not count as activity."""
 
 import contextlib
 import functools

@@ -1,4 +1,4 @@
-"""A cgroup for each command, inside one that leaves the agent room to live."""
+"""A cgroup for each command, under a parent whose limits reserve memory for the agent."""
 
 import contextlib
 import itertools
@@ -64,7 +64,7 @@ class Cgroup:
         write(f"{self.path}/cgroup.kill", 1)
 
     def limits_hit(self) -> tuple[bool, bool]:
-        """Return whether memory, and whether processes, ran out since the last call."""
+        """Return whether the memory limit and the process limit were hit since the last call."""
         oom_kills = field(read(f"{self.path}/memory.events"), b"oom_kill")
         refused_forks = field(read(f"{self.path}/pids.events"), b"max")
         hit = (oom_kills > self._oom_kills, refused_forks > self._refused_forks)
@@ -85,10 +85,10 @@ class Cgroups:
 
         write("/proc/sys/kernel/threads-max", 8 * self.max_processes + 1024)
         write("/proc/sys/kernel/pid_max", 1 << 22)
-        write("/proc/sys/vm/compaction_proactiveness", 0)  # It would stir an idle guest.
+        write("/proc/sys/vm/compaction_proactiveness", 0)  # It would use CPU when idle.
         write(f"{_ROOT}/cgroup.subtree_control", "+cpu +memory +pids")
         os.mkdir(f"{_ROOT}/qsbx-agent")
-        # No firmer than this: the cache of every file that the agent moves is charged to it.
+        # No stronger protection, since the page cache of every transfer is charged to the agent.
         write(f"{_ROOT}/qsbx-agent/memory.low", self.output_budget + _HEADROOM)
         write(f"{_ROOT}/qsbx-agent/cpu.weight", 10000)
         write(f"{_ROOT}/qsbx-agent/cgroup.procs", 0)

@@ -22,7 +22,7 @@ _MAX_SHELLS = 64
 _MAX_SHOWN = 32
 _SHOWN_OUTPUT = 2048
 
-# A new owner inherits its predecessor's readers, and has this long to go on reading for them.
+# A new host process has this long to resume the last one's readers before they are dropped.
 _INHERITED_READER_SECONDS = 60
 
 
@@ -45,7 +45,7 @@ class Commands:
         return {"keep_awake": keep_awake, "output": self._budget.written}
 
     def run(self, call: Call, spec: dict[str, Any], reader: str, eager: bool) -> None:
-        """Start a command unless it has been, and answer as `poll` would."""
+        """Start a command unless it has started already, and answer as `poll` would."""
         process = self._ensure_started(spec, reader)
         if spec["stdin_open"]:
             process.answer_when(call, lambda: self._output(process, [0, 0]))
@@ -151,7 +151,7 @@ class Commands:
         self._workers.submit(lambda: shell.open(self._system.defaults), opened)
 
     def new_epoch(self) -> None:
-        """In a clone, nobody holds the original's handles: let its commands run on unattended."""
+        """Detach the readers in a clone, where nobody holds the original's handles."""
         self._detach_readers(lambda reader: True)
         for process in self._table.values():
             if process.is_run:

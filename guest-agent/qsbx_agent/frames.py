@@ -1,7 +1,7 @@
 """Frames on a byte stream that can be cut at any point.
 
 A frame is MARK, a four-byte length, and that many bytes: a payload and its CRC-32, escaped so that
-MARK never occurs in them. So a reader finds its footing at the next MARK, whatever came before.
+MARK never occurs in them. So a reader resynchronises at the next MARK, whatever came before.
 """
 
 import zlib

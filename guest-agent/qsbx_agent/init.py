@@ -25,14 +25,14 @@ def is_usable(root: str) -> bool:
 
 
 class Gate:
-    """Holds PID 1 back. Make it before forking the agent."""
+    """Delays the image's init until the agent is ready. Make it before forking the agent."""
 
     def __init__(self) -> None:
         self._reader, self._writer = os.pipe()
         self._is_open = False
 
     def open(self) -> bool:
-        """In the agent: let the init start, and return whether it had yet to."""
+        """In the agent: let the init start, and return whether it was still waiting."""
         was_open, self._is_open = self._is_open, True
         if not was_open:
             os.write(self._writer, b".")

@@ -64,7 +64,7 @@ class Loop:
                 timeout = min(max(0.0, soonest - time.monotonic()), 3600)
             self._fresh.clear()
             for fd, _ in self._epoll.poll(timeout, 64):
-                # An event for a number that has just been reused is its last holder's. A FIFO
+                # An event for a descriptor number that was just reused is stale. A FIFO
                 # that is read before its writer has come would seem to have ended.
                 if fd not in self._fresh and (callback := self._watched.get(fd)) is not None:
                     _guarded(callback)

@@ -39,7 +39,7 @@ def parse(packet: bytes) -> Question | None:
 
 
 class StandIns:
-    """Gives each name an IPv4 address of its own, by which a connection tells what it is for."""
+    """Gives each name an IPv4 address of its own, so that a connection reveals the name."""
 
     def __init__(self) -> None:
         self._addresses: OrderedDict[bytes, bytes] = OrderedDict()

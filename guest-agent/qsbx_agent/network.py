@@ -53,7 +53,7 @@ class Network:
         return any(not id.startswith("out.") for id in self._connections)
 
     def reset(self) -> None:
-        """End all that an earlier epoch or owner was carrying. Names keep their addresses."""
+        """End the traffic of an earlier epoch or host. Names keep their addresses."""
         self.release("")
         self._lookups.clear()
         self._wishes.clear()

@@ -73,7 +73,7 @@ class Output:
     def cut(self) -> None:
         """End the stream with what has been written so far.
 
-        Whoever still holds the pipe can go on writing to it, unheard.
+        Whoever still holds the pipe can go on writing to it, and that is discarded.
         """
         if self._fd is not None and not self.ended:
             (waiting,) = struct.unpack("i", fcntl.ioctl(self._fd, termios.FIONREAD, bytes(4)))

@@ -171,7 +171,7 @@ class Process:
         self._deadline = self._loop.later(seconds, callback)
 
     def _give_up(self) -> None:
-        """It is stuck in the kernel, as on a frozen filesystem, and dies when it comes out."""
+        """Stop waiting for a killed process that is stuck in the kernel, as on a frozen disk."""
         for output in self.outputs:
             output.cut()
         self._record_exit(-signal.SIGKILL)

@@ -1,4 +1,4 @@
-"""The guest's pretend network, set up once at boot: all that would leave comes to the agent.
+"""The guest's proxied network, set up at boot: outgoing traffic is redirected to the agent.
 
 None of this is a defence. A guest that changes it only loses its one way out.
 """

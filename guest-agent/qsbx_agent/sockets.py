@@ -1,6 +1,6 @@
 """One TCP connection in the guest, which the host reads and writes by byte offset.
 
-Both are safe to repeat, so a connection outlasts a sleep or a lost message.
+Reads and writes are safe to repeat, so a connection outlasts a sleep or a lost message.
 """
 
 import socket

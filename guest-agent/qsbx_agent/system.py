@@ -60,7 +60,7 @@ class System:
         self._inherited_seconds, self.watching_seconds = _cpu_seconds(), 0.0
 
     def usage(self) -> dict[str, float]:
-        """Return what the guest has used. CPU time has its waits for disks, and no census."""
+        """Return what the guest has used. CPU time includes I/O waits, and excludes `peek`."""
         total, available = cgroups.memory()
         disk = os.statvfs(self._root)
         return {
@@ -79,7 +79,7 @@ class System:
         disks: list[dict[str, Any]],
         authorities: str,
     ) -> None:
-        """Bring the guest into line with the host's record, which `token` stands for.
+        """Apply the host's settings. `token` identifies this version of them.
 
         A setting that cannot be applied is answered in `refused`, and the others are applied.
         """
@@ -175,7 +175,7 @@ def _cpu_seconds() -> float:
 
 @contextlib.contextmanager
 def _noting(refused: dict[str, str], setting: str, failure: str = "") -> Iterator[None]:
-    """Put down why the block failed, if it does, and go on."""
+    """If the block fails, record why and go on."""
     try:
         yield
     except Refusal as error:
@@ -196,7 +196,7 @@ def _make_workdir(workdir: bytes, user: users.User) -> None:
 
 
 def _set_identity(hostname: str, machine_id: str) -> bool:
-    """Rename the guest, and return whether that took another's SSH host keys from it.
+    """Rename the guest, and return whether inherited SSH host keys were removed.
 
     A full or damaged disk must not keep a clone from starting.
     """

@@ -137,7 +137,7 @@ class Writing(_OpenFile):
         return os.fsync(self._fd) if sync else None
 
     def _write_directly(self, offset: int, data: bytes) -> int:
-        """Go past the cache if possible: that is quicker, and a fork would have to copy it."""
+        """Bypass the page cache if possible: that is quicker, and a fork has less to copy."""
         if not hasattr(_aligned, "buffer"):
             _aligned.buffer = mmap.mmap(-1, CHUNK, mmap.MAP_PRIVATE)
         _aligned.buffer[:] = data
@@ -147,7 +147,7 @@ class Writing(_OpenFile):
             return 0
         try:
             return os.pwrite(fd, _aligned.buffer, offset)
-        except OSError:  # If it is not about this way of writing, the other meets it too.
+        except OSError:  # If direct I/O is not the cause, the buffered write fails too.
             return 0
         finally:
             os.close(fd)

@@ -110,7 +110,7 @@ class Caller(_End):
         super().__init__(unpack)
         self._pending: dict[str, tuple[str, object]] = {}
         self._numbers: dict[str, int] = {}  # Of the pending requests, in this session.
-        self._excused = 0  # Replies that may still come to cancelled requests.
+        self._excused = 0  # Replies to cancelled requests that may yet come.
         self.waste = 0
 
     def hello(self, session: str, epoch: str, body: object) -> None:

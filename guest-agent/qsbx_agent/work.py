@@ -1,4 +1,4 @@
-"""Finding the processes that a sleep would hold up, though they use no CPU now.
+"""Finding the processes that a sleep would delay, although they use no CPU now.
 
 A process that waits only for input loses nothing by a sleep, since input wakes the sandbox. One
 that waits on a timer does. But servers and interpreters keep timers for their own housekeeping, so
@@ -42,7 +42,7 @@ class Process(NamedTuple):
 
 
 def at_work(processes: list[Process], has_clients: bool) -> list[str]:
-    """Say, of each process that has work under way, what that is. No I/O."""
+    """Describe each process that has work under way. No I/O."""
     waited_on = {file for each in processes for wait in each.waits for file in wait.files}
     by_pid = {each.pid: each for each in processes}
 

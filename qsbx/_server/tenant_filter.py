@@ -88,7 +88,10 @@ class TenantFilter:
         self._require_access(request)
         if request.scope is Scope.MANAGE and self._token.tenant and isinstance(request, Metered):
             return await self._call_within_quota(self._token.tenant, request)
-        result = await self._transport.call(self._with_own_keys(request, _Subjects()))
+        result = await self._transport.call(own := self._with_own_keys(request, _Subjects()))
+        # If the sandbox has gone meanwhile, its id was tried as a name, which may be another's.
+        if isinstance(request, r.Find) and own != r.Find(key=result.id):
+            raise Outside(no_sandbox(request.key))
         is_listing = isinstance(result, tuple) and not isinstance(request, r.SandboxRequest)
         return tuple(filter(self._shows, result)) if is_listing else result
 

@@ -195,13 +195,17 @@ class Machine:
                 if self.state is not State.RUNNING:
                     self._channel.fail_all(copy.copy(error))
             except Exception as error:
-                _log.exception("a task of the sandbox %s failed", self._manifest.name)
-                if (vm := self._vm) is not None:
-                    if self.is_answering:
-                        await vm.flush()
-                    vm.abort(f"one of qsbx's tasks for it failed with {error!r}")
+                await self.abort_for(error)
 
         self.context.spawn(run)
+
+    async def abort_for(self, error: Exception) -> None:
+        """Log the failure of one of its tasks, and end its VM, flushed if that can be done."""
+        _log.error("a task of the sandbox %s failed", self._manifest.name, exc_info=error)
+        if (vm := self._vm) is not None:
+            if self.is_answering:
+                await vm.flush()
+            vm.abort(f"one of qsbx's tasks for it failed with {error!r}")
 
     async def transition(
         self,

@@ -27,15 +27,15 @@ async def supervise(machine: Machine, vm: Vm) -> None:
             why = vm.ending()
             await power.fail(t, why, State.STOPPED if vm.powered_off else State.FAILED)
 
-    async def look_after() -> None:
+    vm.on_disk_full = functools.partial(lifecycle.pause_for_disk, machine)
+    try:
         async with _tasks.open_nursery() as nursery:
             nursery.start_soon(watch, machine, vm)
             nursery.start_soon(egress.listen, machine)
             await vm.ended.wait()
             nursery.cancel_scope.cancel()
-
-    vm.on_disk_full = functools.partial(lifecycle.pause_for_disk, machine)
-    machine.spawn(look_after)  # If that fails, the VM is ended, and this records why.
+    except Exception as error:  # Even a qsbx error: unwatched, it would leave callers waiting.
+        await machine.abort_for(error)
     await vm.ended.wait()
     if machine.vm is vm:
         with contextlib.suppress(Error):

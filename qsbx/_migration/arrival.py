@@ -182,11 +182,13 @@ class Arrival:
         with trio.CancelScope(shield=True):
             if self._memory is not None:
                 self._memory.close()
-            if not self._taken and self._unlisted is not None:
-                await self._unlisted.transition(Transition.drop_vm)
-                await self._home.discard(self._unlisted.folder)
-            if not self._taken and self._reservation is not None:
-                self._reservation.give_back()
+            if not self._taken:
+                if self._unlisted is not None:
+                    await self._unlisted.transition(Transition.drop_vm)
+                if self._reservation is not None:
+                    self._reservation.give_back()
+                if self._unlisted is not None:  # Last, since it can fail.
+                    await self._home.discard(self._unlisted.folder)
             if self._trashed is not None:
                 self._trashed.release()
 

@@ -83,7 +83,7 @@ async def moved(server, tmp_path, monkeypatch):
         return Route(url=server.urls[0], token=token.secret, ca_certs="")
 
     async def call(self, principal, request, real=Dispatcher.call):
-        if self.context.home.path.name == "a" and hasattr(request, "sandbox"):
+        if self.services.home.path.name == "a" and hasattr(request, "sandbox"):
             raise Migrated("it has moved")
         return await real(self, principal, request)
 

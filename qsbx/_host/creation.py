@@ -12,20 +12,12 @@ import trio
 
 from .. import _tasks
 from .._images.catalogue import Catalogue
-from .._machine import (
-    bridging,
-    capacity,
-    lifecycle,
-    provisioning,
-    snapshots,
-    supervision,
-    volumes,
-    waking,
-)
+from .._machine import bridging, capacity, lifecycle, power, provisioning, snapshots, volumes
 from .._machine.capacity import Reservation
 from .._machine.context import Context
 from .._machine.machine import Machine, Transition
 from .._machine.stopwatch import Stopwatch
+from .._machine.supervision import supervise
 from .._machine.templates import Templates
 from .._model.checks import check_env, check_range
 from .._model.errors import AlreadyExists, InUse, InvalidOption
@@ -85,14 +77,14 @@ class Creator:
                 watch.lap("find the source")
                 try:
                     return (await self._clone(origin, inherited, options, names, watch, {}))[0]
-                except waking.MemoryUnusable:
+                except power.MemoryUnusable:
                     if options.checkpoint is None:
                         await self._templates.discard(origin.snapshot)
                     raise
 
         try:
             return await attempt()
-        except waking.MemoryUnusable:
+        except power.MemoryUnusable:
             if options.checkpoint is not None:
                 raise
         return await attempt()  # With a new template, as is needed after a change of microcode.
@@ -235,7 +227,7 @@ class Creator:
         async def first_wake(t: Transition) -> None:
             t.hold(origin.reservations.pop())
             if spare is not None:
-                await waking.from_spare(t, spare)
+                await power.from_spare(t, spare)
             else:
                 await snapshots.start(t, snapshot, origin.folder, consume=origin.single_use)
             _require_taken(t.machine, options, is_clone=bool(snapshot.name or snapshot.sandbox))
@@ -282,9 +274,7 @@ class Creator:
                 await blocking(publish)
             else:
                 publish()
-            self._registry.owned[id] = machine = Machine(
-                self._context, manifest, supervision.supervise
-            )
+            self._registry.owned[id] = machine = Machine(self._context, manifest, supervise)
         self._context.emit(StateChanged(sandbox=id, state=State.CREATING, name=manifest.name))
         return machine
 

@@ -9,14 +9,14 @@ import attrs
 from .._images import blobs, debian
 from .._images.catalogue import Catalogue, progress
 from .._images.tools import Report
-from .._machine import builder_vm, capacity, committing, templates
+from .._machine import builder_vm, capacity, layers, lifecycle, snapshots, templates
 from .._machine.context import Context
-from .._machine.machine import Machine
+from .._machine.machine import Machine, Transition
 from .._model import imaging as r
-from .._model.errors import InvalidOption, NotFound
+from .._model.errors import InvalidOption, NotFound, NotRunning
 from .._model.info import ImageInfo, image_info
 from .._model.options import DEFAULT_DISK
-from .._model.records import Image, ImageLayer, Runtime
+from .._model.records import Disk, Image, ImageLayer, Runtime
 from .._model.units import GiB, MiB
 from .._qemu import probe
 from .._store.folders import Folder
@@ -30,6 +30,8 @@ _PILE = "raw-" + "0" * 64
 # when it has this much, the next at twice that, and so on, and the last with the image.
 _FIRST_CUT = 2 * MiB
 _MAX_SHARED = 13
+
+_MAX_KEPT_BY_COMMIT = 16  # Commits of commits would otherwise lengthen the chain for ever.
 
 
 class Imaging:
@@ -54,7 +56,7 @@ class Imaging:
             runtime = await self._images.link_runtime(staging, manifest.hardware.runtime)
             with progress(self._context.emit, f"Making the image {request.name}") as report:
                 report(f"copying the disk of {manifest.name}")
-                disk = await committing.freeze_root(machine, runtime, staging)
+                disk = await _copy_root(machine, runtime, staging)
             image = Image(
                 name=request.name,
                 arch=manifest.hardware.arch,
@@ -183,3 +185,29 @@ class Assembly:
 
     def _name(self, index: int) -> str:
         return f"layer {index + 1} of {len(self._ids)}"
+
+
+async def _copy_root(machine: Machine, runtime: Runtime, folder: Folder) -> Disk:
+    """Put a sealed copy of the root disk in `folder`, which has the runtime's files."""
+    if machine.state.has_memory:
+        async with lifecycle.in_use(machine):
+            if machine.vm is None or not await machine.vm.flush():
+                raise NotRunning("the guest did not write out its caches", hint="`stop` it first")
+            snapshot = await snapshots.capture(machine, folder, None)
+        return await _merged(machine, runtime, folder, snapshot.disks[0])
+
+    async def while_stopped(_: Transition) -> Disk | None:
+        if machine.state.has_memory:
+            return None
+        disk = machine.manifest.disks[0]
+        folder.link(disk.layers, machine.folder)
+        return await _merged(machine, runtime, folder, disk)
+
+    merged = await machine.transition(while_stopped, wait_out=True)
+    return merged or await _copy_root(machine, runtime, folder)
+
+
+async def _merged(machine: Machine, runtime: Runtime, folder: Folder, disk: Disk) -> Disk:
+    keep = min(layers.count_shared(disk), _MAX_KEPT_BY_COMMIT)
+    top = await builder_vm.merge(machine.context, runtime, folder, disk, keep)
+    return Disk(slot=0, size=disk.size, layers=(*disk.layers[:keep], top))

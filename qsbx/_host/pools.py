@@ -13,9 +13,10 @@ from collections.abc import AsyncIterator, Iterator
 import attrs
 import trio
 
-from .._machine import capacity, snapshots, supervision, waking
+from .._machine import capacity, power, snapshots
 from .._machine.context import Context
 from .._machine.machine import Machine, Transition
+from .._machine.supervision import supervise
 from .._machine.templates import Shape, Templates
 from .._model.errors import AlreadyExists, NotFound
 from .._model.names import new_id
@@ -167,7 +168,7 @@ class _Pool:
                 with storage_errors(), trio.CancelScope() as retire:
                     try:
                         await self._make_and_hold(retire)
-                    except waking.MemoryUnusable:  # Its template has been removed.
+                    except power.MemoryUnusable:  # Its template has been removed.
                         await self._make_and_hold(retire)
             except Exception as error:
                 if self._failure is None:
@@ -193,7 +194,7 @@ class _Pool:
                         snapshots.start, snapshot=snapshot, source=source, consume=False
                     )
                     await machine.transition(start, wait_out=True)
-                except waking.MemoryUnusable:
+                except power.MemoryUnusable:
                     await self._templates.discard(snapshot)
                     raise
                 vm = machine.vm
@@ -217,7 +218,7 @@ class _Pool:
         )
         manifest = Manifest.new(id := new_id(), id, self._context.home.owner, inherited, snapshot)
         manifest = snapshots.instantiate(manifest, snapshot, source, folder)
-        return Machine(self._context, manifest, supervision.supervise, (Phase.SPARE, folder))
+        return Machine(self._context, manifest, supervise, (Phase.SPARE, folder))
 
 
 async def _end(spare: Spare) -> None:

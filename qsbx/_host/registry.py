@@ -11,9 +11,10 @@ import attrs
 import trio
 
 from .. import _tasks
-from .._machine import adoption, capacity, lifecycle, power, supervision, teardown
+from .._machine import adoption, capacity, lifecycle, power, teardown
 from .._machine.context import Context
 from .._machine.machine import Machine, Transition
+from .._machine.supervision import supervise
 from .._model.errors import Error, InvalidOption, NotFound, SandboxGone, StorageError
 from .._model.info import Removal, SandboxInfo, sandbox_info
 from .._model.names import check_name, split_key
@@ -226,7 +227,7 @@ class Registry:
         before = self._unowned(id)
         if before.owner in self._home.owners:  # It died just now, and needs a sweep.
             raise Moved(str(self._home.owners.socket(before.owner)))
-        machine = Machine(self._context, before, supervision.supervise)
+        machine = Machine(self._context, before, supervise)
         await machine.transition(
             lambda t: t.commit(owner=self._home.owner), final=True, wait_out=True
         )

@@ -16,7 +16,7 @@ from .._model.traffic import Disconnect
 from .._model.transport import Done, R, Use
 from .._model.units import format_size
 from .._net import settings as network_settings
-from . import capacity, configuring, power, waking
+from . import capacity, configuring, power
 from .machine import Machine, Transition
 
 DISK_FULL = "the host's disk is full"
@@ -30,7 +30,7 @@ async def wake(machine: Machine) -> None:
     """Make the guest run. Of many callers, the first does it and the rest find it done."""
     machine.activity.touch()
     if not machine.is_answering:
-        await machine.transition(waking.resume, launches=_is_asleep(machine))
+        await machine.transition(power.resume, launches=_is_asleep(machine))
 
 
 @contextlib.asynccontextmanager
@@ -142,7 +142,7 @@ async def sleep(machine: Machine, reason: str = "", due: Callable[[], bool] = la
 async def stop(machine: Machine) -> None:
     async def work(t: Transition) -> None:
         if machine.state is State.ASLEEP:
-            await waking.resume(t)  # Its memory may hold writes that the disk lacks.
+            await power.resume(t)  # Its memory may hold writes that the disk lacks.
         await power.halt(t)
 
     await machine.transition(work, launches=_is_asleep(machine))
@@ -150,7 +150,7 @@ async def stop(machine: Machine) -> None:
 
 async def start(machine: Machine) -> None:
     async def work(t: Transition) -> None:
-        await (waking.resume if machine.state.has_memory else power.boot)(t)
+        await (power.resume if machine.state.has_memory else power.boot)(t)
 
     await machine.transition(work, launches=lambda: True)
 
@@ -158,8 +158,8 @@ async def start(machine: Machine) -> None:
 async def reboot(machine: Machine) -> None:
     async def work(t: Transition) -> None:
         if machine.state is State.ASLEEP:
-            with contextlib.suppress(waking.MemoryUnusable):
-                await waking.resume(t)
+            with contextlib.suppress(power.MemoryUnusable):
+                await power.resume(t)
         if machine.state.has_process:
             await power.halt(t)
         await power.boot(t)

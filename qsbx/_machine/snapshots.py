@@ -15,7 +15,7 @@ from .._qemu import control
 from .._store import memory
 from .._store.folders import Folder
 from .._store.home import blocking, verify
-from . import bridging, capacity, hardware, layers, lifecycle, power, waking
+from . import bridging, capacity, hardware, layers, lifecycle, power
 from .machine import Machine, Transition
 from .stopwatch import Stopwatch
 
@@ -45,7 +45,7 @@ async def start(t: Transition, snapshot: Snapshot, source: Folder, *, consume: b
     ends = (source, snapshot.memory, t.machine.folder, str(t.manifest.memory))
     if consume:
         memory.move(*ends)
-    await waking.from_saved(t, None if consume else functools.partial(memory.fill, *ends))
+    await power.from_saved(t, None if consume else functools.partial(memory.fill, *ends))
 
 
 def without_leases(snapshot: Snapshot) -> Snapshot:
@@ -57,7 +57,7 @@ def without_leases(snapshot: Snapshot) -> Snapshot:
 async def require_resumable(snapshot: Snapshot, folder: Folder) -> None:
     await verify(folder, snapshot.files())
     if problem := await hardware.why_not_resumable(snapshot.hardware):
-        raise waking.MemoryUnusable(f"the checkpoint cannot run on this host: {problem}")
+        raise power.MemoryUnusable(f"the checkpoint cannot run on this host: {problem}")
 
 
 async def capture(machine: Machine, staging: Folder, name: str | None) -> Snapshot:
@@ -74,7 +74,7 @@ async def capture(machine: Machine, staging: Folder, name: str | None) -> Snapsh
             raise power.not_running(machine.manifest)
         before, watch = machine.manifest, Stopwatch()
         if before.state is State.PAUSED or must_wake():
-            await waking.resume(t)  # Merging needs QEMU, and it saves only a guest that ran.
+            await power.resume(t)  # Merging needs QEMU, and it saves only a guest that ran.
         await shorten_chains(t)
         snapshot = await _capture(t, staging, name, watch)
         machine.context.emit(watch.event(before.id, "checkpoint"))

@@ -10,7 +10,7 @@ from .._model.states import Phase, State
 from .._qemu import launcher
 from .._store.home import Home, blocking
 from .._store.sandboxes import Trashed, checkpoints_in
-from . import power, volumes, waking
+from . import power, volumes
 from .machine import Machine, Transition
 
 
@@ -54,7 +54,7 @@ async def _wake_if_unflushed(t: Transition) -> None:
     keeps = any(disk.leased and disk.keep for disk in manifest.disks)
     if keeps and not manifest.flushed and manifest.leaving is None:
         with contextlib.suppress(Error, OSError):  # Its volumes are then marked.
-            await waking.resume(t)
+            await power.resume(t)
 
 
 async def remove_copy(t: Transition, name: str) -> None:

@@ -26,7 +26,7 @@ from .._qemu.qmp import Monitor, QemuError, QemuGone, QmpEvent
 from .._qemu.settings import Protection
 from .._store.folders import Folder
 from .._store.home import Home, blocking
-from . import capacity, scripts
+from . import capacity
 from .context import Context
 
 BOOT_SECONDS = 420  # A cold boot under emulation, on a busy host, with its services.
@@ -38,6 +38,30 @@ _SCRIPT_SECONDS = 60
 _SERVICES_START_SECONDS, _SERVICES_STOP_SECONDS = 240, 45
 _UNKNOWN = Greeting(configured="", disk_sizes={})
 _POLL_SECONDS = 0.5
+
+# Scripts that the host runs in a guest, as root.
+
+# Only a clone whose original had keys pays for this. A running sshd reloads on SIGHUP.
+_NEW_SSH_KEY = (
+    b"ssh-keygen -q -t ed25519 -N '' -f /etc/ssh/ssh_host_ed25519_key && "
+    b"read pid </run/sshd.pid && grep -qx sshd /proc/$pid/comm && kill -HUP $pid"
+)
+
+_WAIT_FOR_SERVICES = b"""
+until [ -S /run/systemd/private ]; do sleep 0.5; done
+while :; do
+    case $(systemctl is-system-running --wait) in running|degraded|maintenance) exit; esac
+    sleep 0.5
+done
+"""
+
+# Services stop as at a shutdown, but the disks stay mounted and the agent goes on.
+_STOP_SERVICES = b"""
+mkdir -p /run/systemd/system
+printf '[Unit]\\nDefaultDependencies=no\\nRequires=shutdown.target\\nAfter=shutdown.target\\n' \
+    >/run/systemd/system/qsbx-stop.target
+systemctl start --job-mode=replace-irreversibly qsbx-stop.target
+"""
 
 
 class Vm:
@@ -247,9 +271,9 @@ class Vm:
             taken = "" if done.refused else token
             self._guest = attrs.evolve(self._guest, configured=taken, disk_sizes=sizes)
             if done.needs_ssh_key:
-                await self.run_script(scripts.NEW_SSH_KEY, "root")
+                await self.run_script(_NEW_SSH_KEY, "root")
             if done.starting:
-                await self.run_script(scripts.WAIT_FOR_SERVICES, "root", _SERVICES_START_SECONDS)
+                await self.run_script(_WAIT_FOR_SERVICES, "root", _SERVICES_START_SECONDS)
         except OSError as error:
             raise BootError(f"cannot set up the guest: {error}", **self.evidence()) from None
         return done.refused
@@ -289,7 +313,7 @@ class Vm:
         if op == "shut_down" and self._channel.agent.init:
             with contextlib.suppress(Error, OSError):
                 async with self.step("stop the services", SYNC_SECONDS):
-                    await self.run_script(scripts.STOP_SERVICES, "root", _SERVICES_STOP_SECONDS)
+                    await self.run_script(_STOP_SERVICES, "root", _SERVICES_STOP_SECONDS)
         with contextlib.suppress(Error, OSError):
             async with self.step("sync", SYNC_SECONDS):
                 await self._channel.call(op, {}, type(None), own=True)

@@ -16,17 +16,11 @@ import trio
 
 from .. import _sockets
 from .._audit import moving_log
-from .._machine import (
-    bridging,
-    capacity,
-    hardware,
-    power,
-    supervision,
-    volumes,
-)
+from .._machine import bridging, capacity, hardware, power, volumes
 from .._machine.capacity import Reservation
 from .._machine.context import Context
 from .._machine.machine import Machine, Transition
+from .._machine.supervision import supervise
 from .._model.errors import AlreadyExists, Error, InvalidOption, NotFound, StorageError
 from .._model.events import Arrived
 from .._model.migration import Carried, Offer, Piece, TakeOver
@@ -90,9 +84,7 @@ class Arrival:
         async with home.lock():  # So that no sweep finds the folder before it is locked.
             self._trashed = home.trash.new(trash_name(offer.move))
         folder, own = self._trashed.folder, manifest.own_files()
-        self._unlisted = Machine(
-            self._context, manifest, supervision.supervise, (Phase.ARRIVING, folder)
-        )
+        self._unlisted = Machine(self._context, manifest, supervise, (Phase.ARRIVING, folder))
         missing = await blocking(transfer.link_known, home, offer.files, own, folder)
         self._missing = {name: offer.files[name].size for name in missing}
         needed = sum(offer.files[name].used for name in {*missing, *own} if name != manifest.memory)

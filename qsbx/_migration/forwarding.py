@@ -25,7 +25,6 @@ from .._remote.remote import Remote, visit
 from .._remote.wire import Dialler
 from .._store.home import blocking
 from . import next_hosts
-from .outbox import Outbox
 
 _TELLING_SECONDS = 2.0  # For connected clients to hear of a move, and follow it.
 _RECONNECT_SECONDS = 60.0
@@ -39,7 +38,7 @@ class Forwarding:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._home = context.home
-        self.outbox = Outbox(context)
+        self.outbox = next_hosts.Outbox(context)
         self._recent: dict[str, Departure] = {}  # Under way, or not yet on disk.
         self._routes: OrderedDict[tuple[str, str | None], Route] = OrderedDict()
         self._turns = weakref.WeakValueDictionary[object, trio.Lock]()

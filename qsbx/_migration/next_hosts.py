@@ -5,13 +5,19 @@ earlier move may still work at its destination, so the way there is kept for rev
 """
 
 import contextlib
+import functools
+import logging
 import time
+from collections.abc import Iterable
 
 import attrs
 import trio
 
-from .._model.errors import HostUnreachable
-from .._model.records import Departure, Route
+from .._machine.context import Context
+from .._model import migration as m
+from .._model.errors import Error, HostUnreachable, InvalidOption, NotFound, PermissionDenied
+from .._model.names import new_id
+from .._model.records import Departure, Leaving, Route
 from .._model.transport import R, Request
 from .._remote.remote import visit
 from .._store import owners
@@ -19,6 +25,13 @@ from .._store.home import Home, blocking
 from .._tasks import Spawn
 
 KEPT_SECONDS = 30 * 86400.0  # For the record of where a sandbox went.
+
+RETRY_FOR_SECONDS = 30 * 86400.0  # So that a host which is gone for good leaves nothing here.
+_FIRST_RETRY, _LONGEST_RETRY = 0.5, 60.0
+_SEND_SECONDS = 30.0
+_LOOK_SECONDS = 60.0  # For what another owner has left unsent.
+
+_log = logging.getLogger("qsbx")
 
 
 async def call(route: Route, request: Request[R], spawn: Spawn, seconds: float) -> R:
@@ -65,3 +78,76 @@ async def discard_old(home: Home) -> None:
     ):
         if time.time() - departure.at > KEPT_SECONDS:
             await home.discard(folder)
+
+
+class Outbox:
+    """The revocations and cancelled moves that other hosts have yet to be told of.
+
+    Each is stored until it is answered, so any later owner of the home goes on sending it. Two
+    owners may both send one, which does no harm. Each host has a task, so none holds up another.
+    """
+
+    def __init__(self, context: Context) -> None:
+        self._home, self._spawn = context.home, context.spawn
+        self._queues: dict[str, dict[str, m.Withdrawal]] = {}  # By URL, and then by id.
+
+    async def add(self, moves: Iterable[Leaving], holder: str | None) -> None:
+        """Queue `Withdraw(holder)` once for each host that these moves went to."""
+        hosts: dict[tuple[str, str], dict[str, str]] = {}
+        for each in moves:
+            hosts.setdefault((each.to.url, each.to.ca_certs), {})[each.move] = each.to.token
+        for (url, ca_certs), invitations in hosts.items():
+            withdrawal = m.Withdrawal(
+                url=url, ca_certs=ca_certs, invitations=invitations, holder=holder, at=time.time()
+            )
+            id = new_id()
+            try:
+                await blocking(self._home.add, withdrawal, self._home.outbox.folder(id))
+            except OSError as error:
+                _log.warning("a revocation for %s will not outlast this process: %s", url, error)
+            self._queue(id, withdrawal)
+
+    async def keep_sending(self) -> None:
+        while True:
+            with contextlib.suppress(OSError):
+                for folder, withdrawal in self._home.outbox.items():
+                    self._queue(folder.name, withdrawal)
+            await trio.sleep(_LOOK_SECONDS)
+
+    def _queue(self, id: str, withdrawal: m.Withdrawal) -> None:
+        if (url := withdrawal.url) not in self._queues:
+            self._queues[url] = {}
+            self._spawn(functools.partial(self._send_all, url))
+        self._queues[url][id] = withdrawal
+
+    async def _send_all(self, url: str) -> None:
+        queue, delay = self._queues[url], _FIRST_RETRY
+        try:
+            while queue:
+                id, withdrawal = next(iter(queue.items()))
+                if time.time() - withdrawal.at > RETRY_FOR_SECONDS:
+                    _log.warning("%s has never answered a revocation, which is given up", url)
+                elif not await self._send(withdrawal):
+                    queue[id] = queue.pop(id)  # To the back, in case the fault is with this one.
+                    await trio.sleep(delay)
+                    delay = min(2 * delay, _LONGEST_RETRY)
+                    continue
+                with contextlib.suppress(OSError):  # It is then sent once more.
+                    await self._home.discard(self._home.outbox.folder(id))
+                del queue[id]
+        finally:
+            del self._queues[url]
+
+    async def _send(self, withdrawal: m.Withdrawal) -> bool:
+        """Return whether the host has given its last word on it."""
+        for move, token in withdrawal.invitations.items():
+            route = Route(url=withdrawal.url, token=token, ca_certs=withdrawal.ca_certs)
+            request = m.Withdraw(move=move, holder=withdrawal.holder)
+            try:
+                await call(route, request, self._spawn, _SEND_SECONDS)
+            except (PermissionDenied, NotFound, InvalidOption):
+                continue  # That invitation has gone, with all that was made from it.
+            except Error:
+                return False
+            break
+        return True

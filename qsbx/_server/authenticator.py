@@ -14,7 +14,7 @@ from .._model.requests import ListSandboxes
 from .._remote.server import Caller
 from .authoriser import Credentials
 from .metrics import Metrics
-from .quotas import Quotas
+from .tenancy import Quotas
 
 
 class Authenticator:

@@ -22,7 +22,7 @@ from .._model.tokens import TokenInfo
 from .._model.transport import Migrated, Principal, R, Request, Scope
 from .._store.home import blocking
 from .metrics import Metrics
-from .quotas import Quotas
+from .tenancy import Quotas
 from .tenant_filter import Outside, TenantFilter
 
 # The audit log leaves these to the guest that causes them.

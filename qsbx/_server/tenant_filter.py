@@ -29,7 +29,7 @@ from .._model.usage import Metered
 from .._store.folders import Folder
 from .._store.namespaces import Namespaces
 from . import tenancy
-from .quotas import Quotas
+from .tenancy import Quotas
 
 _MAX_REMEMBERED = 65536
 

@@ -3,7 +3,8 @@
 import contextlib
 from collections.abc import AsyncIterator, Sequence
 
-from .._channel.channel import Channel
+import attrs
+
 from .._model.errors import BuildError, InvalidOption
 from .._model.guest import Unpacked
 from .._model.names import new_id
@@ -15,7 +16,7 @@ from .._store.folders import Folder
 from .._store.home import blocking, verify
 from . import capacity, hardware, layers
 from .context import Context
-from .vm import BOOT_SECONDS, Vm
+from .vm import BOOT_SECONDS, Vm, open_temporary
 
 MAX_UNPACKED = 256 * GiB
 
@@ -23,22 +24,21 @@ _MEMORY = 512 * MiB
 _WORK_SECONDS = 4 * 3600  # A large layer, under emulation.
 
 
+@attrs.define
 class Unpacker:
     """Applies OCI layers to a filesystem of `size` bytes."""
 
-    def __init__(self, vm: Vm, channel: Channel, folder: Folder, target: Disk, size: int) -> None:
-        self._vm = vm
-        self._channel = channel
-        self._folder = folder
-        self._target = target
-        self.size = size
+    _vm: Vm
+    _folder: Folder
+    _target: Disk
+    size: int
 
     async def apply(self, start: int, end: int, what: str) -> None:
         """Apply the tar archive that lies between two offsets of the source."""
         args = {"size": self.size, "limit": MAX_UNPACKED, "start": start, "end": end}
         try:
             async with self._vm.step(f"unpack {what}", _WORK_SECONDS):
-                done = await self._channel.call("unpack", args, Unpacked)
+                done = await self._vm.channel.call("unpack", args, Unpacked)
         except InvalidOption as error:
             raise BuildError(f"cannot unpack {what}: {error.message}") from None
         if not self.size <= done.size <= MAX_UNPACKED:
@@ -76,10 +76,10 @@ async def open_unpacker(
     (reservation,) = await context.capacity.take(1, _MEMORY)
     try:
         capacity.require_disk(context.home, _MEMORY + disks[2].size)
-        async with _open_vm(context, runtime, folder, disks) as (vm, channel):
+        async with _open_vm(context, runtime, folder, disks) as vm:
             async with vm.step("boot the VM that unpacks layers", BOOT_SECONDS):
                 await vm.thaw(new_id())
-            yield Unpacker(vm, channel, folder, disks[1], size)
+            yield Unpacker(vm, folder, disks[1], size)
     finally:
         reservation.give_back()
 
@@ -89,7 +89,7 @@ async def merge(context: Context, runtime: Runtime, folder: Folder, disk: Disk, 
     capacity.require_disk(context.home, folder.allocated(disk.layers[keep:]))
     (disk,) = layers.with_new_tops(folder, [disk])
     async with (
-        _open_vm(context, runtime, folder, [disk]) as (vm, _),
+        _open_vm(context, runtime, folder, [disk]) as vm,
         vm.step("merge disk layers", _WORK_SECONDS),
     ):
         await control.merge_into_top(vm.monitor, disk, keep)
@@ -99,21 +99,15 @@ async def merge(context: Context, runtime: Runtime, folder: Folder, disk: Disk, 
 @contextlib.asynccontextmanager
 async def _open_vm(
     context: Context, runtime: Runtime, folder: Folder, disks: Sequence[Disk]
-) -> AsyncIterator[tuple[Vm, Channel]]:
+) -> AsyncIterator[Vm]:
     """Yield a VM that has yet to run. If the block ends well, its disks are written out."""
     await verify(folder, runtime.files())
     fitted = await hardware.for_boot(accel="auto", cpus=1, memory=_MEMORY, files=runtime.files())
     fitted = hardware.with_current_agent(fitted, folder)
-    channel = Channel(context.spawn, context.home.owner, lambda why: vm.abort(why))
-    blank = memory.new(folder, _MEMORY)
-    plan = await context.confiner.plan()
-    vm = Vm.launch(context, plan, channel, folder, fitted, disks, blank, incoming=False)
-    vm.on_disk_full = lambda: vm.abort("the host's disk is full")
-    try:
+    async with open_temporary(context, folder, fitted, disks, memory.new(folder, _MEMORY)) as vm:
+        vm.on_disk_full = lambda: vm.abort("the host's disk is full")
         async with vm.step("start QEMU"):
             await vm.connect(disks)
-        yield vm, channel
+        yield vm
         async with vm.step("write out the disks"):
             await vm.freeze()
-    finally:
-        await vm.kill()

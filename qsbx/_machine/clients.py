@@ -44,9 +44,6 @@ class Clients:
     def note_outbound(self, number: int) -> None:
         self._last_outbound = number
 
-    def start_epoch(self) -> None:
-        self._last_outbound = 0
-
     def add(self, session: Principal) -> None:
         self._sessions.add(session)
         self._expected.discard(session.client)

@@ -443,7 +443,7 @@ class Transition:
             machine._enter(Phase.OWNED if new.leaving is None else Phase.HELD)
         if old.epoch != new.epoch or not new.state.has_memory:
             machine.gate.close_all("the sandbox was restored, stopped or destroyed")
-            machine.clients.start_epoch()
+            machine.clients.note_outbound(0)
             machine._timeouts.clear()
         if (old.state, old.reason) != (new.state, new.reason):
             machine.context.emit(

@@ -175,7 +175,7 @@ async def save(t: Transition, reason: str = "") -> None:
                 saved = await vm.save(machine.folder)
             watch.lap("save devices")
             if manifest.persistent:
-                digest = await blocking(_make_durable, machine.folder, manifest.memory, saved)
+                digest = await blocking(memory.seal, machine.folder, manifest.memory, saved)
                 watch.lap("sync memory")
             vm.process.set_flush(False)  # Saved memory must never run on.
             await t.commit(
@@ -196,11 +196,6 @@ async def save(t: Transition, reason: str = "") -> None:
     await t.drop_vm()
     watch.lap("end QEMU")
     machine.context.emit(watch.event(manifest.id, "sleep"))
-
-
-def _make_durable(folder: Folder, name: str, saved: str) -> str:
-    folder.sync([saved])
-    return memory.seal(folder, name)
 
 
 async def flush(t: Transition, op: str = "sync") -> bool:

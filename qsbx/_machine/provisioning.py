@@ -2,15 +2,17 @@
 
 from collections.abc import Callable
 
+import attrs
+
 import qsbx_images
 
 from .._model import guest
 from .._model.errors import BootError, InvalidOption
 from .._model.events import Progress
-from .._model.names import new_id
 from .._model.results import Exit
 from . import lifecycle
 from .machine import Machine
+from .vm import own_command
 
 _SECONDS = 2 * 3600
 _LOG_BYTES = 8 << 10
@@ -51,19 +53,8 @@ async def provision(machine: Machine, user_data: str) -> None:
 
 
 async def _run(machine: Machine, user_data: str, show: Callable[[str], None]) -> tuple[Exit, str]:
-    sandbox, id = machine.manifest.id, new_id()
-    spec = guest.Command(
-        id=id,
-        argv=(),
-        script=qsbx_images.read("provision.sh").encode(),
-        env={},
-        cwd=b"/",
-        user="root",
-        login=False,
-        merge_stderr=True,
-        timeout=_SECONDS,
-        stdin=user_data.encode(),
-    )
+    spec = own_command(qsbx_images.read("provision.sh").encode(), "root", _SECONDS)
+    sandbox, id, spec = machine.id, spec.id, attrs.evolve(spec, stdin=user_data.encode())
     request: guest.Run | guest.Poll = guest.Run(sandbox=sandbox, spec=spec, reader=id, eager=True)
     log = rest = b""
     while True:

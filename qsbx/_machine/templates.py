@@ -6,7 +6,6 @@ import time
 import attrs
 import trio
 
-from .._channel.channel import Channel
 from .._images import initrd
 from .._images.catalogue import Catalogue, progress
 from .._model import options as defaults
@@ -22,7 +21,7 @@ from .._store.folders import Folder
 from .._store.home import Home, blocking, verify
 from . import hardware as fitting
 from .context import Context
-from .vm import BOOT_SECONDS, Vm
+from .vm import BOOT_SECONDS, Vm, open_temporary
 
 DEFAULT_LIMIT = 2 * GiB  # About fifteen shapes.
 _SETTLE_SECONDS = 0.5  # For work that the kernel has put off, which every clone would inherit.
@@ -113,7 +112,12 @@ class Templates:
         hardware = fitting.with_current_agent(hardware, staging)
         disks = (Disk(slot=0, size=size, layers=(*image.chain(), staging.new_layer(size))),)
         booted = memory.new(staging, hardware.memory)
-        saved = await self._boot(image, hardware, disks, booted, staging)
+        async with (
+            open_temporary(self._context, staging, hardware, disks, booted) as vm,
+            vm.step(f"boot the image {image.name}", BOOT_SECONDS),
+        ):
+            await _boot(vm, image, disks[0])
+            saved = await vm.save(staging)
         compact = await blocking(lambda: memory.copy(staging, booted, staging, skip_zeros=True))
         snapshot = Snapshot(
             id=key,
@@ -129,31 +133,21 @@ class Templates:
         )
         await blocking(staging.publish, snapshot, self._home.templates.folder(key))
 
-    async def _boot(
-        self, image: Image, hardware: Hardware, disks: tuple[Disk], blank: str, staging: Folder
-    ) -> str:
-        channel = Channel(self._context.spawn, self._home.owner, lambda why: vm.abort(why))
-        plan = await self._context.confiner.plan()
-        vm = Vm.launch(
-            self._context, plan, channel, staging, hardware, disks, blank, incoming=False
-        )
-        root = GuestDisk(slot=0, size=disks[0].size, path="/", read_only=False)
-        wanted = Configuration(
-            hostname="sandbox", machine_id="1" * 32, defaults=image.defaults, disks=(root,)
-        )
-        try:
-            async with vm.step(f"boot the image {image.name}", BOOT_SECONDS):
-                await vm.connect(disks)
-                await vm.thaw(new_id())
-                for why in (await vm.configure(wanted, disks)).values():
-                    raise InvalidOption(why)
-                await vm.warm_up()
-                await channel.call("sync", {}, type(None))
-                await trio.sleep(_SETTLE_SECONDS)
-                await vm.freeze()
-                return await vm.save(staging)
-        finally:
-            await vm.kill()
+
+async def _boot(vm: Vm, image: Image, disk: Disk) -> None:
+    """Boot a template's guest, and stop it once it is ready to be saved."""
+    root = GuestDisk(slot=0, size=disk.size, path="/", read_only=False)
+    wanted = Configuration(
+        hostname="sandbox", machine_id="1" * 32, defaults=image.defaults, disks=(root,)
+    )
+    await vm.connect([disk])
+    await vm.thaw(new_id())
+    for why in (await vm.configure(wanted, [disk])).values():
+        raise InvalidOption(why)
+    await vm.warm_up()
+    await vm.channel.call("sync", {}, type(None))
+    await trio.sleep(_SETTLE_SECONDS)
+    await vm.freeze()
 
 
 def _link(folder: Folder, into: Folder) -> Snapshot | None:

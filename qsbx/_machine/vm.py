@@ -6,7 +6,7 @@ import hashlib
 import math
 import os
 import signal
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Any
 
 import attrs
@@ -25,7 +25,7 @@ from .._qemu.jail import View
 from .._qemu.qmp import Monitor, QemuError, QemuGone, QmpEvent
 from .._qemu.settings import Protection
 from .._store.folders import Folder
-from .._store.home import Home, blocking
+from .._store.home import blocking
 from . import capacity
 from .context import Context
 
@@ -84,11 +84,11 @@ class Vm:
         self.process = process
         self.confinement: tuple[str, ...] = ()
         self._hardware = hardware
-        self.monitor = Monitor(context.qmp_thread, self._note)
+        self.monitor = Monitor(context.qmp_thread, self._on_event)
         self.ended = trio.Event()
         self.on_disk_full: Callable[[], None] = lambda: None
         self.powered_off = False
-        self._channel = channel
+        self.channel = channel
         self._spawn = context.spawn
         self._home = context.home
         self._reservation = (memory, hardware.memory)
@@ -157,8 +157,11 @@ class Vm:
         """Raise BootError, with evidence, if the block takes too long or QEMU fails or ends."""
         seconds = seconds or STEP_SECONDS
         problem = f"no answer in {seconds:g} s"
+        self._steps.add(scope := trio.move_on_after(seconds))
+        if self.ended.is_set():
+            scope.cancel()
         try:
-            with trio.move_on_after(seconds) as scope, self._while_alive(scope):
+            with scope:
                 yield
                 return
         except (QemuGone, ConnectionRefusedError) as error:
@@ -167,6 +170,8 @@ class Vm:
                 await self.ended.wait()
         except QemuError as error:
             problem = str(error)
+        finally:
+            self._steps.remove(scope)
         if self._fault is not None:
             raise self._fault
         problem = self.ending() if self.ended.is_set() else problem
@@ -233,12 +238,12 @@ class Vm:
         (await _sockets.connect_in_turn(path)).close()
         sock, self._guest = await _sockets.connect_in_turn(path), _UNKNOWN
         with trio.move_on_after(seconds):
-            self._guest = await self._channel.attach(sock, epoch)
+            self._guest = await self.channel.attach(sock, epoch)
         return self._guest is not _UNKNOWN
 
     async def freeze(self) -> None:
         """Stop the guest, such that nothing changes its memory or disks."""
-        self._channel.detach()
+        self.channel.detach()
         await control.wait_channel_closed(self.monitor)
         self._running = False
         await self.monitor.execute("stop")
@@ -264,7 +269,7 @@ class Vm:
             if self._guest.disk_sizes.get(str(disk.slot)) != disk.size:
                 await control.announce_size(self.monitor, disk)
         try:
-            done = await self._channel.call(
+            done = await self.channel.call(
                 "configure", {"token": token, **args}, Configured, own=True
             )
             sizes = {str(disk.slot): disk.size for disk in disks}
@@ -290,33 +295,23 @@ class Vm:
         seconds: float = _SCRIPT_SECONDS,
     ) -> None:
         """Run a short script or argv of qsbx's own to its end, whatever its status."""
-        spec = Command(
-            id=new_id(),
-            argv=script if isinstance(script, tuple) else (),
-            script=script if isinstance(script, bytes) else None,
-            env={},
-            cwd=b"/",
-            user=user,
-            login=False,
-            merge_stderr=True,
-            timeout=seconds,
-        )
+        spec = own_command(script, user, seconds)
         args = {"spec": codec.dump(spec), "reader": "owner", "eager": False}
-        await self._channel.call("run", args, Polled, own=True)
-        self._channel.post("forget", {"id": spec.id})
+        await self.channel.call("run", args, Polled, own=True)
+        self.channel.post("forget", {"id": spec.id})
 
     async def ask(self, op: str, args: object) -> None:
-        await self._channel.call(op, args, type(None), own=True)
+        await self.channel.call(op, args, type(None), own=True)
 
     async def flush(self, op: str = "sync") -> bool:
         """Ask the agent to write out all that is cached. Return whether it did, in time."""
-        if op == "shut_down" and self._channel.agent.init:
+        if op == "shut_down" and self.channel.agent.init:
             with contextlib.suppress(Error, OSError):
                 async with self.step("stop the services", SYNC_SECONDS):
                     await self.run_script(_STOP_SERVICES, "root", _SERVICES_STOP_SECONDS)
         with contextlib.suppress(Error, OSError):
             async with self.step("sync", SYNC_SECONDS):
-                await self._channel.call(op, {}, type(None), own=True)
+                await self.channel.call(op, {}, type(None), own=True)
                 return True
         return False
 
@@ -339,30 +334,40 @@ class Vm:
         with trio.CancelScope(shield=True):
             await self.ended.wait()
 
-    @contextlib.contextmanager
-    def _while_alive(self, scope: trio.CancelScope) -> Iterator[None]:
-        if self.ended.is_set():
-            scope.cancel()
-        self._steps.add(scope)
-        try:
-            yield
-        finally:
-            self._steps.remove(scope)
-
-    def _note(self, event: QmpEvent) -> None:
+    def _on_event(self, event: QmpEvent) -> None:
         name, data = event
         if name == "SHUTDOWN":
             self._shutdown = data.get("reason", "")
         elif name == "BLOCK_IO_ERROR" and data.get("action") == "stop":
-            if is_for_lack_of_room(data):
+            if _is_disk_full(data):
                 self.on_disk_full()
             else:
                 self.abort(f"QEMU could not {data['operation']} its disk: {data['reason']}")
         elif name == "STOP" and self._running:
-            self._spawn(lambda: attend(self.monitor, self._home, self._is_live, self.abort))
+            self._spawn(self._handle_stall)
 
-    def _is_live(self) -> bool:
-        return self._running and not self.ended.is_set()
+    async def _handle_stall(self) -> None:
+        """QEMU has stopped the guest itself. Abort it, or resume it once the disk has room.
+
+        A wake could not resume it: it would queue behind a transition that waits for the guest.
+        """
+
+        async def status() -> object:
+            return (await self.monitor.execute("query-status"))["status"]
+
+        def should_run() -> bool:
+            return self._running and not self.ended.is_set()
+
+        with contextlib.suppress(QemuError):
+            if (cause := await status()) == "internal-error":
+                self.abort("KVM could not go on running the guest")
+            while cause == "io-error" and should_run():
+                await trio.sleep(_POLL_SECONDS)
+                with contextlib.suppress(OSError):
+                    if self._home.free_space() > capacity.DISK_FLOOR:
+                        if await status() == "io-error" and should_run():
+                            await self.monitor.execute("cont")
+                        return
 
     async def _watch(self) -> None:
         try:
@@ -374,7 +379,7 @@ class Vm:
         finally:
             try:
                 self.process.let_go()
-                self._channel.detach()
+                self.channel.detach()
                 await self.monitor.aclose()
                 if self.plan.cgroup is not None and self.process.pid is not None:
                     cgroups.leave(self.plan.cgroup, self.process.pid)
@@ -384,30 +389,35 @@ class Vm:
                     scope.cancel()
 
 
-def is_for_lack_of_room(disk_error: dict[str, Any]) -> bool:
+@contextlib.asynccontextmanager
+async def open_temporary(
+    context: Context, folder: Folder, hardware: Hardware, disks: Sequence[Disk], memory: str
+) -> AsyncIterator[Vm]:
+    """Yield a new VM that is no sandbox's, and kill it on exit."""
+    channel = Channel(context.spawn, context.home.owner, lambda why: vm.abort(why))
+    plan = await context.confiner.plan()
+    vm = Vm.launch(context, plan, channel, folder, hardware, disks, memory, incoming=False)
+    try:
+        yield vm
+    finally:
+        await vm.kill()
+
+
+def own_command(script: bytes | tuple[bytes, ...], user: str | None, seconds: float) -> Command:
+    """Return the command for a script or an argv of qsbx's own."""
+    return Command(
+        id=new_id(),
+        argv=script if isinstance(script, tuple) else (),
+        script=script if isinstance(script, bytes) else None,
+        env={},
+        cwd=b"/",
+        user=user,
+        login=False,
+        merge_stderr=True,
+        timeout=seconds,
+    )
+
+
+def _is_disk_full(disk_error: dict[str, Any]) -> bool:
     """A read gives EFAULT if the page of the memory file that it fills finds the disk full."""
     return bool(disk_error.get("nospace")) or disk_error.get("reason") == os.strerror(errno.EFAULT)
-
-
-async def attend(
-    monitor: Monitor, home: Home, should_run: Callable[[], bool], abort: Callable[[str], None]
-) -> None:
-    """Abort a guest that cannot go on, and let one that lacks disk go on once there is room.
-
-    Pausing and waking cannot do the latter: a transition that waits for the guest holds them up.
-    """
-    with contextlib.suppress(QemuError):
-        status = await _status(monitor)
-        if status == "internal-error":
-            abort("KVM could not go on running the guest")
-        while status == "io-error" and should_run():
-            await trio.sleep(_POLL_SECONDS)
-            with contextlib.suppress(OSError):
-                if home.free_space() > capacity.DISK_FLOOR:
-                    if await _status(monitor) == "io-error" and should_run():
-                        await monitor.execute("cont")
-                    return
-
-
-async def _status(monitor: Monitor) -> str:
-    return str((await monitor.execute("query-status"))["status"])

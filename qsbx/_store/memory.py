@@ -37,11 +37,11 @@ def move(source: Folder, name: str, target: Folder, blank: str) -> None:
     os.replace(source.file(name), target.file(blank))
 
 
-def seal(folder: Folder, name: str) -> str:
-    """Make a sleeping guest's memory survive a power loss, and return its digest."""
+def seal(folder: Folder, name: str, saved: str) -> str:
+    """Sync a sleeping guest's memory and its `saved` devices, and return the memory's digest."""
     digest = files.digest(folder.file(name))
     files.mark_sealed(folder.file(name))
-    folder.sync([name])
+    folder.sync([name, saved])
     return digest
 
 

@@ -58,7 +58,14 @@ class Arrival:
         self._unlisted: Machine | None = None
         self._memory: socket.socket | None = None
         self._prepared = self._loaded = False
-        self._interrupted = self._deciding = self._taken = False
+        self._deciding = self._taken = False
+        self.sandbox = offer.manifest.id
+        self.turn = trio.Lock()  # Held for each step.
+        self.heard_at = trio.current_time()
+        self.is_over = False
+
+    def note_heard(self) -> None:
+        self.heard_at = trio.current_time()
 
     @property
     def _machine(self) -> Machine:
@@ -139,7 +146,7 @@ class Arrival:
         """Return once the sandbox is this host's for good. Its guest is resumed meanwhile."""
         machine, decided = self._machine, trio.Event()
         await self._load()
-        if self._interrupted:
+        if self.is_over:
             raise NotFound("the destination has given up the move")
         self._deciding = True
         failures: list[Exception] = []
@@ -166,7 +173,7 @@ class Arrival:
 
     def interrupt(self) -> None:
         """Make the step that is running end soon, unless it is the handover itself."""
-        self._interrupted = True
+        self.is_over = True
         if self._unlisted is not None and self._unlisted.vm is not None and not self._deciding:
             self._unlisted.vm.abort("the move was given up")
 

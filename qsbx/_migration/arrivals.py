@@ -4,7 +4,6 @@ import contextlib
 import functools
 from collections.abc import AsyncIterator
 
-import attrs
 import trio
 
 from .._machine import capacity
@@ -20,21 +19,12 @@ from .registry import Registry
 SILENCE_SECONDS = 20.0  # The source speaks every second.
 
 
-@attrs.define
-class _Open:
-    arrival: Arrival
-    sandbox: str
-    heard_at: float
-    over: bool = False
-    turn: trio.Lock = attrs.Factory(trio.Lock)
-
-
 class Arrivals:
     def __init__(self, context: Context, registry: Registry) -> None:
         self._context = context
         self._home = context.home
         self._registry = registry
-        self._open: dict[str, _Open] = {}
+        self._open: dict[str, Arrival] = {}
 
     async def offer(self, offer: m.Offer) -> tuple[str, ...]:
         capacity.require_not_draining(self._home)
@@ -43,14 +33,13 @@ class Arrivals:
             await self._end(stale)  # A sandbox has one source, which makes one move at a time.
         if move in self._open or move in self._home.receipts:
             raise AlreadyExists("an invitation is for one move")
-        opened = _Open(Arrival(self._context, self._registry, offer), sandbox, trio.current_time())
-        self._open[move] = opened
+        self._open[move] = opened = Arrival(self._context, self._registry, offer)
         self._context.spawn(functools.partial(self._watch, move, opened))
         async with self._step(move) as step:
             return await step.begin()
 
     async def put(self, request: m.Put) -> None:
-        self._find(request.move).heard_at = trio.current_time()
+        self._find(request.move).note_heard()
         if request.pieces:
             async with self._step(request.move) as step:
                 await step.put(request.pieces, audit=request.audit)
@@ -83,15 +72,15 @@ class Arrivals:
 
     def connect(self, move: str, name: str) -> trio.SocketStream:
         """Return a stream to one of the sockets of an arriving guest's QEMU."""
-        plain = self._find(move).arrival.connect(name)
+        plain = self._find(move).connect(name)
         return trio.SocketStream(trio.socket.from_stdlib_socket(plain))
 
     async def close(self) -> None:
         for move in list(self._open):
             await self._end(move)
 
-    def _find(self, move: str) -> _Open:
-        if move not in self._open or self._open[move].over:
+    def _find(self, move: str) -> Arrival:
+        if move not in self._open or self._open[move].is_over:
             raise NotFound("the destination has given up the move")
         return self._open[move]
 
@@ -101,23 +90,22 @@ class Arrivals:
         try:
             async with opened.turn:
                 self._find(move)
-                yield opened.arrival
+                yield opened
         except BaseException:
             await self._end(move)
             raise
-        opened.heard_at = trio.current_time()
+        opened.note_heard()
 
     async def _end(self, move: str) -> None:
         if (opened := self._open.get(move)) is not None:
-            opened.over = True
-            opened.arrival.interrupt()
+            opened.interrupt()
             with trio.CancelScope(shield=True):
                 async with opened.turn:
-                    await opened.arrival.discard()
+                    await opened.discard()
             self._open.pop(move, None)
 
-    async def _watch(self, move: str, opened: _Open) -> None:
-        while not opened.over:
+    async def _watch(self, move: str, opened: Arrival) -> None:
+        while not opened.is_over:
             await trio.sleep(SILENCE_SECONDS / 20)
             if not opened.turn.locked() and trio.current_time() - opened.heard_at > SILENCE_SECONDS:
                 await self._end(move)

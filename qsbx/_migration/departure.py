@@ -8,15 +8,13 @@ import contextlib
 import functools
 import logging
 import time
-from collections.abc import Callable
 
 import trio
 
-from .. import _tasks
 from .._machine import power, teardown
 from .._machine.machine import Machine, Transition
 from .._model import migration as m
-from .._model.errors import Error, MigrationFailed, OutcomeUnknown
+from .._model.errors import Error
 from .._model.events import Departed
 from .._model.names import check_name, new_id
 from .._model.records import Leaving, Route
@@ -26,11 +24,10 @@ from .._model.transport import MigratedMeanwhile
 from .._qemu import live_copy
 from .._remote.remote import Remote, visit
 from .._remote.wire import Dialler
-from .._store.home import storage_errors
 from . import next_hosts
 from .forwarding import Forwarding
 from .registry import Registry
-from .sending import Handover, Sending
+from .sending import Sending
 
 SETTLE_SECONDS = 30.0  # That a caller waits for an unclear outcome. Asking goes on after that.
 _ASK_SECONDS = 10.0
@@ -81,28 +78,27 @@ class Departures:
         if machine.state is State.PAUSED:
             await power.save(t, manifest.reason)
         live = machine.vm is not None
-        self._relays[leaving.move] = relay_client = new_id()
-        relay = Remote(Dialler.of(leaving.to), new_id(), reconnect_timeout=0)
-        sending = Sending(machine, leaving.move, relay)
-        attempt = _Attempt(t, leaving, sending, relay, relay_client)
+        self._relays[leaving.move] = relay = new_id()
+        remote = Remote(Dialler.of(leaving.to), new_id(), reconnect_timeout=0)
+        sending = Sending(t, leaving, remote, relay)
         try:
             scope.relative_deadline = timeout
-            await attempt.run(scope, functools.partial(self._forwarding.announce, machine, leaving))
-            if (taken := attempt.taken) is None:
+            await sending.run(scope, functools.partial(self._forwarding.announce, machine, leaving))
+            if (taken := sending.taken) is None:
                 taken = await self._wait_for_outcome(t, leaving)
             await self._conclude(t, leaving, taken)
             if not taken:
                 late = time.monotonic() - began >= timeout
-                raise attempt.failure(
+                raise sending.failure(
                     f"it was not done in {timeout:g} s" if late else "it was given up"
                 )
             downtime = 0.0
             if sending.stopped_at is not None:
                 with contextlib.suppress(Error):  # The sandbox's next use tells of any failure.
-                    await relay.call(Wake(sandbox=manifest.id))
+                    await remote.call(Wake(sandbox=manifest.id))
                 downtime = time.monotonic() - sending.stopped_at
         finally:
-            await relay.aclose(1.0)
+            await remote.aclose(1.0)
         await self._clear_up(t, leaving)
         return m.Migration(
             sandbox=manifest.id,
@@ -137,9 +133,9 @@ class Departures:
     async def _conclude(self, t: Transition, leaving: Leaving, taken: bool) -> None:
         """Let the guest run here again, or send all that wait for it after it."""
         machine, manifest = t.machine, t.manifest
-        relay_client = self._relays.pop(leaving.move, None) or new_id()
+        relay = self._relays.pop(leaving.move, None) or new_id()
         if taken:
-            self._forwarding.begin(t, leaving, relay_client)
+            self._forwarding.begin(t, leaving, relay)
             machine.channel.fail_all(MigratedMeanwhile(machine.refusal().message))
             machine.context.emit(
                 Departed(sandbox=manifest.id, url=leaving.to.url, move=leaving.move)
@@ -170,58 +166,6 @@ class Departures:
             _log.warning("cannot remove what is left of %s: %s", machine.manifest.name, error)
         else:
             self._registry.forget(machine)
-
-
-class _Attempt:
-    """One try at copying and handing over. `taken` is None if the outcome is unclear."""
-
-    def __init__(
-        self, t: Transition, leaving: Leaving, sending: Sending, remote: Remote, relay_client: str
-    ) -> None:
-        self._t, self._machine = t, t.machine
-        self._leaving = leaving
-        self._sending = sending
-        self._remote = remote
-        self._relay_client = relay_client
-        self._error: Exception | None = None
-        self.taken: bool | None = False
-
-    async def run(self, scope: trio.CancelScope, accepted: Callable[[], None]) -> None:
-        try:
-            with self._t.copying(), self._machine.until_end(scope), storage_errors():
-                await self._remote.connect(self._machine.context.spawn)
-                await self._sending.run(accepted, functools.partial(self._hand_over, scope))
-        except Exception as error:
-            self._error = error
-
-    def failure(self, otherwise: str) -> Exception:
-        error = self._error or MigrationFailed(otherwise)
-        if not isinstance(error, Error):
-            return error
-        refused = not (self._sending.accepted or isinstance(error, OutcomeUnknown))
-        kind: type[Error] = type(error) if refused else MigrationFailed
-        name, url = self._machine.manifest.name, self._leaving.to.url
-        message = f"{name} was not moved to {url}: {error.message}"
-        return kind(message, hint="it is still here, as it was", stderr=error.stderr)
-
-    async def _hand_over(self, scope: trio.CancelScope, finish: Handover) -> None:
-        machine, leaving = self._machine, self._leaving
-        scope.deadline = float("inf")
-        async with _tasks.open_nursery() as nursery:
-            nursery.start_soon(finish)
-            await _tasks.shielded(self._t.commit, leaving=leaving)
-        await trio.lowlevel.checkpoint_if_cancelled()
-        # From here on the log is the destination's, so this host's entries go to a chain beside it.
-        machine.context.audit.divert(machine.id, leaving.side_chain(machine.id))
-        while not (rest := self._sending.log.more())[1]:
-            await self._remote.call(m.Put(move=leaving.move, pieces=rest[0], audit=True))
-        carried = self._t.export(self._relay_client)
-        request = m.TakeOver(
-            move=leaving.move, carried=carried, audit=rest[0], audit_files=self._sending.log.files
-        )
-        self.taken = None
-        await self._remote.call(request)
-        self.taken = True
 
 
 async def _ask(machine: Machine, leaving: Leaving) -> bool | None:

@@ -1,29 +1,28 @@
-"""The source's side of one move, up to the moment at which it may hand the sandbox over."""
+"""The source's side of one move: copying the sandbox, and asking the destination to take over."""
 
 import contextlib
 import functools
 import socket
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 
 import attrs
 import trio
 
 from .. import _tasks
 from .._audit import moving_log
-from .._machine.machine import Machine
+from .._machine.machine import Transition
 from .._machine.vm import Vm
 from .._model import migration as m
-from .._model.errors import HostUnreachable
+from .._model.errors import Error, HostUnreachable, MigrationFailed, OutcomeUnknown
 from .._model.events import Progress
+from .._model.records import Leaving
 from .._model.units import format_size
 from .._qemu import control, live_copy
 from .._remote import tunnel, wire
 from .._remote.remote import Remote
 from .._store import transfer
-from .._store.home import blocking
-
-Handover = Callable[[], Awaitable[None]]
+from .._store.home import blocking, storage_errors
 
 SILENCE_SECONDS = 10.0  # The guest's writes wait for the mirror, so a dead link is given up soon.
 _PUTS_IN_FLIGHT = 4
@@ -31,44 +30,85 @@ _REPORT_SECONDS = 0.2
 
 
 class Sending:
-    """Nothing here changes the sandbox's files or record, so a failure needs only QEMU tidied.
+    """One try at a move. `relay` is the client that is to carry the guest's open connections.
+
+    The only change to the sandbox's files is the `leaving` mark, just before the handover.
 
     Attributes:
+        taken: Whether the destination has taken over, or None if that is unknown.
         stopped_at: When the guest stopped, by the monotonic clock.
     """
 
-    def __init__(self, machine: Machine, move: str, remote: Remote) -> None:
-        self._machine = machine
-        self._move = move
-        self._remote = remote
-        self._task = f"Moving {machine.manifest.name} to {remote.dialler.endpoint}"
+    def __init__(self, t: Transition, leaving: Leaving, remote: Remote, relay: str) -> None:
+        self._t, self._machine = t, t.machine
+        self._leaving, self._move = leaving, leaving.move
+        self._remote, self._relay = remote, relay
+        self._task = f"Moving {t.manifest.name} to {remote.dialler.endpoint}"
         self._reported_at = 0.0
-        self.log = moving_log.Log(machine.context.home.audit_log(machine.id))
-        self.accepted = self._misses_writes = False
+        self._log = moving_log.Log(t.machine.context.home.audit_log(t.machine.id))
+        self._accepted = self._misses_writes = False
+        self._error: Exception | None = None
         self.sent = 0
+        self.taken: bool | None = False
         self.stopped_at: float | None = None
 
-    async def run(
-        self, accepted: Callable[[], None], hand_over: Callable[[Handover], Awaitable[None]]
-    ) -> None:
-        """Copy all, and call `hand_over` for the end while the tunnels are still open."""
+    async def run(self, scope: trio.CancelScope, on_accepted: Callable[[], None]) -> None:
+        """Try, until `scope` is cancelled. An error is not raised, but kept for `failure`."""
+        try:
+            with self._t.copying(), self._machine.until_end(scope), storage_errors():
+                await self._remote.connect(self._machine.context.spawn)
+                await self._send(scope, on_accepted)
+        except Exception as error:
+            self._error = error
+
+    def failure(self, otherwise: str) -> Exception:
+        """Return the error for the caller of a move that has left the sandbox here."""
+        error = self._error or MigrationFailed(otherwise)
+        if not isinstance(error, Error):
+            return error
+        refused = not (self._accepted or isinstance(error, OutcomeUnknown))
+        kind: type[Error] = type(error) if refused else MigrationFailed
+        name, url = self._machine.manifest.name, self._leaving.to.url
+        message = f"{name} was not moved to {url}: {error.message}"
+        return kind(message, hint="it is still here, as it was", stderr=error.stderr)
+
+    async def _send(self, scope: trio.CancelScope, on_accepted: Callable[[], None]) -> None:
         machine = self._machine
         try:
             async with _tasks.open_nursery() as nursery:
                 outgoing, missing = await self._offer()
-                self.accepted = True
-                accepted()
-                nursery.start_soon(self._keep_in_touch)
+                self._accepted = True
+                on_accepted()
+                nursery.start_soon(self._send_heartbeats)
                 await self._send_files(outgoing, missing)
                 self.report("checking the files")
                 await self._remote.call(m.PrepareArrival(move=self._move))
                 await self._send_log()
                 if (vm := machine.vm) is not None:
                     await self._copy_guest(vm, functools.partial(self._connect, nursery))
-                await hand_over(self._finish)
+                scope.deadline = float("inf")  # The timeout does not cut a handover short.
+                await self._hand_over()
                 nursery.cancel_scope.cancel()
         finally:
             machine.context.emit(Progress(sandbox=machine.id, task=self._task, step="", done=True))
+
+    async def _hand_over(self) -> None:
+        machine, leaving = self._machine, self._leaving
+        async with _tasks.open_nursery() as nursery:
+            nursery.start_soon(self._send_rest_of_guest)
+            await _tasks.shielded(self._t.commit, leaving=leaving)
+        await trio.lowlevel.checkpoint_if_cancelled()
+        # From here on the log is the destination's, so this host's entries go to a chain beside it.
+        machine.context.audit.divert(machine.id, leaving.side_chain(machine.id))
+        while not (rest := self._log.more())[1]:
+            await self._remote.call(m.Put(move=self._move, pieces=rest[0], audit=True))
+        carried = self._t.export(self._relay)
+        request = m.TakeOver(
+            move=self._move, carried=carried, audit=rest[0], audit_files=self._log.files
+        )
+        self.taken = None
+        await self._remote.call(request)
+        self.taken = True
 
     def report(self, what: str, done: int = 0, total: int = 0) -> None:
         if not total or time.monotonic() - self._reported_at >= _REPORT_SECONDS:
@@ -91,7 +131,7 @@ class Sending:
         missing = await self._remote.call(offer)
         return outgoing, {name: listed[name] for name in missing if name in listed}
 
-    async def _keep_in_touch(self) -> None:
+    async def _send_heartbeats(self) -> None:
         while True:
             await trio.sleep(SILENCE_SECONDS / 10)
             before = self.sent
@@ -123,7 +163,7 @@ class Sending:
     async def _send_log(self) -> None:
         is_all = False
         while not is_all:
-            pieces, is_all = await blocking(self.log.more)
+            pieces, is_all = await blocking(self._log.more)
             await self._remote.call(m.Put(move=self._move, pieces=pieces, audit=True))
 
     async def _copy_guest(self, vm: Vm, connect: live_copy.Connect) -> None:
@@ -135,7 +175,7 @@ class Sending:
             await live_copy.copy_memory(vm.monitor, len(disks), connect, self.report)
         self.stopped_at = time.monotonic()
 
-    async def _finish(self) -> None:
+    async def _send_rest_of_guest(self) -> None:
         if (vm := self._machine.vm) is not None:
             vm.process.set_flush(False)  # From here on, only the outcome says who may run it.
             self._machine.channel.detach()
@@ -143,9 +183,9 @@ class Sending:
                 await control.wait_channel_closed(vm.monitor)
                 await live_copy.send_rest(vm.monitor, len(self._machine.manifest.disks))
             if self._misses_writes:
-                await self._mend_memory()
+                await self._resend_changed_memory()
 
-    async def _mend_memory(self) -> None:
+    async def _resend_changed_memory(self) -> None:
         memory = self._machine.folder, str(self._machine.manifest.memory)
         ours, theirs = await _tasks.gather(
             [

@@ -13,25 +13,11 @@ from .._model.errors import InvalidOption, NotFound, StorageError
 from .._model.info import Checkpoint, ImageInfo, VolumeInfo, checkpoint_info, image_info
 from .._model.names import new_checkpoint_id, new_id
 from .._model.records import MAX_LAYERS, Image, Snapshot, Volume
+from .._model.transport import Items
 from .._store import archive
 from .._store.folders import Folder, R, Record
 from .._store.home import Home, blocking, storage_errors
 from . import checkpoints
-
-
-class _Chunks:
-    def __init__(self, source: Iterator[bytes]) -> None:
-        self._source = source
-
-    def __aiter__(self) -> "_Chunks":
-        return self
-
-    async def __anext__(self) -> bytes:
-        with storage_errors():
-            chunk = await trio.to_thread.run_sync(next, self._source, None)
-        if chunk is None:
-            raise StopAsyncIteration
-        return chunk
 
 
 class Archives:
@@ -45,7 +31,7 @@ class Archives:
             with storage_errors():
                 record = await self._link(kind, key, staging)
             with contextlib.closing(archive.pack(kind, record, staging.path)) as source:
-                yield _Chunks(source)
+                yield Items(functools.partial(_next_chunk, source))
 
     async def upload(self, id: str, offset: int, data: bytes | None) -> None:
         if data is None:
@@ -113,6 +99,13 @@ class Archives:
         if record is None:
             raise NotFound(f"there is no {kind} named {key!r}")
         return record
+
+
+async def _next_chunk(source: Iterator[bytes]) -> bytes:
+    with storage_errors():
+        if (chunk := await trio.to_thread.run_sync(next, source, None)) is None:
+            raise StopAsyncIteration
+    return chunk
 
 
 def _require_short(*chains: tuple[str, ...]) -> None:

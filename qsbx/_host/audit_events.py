@@ -36,26 +36,18 @@ def recorded(emit: Emit, principal: Principal, request: Request[Any]) -> Iterato
         yield None
         return
     emit(event := requested(principal, request, getattr(request, "sandbox", None)))
-    with _failure_told(emit, event):
+    with _failure_recorded(emit, event):
         yield event
 
 
-class RecordedStream:
-    """The items of a stream that was `asked` for. Its failure is told, and its reader's is not."""
-
-    def __init__(self, emit: Emit, asked: Requested, items: AsyncIterator[Any]) -> None:
-        self._emit, self._asked, self._items = emit, asked, items
-
-    def __aiter__(self) -> "RecordedStream":
-        return self
-
-    async def __anext__(self) -> Any:
-        with _failure_told(self._emit, self._asked):
-            return await anext(self._items)
+async def next_recorded(emit: Emit, asked: Requested, items: AsyncIterator[Any]) -> Any:
+    """Return the next item of a stream that was `asked` for, and log the stream's failure."""
+    with _failure_recorded(emit, asked):
+        return await anext(items)
 
 
 @contextlib.contextmanager
-def _failure_told(emit: Emit, asked: Requested) -> Iterator[None]:
+def _failure_recorded(emit: Emit, asked: Requested) -> Iterator[None]:
     try:
         yield
     except Migrated:

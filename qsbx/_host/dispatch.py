@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from functools import partial
 from typing import Any, cast
 
 import trio
@@ -15,7 +16,7 @@ from .._model.guest import GuestRequest
 from .._model.info import Removal, SandboxInfo
 from .._model.migration import BindLifetime
 from .._model.names import new_id
-from .._model.transport import Done, Migrated, Principal, R, Request, Use
+from .._model.transport import Done, Items, Migrated, Principal, R, Request, Use
 from .._remote.router import Router
 from .._store.home import storage_errors
 from .._tasks import Spawn
@@ -70,7 +71,9 @@ class Dispatcher:
                 if (handler := handlers.STREAMS.get(type(request))) is None:
                     raise InvalidOption(f"{request.op} is not a stream")
                 items = await stack.enter_async_context(handler(self.services, request))
-            yield items if asked is None else audit_events.RecordedStream(self._emit, asked, items)
+            if asked is not None:
+                items = Items(partial(audit_events.next_recorded, self._emit, asked, items))
+            yield items
 
     async def release(self, principal: Principal) -> None:
         """Let go of all that a client holds open in the guests."""

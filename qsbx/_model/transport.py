@@ -6,7 +6,7 @@ one across a socket can be given the same thing.
 
 import enum
 import typing
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import AbstractAsyncContextManager
 from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar, dataclass_transform
 
@@ -151,6 +151,19 @@ class Migrated(SandboxGone):
 
 class MigratedMeanwhile(Migrated):
     """It moved while its guest had the request, which is answered if it is sent there again."""
+
+
+@attrs.frozen
+class Items(Generic[R]):
+    """A stream's items, each from a call of `next`. Unlike a generator, it survives a cancel."""
+
+    next: Callable[[], Awaitable[R]]
+
+    def __aiter__(self) -> Self:
+        return self
+
+    def __anext__(self) -> Awaitable[R]:
+        return self.next()
 
 
 class Transport(Protocol):

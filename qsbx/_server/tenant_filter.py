@@ -24,7 +24,7 @@ from .._model.names import new_id, split_key
 from .._model.options import Options
 from .._model.records import Manifest, Snapshot
 from .._model.tokens import Quota, TokenInfo
-from .._model.transport import Access, Key, Request, Scope, Transport
+from .._model.transport import Access, Items, Key, Request, Scope, Transport
 from .._model.usage import Metered
 from .._store.folders import Folder
 from .._store.namespaces import Namespaces
@@ -110,12 +110,11 @@ class TenantFilter:
                     yield subscription
                 return
         async with self._transport.open_stream(request) as items:
-            yield _Filtered(items, shown)
+            yield Items(functools.partial(_next_shown, items, shown))
 
     def _require_access(self, request: Request[Any]) -> None:
         if isinstance(request, r.SandboxRequest) and not self.sees(request.sandbox):
-            gone = SandboxGone(f"the sandbox {request.sandbox} has been destroyed")
-            raise Outside(Removal() if isinstance(request, r.Destroy) else gone)
+            raise as_destroyed(request)
         is_own_move = isinstance(request, migration.MoveRequest) and request.move == self._token.id
         if not (
             request.access is Access.ANY
@@ -234,17 +233,16 @@ class TenantFilter:
         return isinstance(event, EventsLost)
 
 
-class _Filtered:
-    def __init__(self, items: AsyncIterator[Any], shown: Callable[[Any], bool]) -> None:
-        self._items, self._shown = items, shown
+async def _next_shown(items: AsyncIterator[Any], shown: Callable[[Any], bool]) -> Any:
+    while not shown(item := await anext(items)):
+        pass
+    return item
 
-    def __aiter__(self) -> "_Filtered":
-        return self
 
-    async def __anext__(self) -> Any:
-        while not self._shown(item := await anext(self._items)):
-            pass
-        return item
+def as_destroyed(request: r.SandboxRequest[Any]) -> Outside:
+    """Return the answer that the request would get if its sandbox had been destroyed."""
+    gone = SandboxGone(f"the sandbox {request.sandbox} has been destroyed")
+    return Outside(Removal() if isinstance(request, r.Destroy) else gone)
 
 
 def _refused(request: Request[Any]) -> PermissionDenied:

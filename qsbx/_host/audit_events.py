@@ -12,6 +12,13 @@ from .._model.transport import Migrated, Principal, Request
 
 
 def requested(principal: Principal, request: Request[Any], sandbox: str | None) -> Requested:
+    return Requested(
+        sandbox=sandbox, principal=principal.name, operation=request.op, details=details(request)
+    )
+
+
+def details(request: Request[Any]) -> dict[str, str]:
+    """Return what the audit log may hold of a request."""
     values: dict[str, object] = {}
     for name in request.audited or ():
         value = getattr(request, name)
@@ -23,10 +30,7 @@ def requested(principal: Principal, request: Request[Any], sandbox: str | None) 
             )
         else:
             values[name] = value
-    details = {name: _text(value) for name, value in values.items() if value is not None}
-    return Requested(
-        sandbox=sandbox, principal=principal.name, operation=request.op, details=details
-    )
+    return {name: _text(value) for name, value in values.items() if value is not None}
 
 
 @contextlib.contextmanager

@@ -5,6 +5,7 @@ import os
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AbstractAsyncContextManager
 
+import attrs
 import trio
 
 from .. import _http, _sockets, _tasks
@@ -103,49 +104,49 @@ def _permitted(bridges: Sequence[str] | None) -> list[str]:
     return [Bridge(name).name for name in names]
 
 
+@attrs.frozen
 class _OtherOwners:
     """Admits whoever reaches this owner's socket, whose folder keeps other users out."""
 
-    def __init__(self, host: Dispatcher) -> None:
-        self._host = host
+    host: Dispatcher
 
     def admit(self, caller: Caller) -> "_OtherOwner":
-        return _OtherOwner(self._host, caller.origin)
+        return _OtherOwner(self.host, caller.origin)
 
     async def page(self, path: str, caller: Caller) -> str:
         raise _http.Refusal(404, "there is no such page")
 
 
+@attrs.frozen
 class _OtherOwner:
-    def __init__(self, host: Dispatcher, origin: str) -> None:
-        self._host = host
-        self.key = origin
+    host: Dispatcher
+    key: str
 
     def check(self) -> None:
         pass
 
     def tunnel(self, move: str, name: str) -> trio.abc.Stream:
-        return self._host.services.moves.arrivals.connect(move, name)
+        return self.host.services.moves.arrivals.connect(move, name)
 
     @contextlib.asynccontextmanager
     async def open(self, client: str, name: str | None) -> AsyncIterator[Transport]:
         principal = Principal(name or self.key, client)
         try:
-            yield _Direct(self._host, principal)
+            yield _Direct(self.host, principal, client)
         finally:
-            await _tasks.shielded(self._host.release, principal)
+            await _tasks.shielded(self.host.release, principal)
 
 
+@attrs.define
 class _Direct:
-    """It raises Moved for a sandbox that is not here, which the peer then looks for again."""
+    """Calls to this owner alone. For another's sandbox they raise Moved, and the peer looks on."""
 
-    def __init__(self, host: Dispatcher, principal: Principal) -> None:
-        self.client = principal.client
-        self._host = host
-        self._principal = principal
+    host: Dispatcher
+    principal: Principal
+    client: str
 
     async def call(self, request: Request[R]) -> R:
-        return await self._host.call(self._principal, request)
+        return await self.host.call(self.principal, request)
 
     def open_stream(self, request: Request[R]) -> AbstractAsyncContextManager[AsyncIterator[R]]:
-        return self._host.open_stream(self._principal, request)
+        return self.host.open_stream(self.principal, request)

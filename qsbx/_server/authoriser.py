@@ -15,20 +15,21 @@ from .._host.dispatch import Dispatcher
 from .._model import migration, traffic
 from .._model import requests as r
 from .._model.address import parse_endpoint
-from .._model.errors import Error, PermissionDenied, SandboxGone
+from .._model.errors import Error, PermissionDenied
 from .._model.events import RequestDenied
-from .._model.info import Removal, SandboxInfo
+from .._model.info import SandboxInfo
 from .._model.tokens import TokenInfo
-from .._model.transport import Migrated, Principal, R, Request, Scope
+from .._model.transport import Migrated, R, Request, Scope
+from .._remote.router import Router
 from .._store.home import blocking
 from .metrics import Metrics
 from .tenancy import Quotas
-from .tenant_filter import Outside, TenantFilter
+from .tenant_filter import Outside, TenantFilter, as_destroyed
 
 # The audit log leaves these to the guest that causes them.
 _OWNERS_ONLY = (traffic.ConnectPeer, traffic.DisconnectPeer)
 # What a move's source must be able to ask even when the sandbox has ended.
-_LAST_WORDS = (migration.Settle, migration.Withdraw, migration.IsAlive)
+_EVEN_IF_RETIRED = (migration.Settle, migration.Withdraw, migration.IsAlive)
 
 _log = logging.getLogger("qsbx")
 
@@ -49,22 +50,6 @@ class Credentials:
         if self.token is not None:
             tokens.require_valid(self.host.services.home, self.token)
 
-    def check_retired(self, request: Request[Any]) -> None:
-        """Raise SandboxGone if the token is retired, and the request could reach anything."""
-        home = self.host.services.home
-        if self.token is None or not tokens.is_retired(home, self.token):
-            return
-        if isinstance(request, _LAST_WORDS):
-            return
-        if isinstance(request, r.SandboxRequest):
-            id = request.sandbox
-            if id != self.token.sandbox:
-                gone = SandboxGone(f"the sandbox {id} has been destroyed")
-                raise Outside(Removal() if isinstance(request, r.Destroy) else gone)
-            if not home.knows(id):
-                return  # The host says why it has gone, and `destroy` succeeds.
-        tokens.require_in_force(home, self.token)
-
     def tunnel(self, move: str, name: str) -> trio.abc.Stream:
         token = self.token
         is_operator = token is None or (Scope.ADMIN in token.scopes and token.sandbox is None)
@@ -79,40 +64,38 @@ class Credentials:
 
 
 class Authoriser:
-    def __init__(self, admitted: Credentials, client: str) -> None:
+    def __init__(self, credentials: Credentials, client: str) -> None:
         self.client = client
-        self._credentials = admitted
-        self._router = admitted.host.router(admitted.name, client)
-        self._scopes = tuple(Scope) if admitted.token is None else admitted.token.scopes
-        self._filter = None
-        if (token := admitted.token) is not None and (token.sandbox or token.tenant):
-            self._filter = TenantFilter(
-                self._router, token, admitted.host.services, admitted.quotas
-            )
-        self._made: set[str] = set()
-        self._most_made = 64
+        self._credentials, self._token = credentials, credentials.token
+        self._host = credentials.host.services
+        self._router = credentials.host.router(credentials.name, client)
+        self._scopes = tuple(Scope) if self._token is None else self._token.scopes
+        self._view: Router | TenantFilter = self._router
+        if self._token is not None and (self._token.sandbox or self._token.tenant):
+            self._view = TenantFilter(self._router, self._token, self._host, credentials.quotas)
+        self._bound: set[str] = set()  # The sandboxes that are to end with the client.
+        self._prune_above = 64
 
     async def call(self, request: Request[R]) -> R:
         try:
-            with self._credentials.metrics.timing(request.op), self._admitted(request):
-                result = await (self._filter or self._router).call(await self._readied(request))
+            with self._admitted(request):
+                result = await self._view.call(await self._prepared(request))
         except Outside as outside:
             if isinstance(outside.answer, Error):
                 raise outside.answer from None
             return cast(R, outside.answer)
         if isinstance(request, migration.BindLifetime) and request.destroy:
-            self._made.add(request.sandbox)
+            self._bound.add(request.sandbox)
         if isinstance(request, r.Create | r.Fork):
-            self._note_made(cast(Any, result if isinstance(result, tuple) else (result,)))
+            self._bind(cast(Any, result if isinstance(result, tuple) else (result,)))
         return cast(R, result)
 
     @contextlib.asynccontextmanager
     async def open_stream(self, request: Request[R]) -> AsyncIterator[AsyncIterator[R]]:
         async with contextlib.AsyncExitStack() as stack:
             try:
-                with self._credentials.metrics.timing(request.op), self._admitted(request):
-                    opening = (self._filter or self._router).open_stream(request)
-                    items = await stack.enter_async_context(opening)
+                with self._admitted(request):
+                    items = await stack.enter_async_context(self._view.open_stream(request))
             except Outside as outside:
                 raise cast(Error, outside.answer) from None
             yield items
@@ -120,27 +103,26 @@ class Authoriser:
     async def aclose(self) -> None:
         """Destroy the client's sandboxes that are not persistent, and let go of what it holds."""
         with trio.CancelScope(shield=True):
-            await _tasks.gather(functools.partial(self._destroy, id) for id in self._made)
+            await _tasks.gather(functools.partial(self._destroy, id) for id in self._bound)
             await self._router.aclose()
 
-    async def _readied(self, request: Request[Any]) -> Request[Any]:
+    async def _prepared(self, request: Request[Any]) -> Request[Any]:
         """Do the server's part of a request about migration."""
         match request:
             case migration.Locate():
-                return request.but(holder=self._credentials.token)
+                return request.but(holder=self._token)
             case migration.Migrate() if not self._credentials.is_near:
                 if parse_endpoint(request.url, "url").scheme == "unix":
                     raise PermissionDenied("a caller on another machine cannot name a socket here")
             case migration.BindLifetime(destroy=False):
-                self._made.discard(request.sandbox)
+                self._bound.discard(request.sandbox)
             case migration.BindLifetime() if Scope.MANAGE not in self._scopes:
                 raise PermissionDenied("the token may not destroy, which needs the scope manage")
             case migration.Offer() if (tenant := request.manifest.tenant) is not None:
-                listed = await blocking(tokens.list_all, self._credentials.host.services.home)
+                listed = await blocking(tokens.list_all, self._host.home)
                 own = (each for each in listed if each.tenant == tenant and not each.migration)
-                await self._credentials.quotas.admit(
-                    tenant, [t.quota for t in own if t.quota], request
-                )
+                quotas = [each.quota for each in own if each.quota]
+                await self._credentials.quotas.admit(tenant, quotas, request)
         return request
 
     async def _destroy(self, id: str) -> None:
@@ -151,27 +133,22 @@ class Authoriser:
         except Error as error:
             _log.warning("cannot destroy the sandbox %s of a client that has gone: %s", id, error)
 
-    def _note_made(self, made: tuple[SandboxInfo, ...]) -> None:
+    def _bind(self, made: tuple[SandboxInfo, ...]) -> None:
         for id in (info.id for info in made if not info.persistent):
-            self._made.add(id)
-            if (machine := self._credentials.host.services.registry.owned.get(id)) is not None:
+            self._bound.add(id)
+            if (machine := self._host.registry.owned.get(id)) is not None:
                 machine.clients.bind_to(self.client)
-        if len(self._made) > self._most_made:
-            sandboxes = self._credentials.host.services.home.sandboxes
-            self._made = {id for id in self._made if id in sandboxes}
-            self._most_made = 64 + 2 * len(self._made)
+        if len(self._bound) > self._prune_above:
+            sandboxes = self._host.home.sandboxes
+            self._bound = {id for id in self._bound if id in sandboxes}
+            self._prune_above = 64 + 2 * len(self._bound)
 
     @contextlib.contextmanager
     def _admitted(self, request: Request[Any]) -> Iterator[None]:
         try:
-            self._credentials.check()
-            self._credentials.check_retired(request)
-            if request.scope not in self._scopes:
-                message = f"the token may not {request.op}, which needs the scope {request.scope}"
-                raise PermissionDenied(message)
-            if isinstance(request, _OWNERS_ONLY):
-                raise PermissionDenied(f"{request.op} is not for clients")
-            yield
+            with self._credentials.metrics.timing(request.op):
+                self._check(request)
+                yield
         except PermissionDenied as denied:
             self._record_denial(request, denied.message)
             raise
@@ -179,17 +156,26 @@ class Authoriser:
             self._record_denial(request, "it is not the token's, or does not exist")
             raise
 
+    def _check(self, request: Request[Any]) -> None:
+        self._credentials.check()
+        home, token = self._host.home, self._token
+        if token and tokens.is_retired(home, token) and not isinstance(request, _EVEN_IF_RETIRED):
+            is_about_one = isinstance(request, r.SandboxRequest)
+            if isinstance(request, r.SandboxRequest) and request.sandbox != token.sandbox:
+                raise as_destroyed(request)
+            # If its sandbox has ended, the host says why, and `destroy` succeeds.
+            if not is_about_one or home.knows(token.sandbox or ""):
+                tokens.require_in_force(home, token)
+        if request.scope not in self._scopes:
+            message = f"the token may not {request.op}, which needs the scope {request.scope}"
+            raise PermissionDenied(message)
+        if isinstance(request, _OWNERS_ONLY):
+            raise PermissionDenied(f"{request.op} is not for clients")
+
     def _record_denial(self, request: Request[Any], reason: str) -> None:
         # In the host's own chain, so that a stranger can add nothing to a sandbox's.
-        asked = audit_events.requested(
-            Principal(self._credentials.name, self.client), request, None
-        )
         named = {"sandbox": request.sandbox} if isinstance(request, r.SandboxRequest) else {}
-        self._credentials.host.services.bus.emit(
-            RequestDenied(
-                principal=asked.principal,
-                operation=request.op,
-                details={**named, **asked.details},
-                reason=reason,
-            )
+        who, details = self._credentials.name, named | audit_events.details(request)
+        self._host.bus.emit(
+            RequestDenied(principal=who, operation=request.op, details=details, reason=reason)
         )

@@ -6,7 +6,7 @@ from typing import Any
 import attrs
 
 from .checks import check_range
-from .transport import Access, Key, Request, Scope, request
+from .transport import Access, Key, Request, Scope, refers_to, request
 
 
 @attrs.frozen(kw_only=True)
@@ -69,11 +69,11 @@ class AuditReport:
         return not self.problems
 
 
-@request("read_audit", Scope.READ, stream=True, access=Access.ANY, keys={"key": Key.LOG})
+@request("read_audit", Scope.READ, stream=True, access=Access.ANY)
 class ReadAudit(Request[AuditEntry]):
     """A stream: the entries that match, or the `last` of them, and with `follow` those to come."""
 
-    key: str | None
+    key: str | None = refers_to(Key.LOG)
     types: tuple[str, ...]
     since: float | None
     denied: bool
@@ -84,7 +84,7 @@ class ReadAudit(Request[AuditEntry]):
         check_range("last", self.last, 0, 1 << 31)
 
 
-@request("verify_audit", Scope.READ, access=Access.ANY, keys={"key": Key.LOG})
+@request("verify_audit", Scope.READ, access=Access.ANY)
 class VerifyAudit(Request[tuple[AuditReport, ...]]):
-    key: str | None
+    key: str | None = refers_to(Key.LOG)
     head: str | None

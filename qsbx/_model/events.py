@@ -200,11 +200,8 @@ UNAUDITED = (Progress, Timed, EventsLost)
 
 EVENTS: dict[str, type[Event]] = {
     kind.__name__: kind
-    for kind in (StateChanged, Requested, RequestFailed, CommandEnded, Progress, EventsLost)
-}
-EVENTS |= {
-    kind.__name__: kind
     for kind in (
+        *(StateChanged, Requested, RequestFailed, CommandEnded, Progress, EventsLost),
         *(Departed, Arrived, RequestDenied, PolicyChanged, Lookup, SecretUsed, Timed),
         *(ConnectionOpened, ConnectionDenied, ConnectionFailed, ConnectionClosed),
     )

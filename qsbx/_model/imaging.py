@@ -9,33 +9,28 @@ from .info import ImageInfo
 from .options import Options
 from .records import Defaults
 from .requests import ADMIN, READ, SandboxRequest
-from .transport import Access, Done, R, Request, request, request_base
+from .transport import Access, Done, Request, request
 
 MAX_OCI_LAYERS = 256  # Docker stops at about half of this.
 
 
-@request_base
-class ImageRequest(Request[R]):
-    """A request about the catalogue, which all tenants share."""
-
-
 @request("build_image", ADMIN, audit="name")
-class BuildImage(ImageRequest[ImageInfo]):
+class BuildImage(Request[ImageInfo]):
     name: str
     force: bool
 
 
 @request("list_images", READ, access=Access.ANY)
-class ListImages(ImageRequest[tuple[ImageInfo, ...]]): ...
+class ListImages(Request[tuple[ImageInfo, ...]]): ...
 
 
 @request("remove_image", ADMIN, audit="name", repeatable=False)
-class RemoveImage(ImageRequest[Done]):
+class RemoveImage(Request[Done]):
     name: str
 
 
 @request("import_image", ADMIN, audit="name", repeatable=False)
-class ImportImage(ImageRequest[ImageInfo]):
+class ImportImage(Request[ImageInfo]):
     upload: str
     name: str | None
 
@@ -56,7 +51,7 @@ class ImagePlan:
 
 
 @request("plan_image", ADMIN)
-class PlanImage(ImageRequest[ImagePlan]):
+class PlanImage(Request[ImagePlan]):
     """Check that a name is free for the OCI layers with these digests, and say which to send."""
 
     name: str
@@ -64,7 +59,7 @@ class PlanImage(ImageRequest[ImagePlan]):
 
 
 @request("assemble_image", ADMIN, audit="name", repeatable=False)
-class AssembleImage(ImageRequest[ImageInfo]):
+class AssembleImage(Request[ImageInfo]):
     """Make an image of OCI layers. Each has an upload, unless the plan had it as present."""
 
     name: str
@@ -80,7 +75,7 @@ class AssembleImage(ImageRequest[ImageInfo]):
 
 
 @request("prepare_image", ADMIN, audit="options")
-class PrepareImage(ImageRequest[Done]):
+class PrepareImage(Request[Done]):
     options: Options
 
 

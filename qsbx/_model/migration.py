@@ -8,7 +8,7 @@ from .options import MAX_DISK
 from .records import Manifest, Route, Snapshot
 from .requests import ADMIN, ANY, READ, SandboxRequest
 from .tokens import TokenInfo
-from .transport import Access, Done, Key, R, Request, request, request_base
+from .transport import Access, Done, Key, R, Request, refers_to, request, request_base
 from .units import parse_duration
 
 INVITATION = Access.INVITATION
@@ -121,11 +121,11 @@ class WatchMoves(Request[MoveNotice]):
     """A stream: the moves of the sandboxes that this client sees."""
 
 
-@request("locate", READ, access=ANY, keys={"id": Key.SANDBOX_ID})
+@request("locate", READ, access=ANY)
 class Locate(Request[Route]):
     """Ask where a sandbox has gone, or is going. The server puts the caller's token in `holder`."""
 
-    id: str
+    id: str = refers_to(Key.SANDBOX_ID)
     holder: TokenInfo | None = None
 
 

@@ -10,7 +10,7 @@ from .events import Event
 from .info import Checkpoint, Removal, SandboxInfo, VolumeInfo
 from .options import MAX_FORKS, MAX_SPARES, ForkOptions, Options, PoolOptions, UpdateOptions
 from .states import State
-from .transport import Access, Done, Key, R, Request, Scope, request, request_base
+from .transport import Access, Done, Key, R, Request, Scope, refers_to, request, request_base
 from .units import parse_duration
 from .usage import Usage
 
@@ -26,16 +26,9 @@ class SandboxRequest(Request[R]):
     sandbox: str
 
 
-@request(
-    "create",
-    MANAGE,
-    audit="options",
-    repeatable=False,
-    access=TENANT,
-    keys={"options": Key.OPTIONS},
-)
+@request("create", MANAGE, audit="options", repeatable=False, access=TENANT)
 class Create(Request[SandboxInfo]):
-    options: Options
+    options: Options = refers_to(Key.OPTIONS)
 
     def cost(self, sandbox: SandboxInfo | None, checkpoint: Checkpoint | None) -> Usage:
         return usage.of_new(self.options, checkpoint)
@@ -59,9 +52,9 @@ class WaitForPool(Request[Done]):
     id: str
 
 
-@request("find", READ, access=ANY, keys={"key": Key.SANDBOX})
+@request("find", READ, access=ANY)
 class Find(Request[SandboxInfo]):
-    key: str
+    key: str = refers_to(Key.SANDBOX)
 
 
 @request("list_sandboxes", READ, access=ANY)
@@ -103,9 +96,9 @@ class Destroy(SandboxRequest[Removal]):
     why: str = attrs.field(default="it was destroyed", validator=attrs.validators.max_len(200))
 
 
-@request("update", MANAGE, audit="options", access=ANY, keys={"options": Key.OPTIONS})
+@request("update", MANAGE, audit="options", access=ANY)
 class Update(SandboxRequest[Done]):
-    options: Options
+    options: Options = refers_to(Key.OPTIONS)
 
     def __attrs_post_init__(self) -> None:
         self.options.require_only(UpdateOptions.__annotations__)
@@ -124,33 +117,19 @@ class TakeCheckpoint(SandboxRequest[Checkpoint]):
         return Usage(disk=usage.of_copy(sandbox).disk + sandbox.memory)
 
 
-@request(
-    "restore",
-    MANAGE,
-    audit="checkpoint",
-    repeatable=False,
-    access=ANY,
-    keys={"checkpoint": Key.CHECKPOINT},
-)
+@request("restore", MANAGE, audit="checkpoint", repeatable=False, access=ANY)
 class Restore(SandboxRequest[Done]):
-    checkpoint: str
+    checkpoint: str = refers_to(Key.CHECKPOINT)
 
     def cost(self, sandbox: SandboxInfo | None, checkpoint: Checkpoint | None) -> Usage:
         assert sandbox is not None
         return usage.of_new(Options(), checkpoint) + usage.of_copy(sandbox) * -1
 
 
-@request(
-    "fork",
-    MANAGE,
-    audit="sandbox count options",
-    repeatable=False,
-    access=ANY,
-    keys={"options": Key.OPTIONS},
-)
+@request("fork", MANAGE, audit="sandbox count options", repeatable=False, access=ANY)
 class Fork(SandboxRequest[tuple[SandboxInfo, ...]]):
     count: int
-    options: Options
+    options: Options = refers_to(Key.OPTIONS)
 
     def __attrs_post_init__(self) -> None:
         self.options.require_only(ForkOptions.__annotations__)
@@ -161,35 +140,21 @@ class Fork(SandboxRequest[tuple[SandboxInfo, ...]]):
         return (usage.of_copy(sandbox) + usage.of_growth(sandbox, self.options)) * self.count
 
 
-@request("list_checkpoints", READ, access=ANY, keys={"sandbox": Key.ONLY_SANDBOX})
+@request("list_checkpoints", READ, access=ANY)
 class ListCheckpoints(Request[tuple[Checkpoint, ...]]):
-    sandbox: str | None
+    sandbox: str | None = refers_to(Key.ONLY_SANDBOX)
 
 
-@request(
-    "remove_checkpoint",
-    MANAGE,
-    audit="key",
-    repeatable=False,
-    access=ANY,
-    keys={"key": Key.CHECKPOINT},
-)
+@request("remove_checkpoint", MANAGE, audit="key", repeatable=False, access=ANY)
 class RemoveCheckpoint(Request[Done]):
-    key: str
+    key: str = refers_to(Key.CHECKPOINT)
 
 
-@request(
-    "create_volume",
-    MANAGE,
-    audit="name size",
-    repeatable=False,
-    access=TENANT,
-    keys={"tenant": Key.TENANT},
-)
+@request("create_volume", MANAGE, audit="name size", repeatable=False, access=TENANT)
 class CreateVolume(Request[VolumeInfo]):
     name: str
     size: int
-    tenant: str | None = None
+    tenant: str | None = refers_to(Key.TENANT, default=None)
 
     def cost(self, sandbox: SandboxInfo | None, checkpoint: Checkpoint | None) -> Usage:
         return Usage(disk=self.size)
@@ -199,16 +164,9 @@ class CreateVolume(Request[VolumeInfo]):
 class ListVolumes(Request[tuple[VolumeInfo, ...]]): ...
 
 
-@request(
-    "remove_volume",
-    MANAGE,
-    audit="name",
-    repeatable=False,
-    access=TENANT,
-    keys={"name": Key.VOLUME},
-)
+@request("remove_volume", MANAGE, audit="name", repeatable=False, access=TENANT)
 class RemoveVolume(Request[Done]):
-    name: str
+    name: str = refers_to(Key.VOLUME)
 
 
 @request("export", MANAGE, audit="kind key", stream=True, access=ANY)
@@ -254,8 +212,8 @@ class Collect(Request[Removal]):
             parse_duration(self.audit_older_than, "audit_older_than")
 
 
-@request("events", READ, stream=True, access=ANY, keys={"sandbox": Key.ONLY_SANDBOX})
+@request("events", READ, stream=True, access=ANY)
 class Events(Request[Event]):
     """A stream: what happens from now on, in one sandbox or in all."""
 
-    sandbox: str | None
+    sandbox: str | None = refers_to(Key.ONLY_SANDBOX)

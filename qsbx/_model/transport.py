@@ -86,10 +86,11 @@ class Request(Generic[R]):
     stream: ClassVar[bool]
     access: ClassVar[Access]
     is_about_a_sandbox: ClassVar[bool] = False
-    declared_keys: ClassVar[Mapping[str, Key]]
 
     def keys(self) -> Mapping[str, Key]:
-        return self.declared_keys
+        """Return the fields that refer to something stored, as `refers_to` declares them."""
+        fields = attrs.fields(typing.cast(Any, type(self)))
+        return {field.name: field.metadata[Key] for field in fields if Key in field.metadata}
 
     def but(self, **changes: Any) -> Self:
         return typing.cast(Self, attrs.evolve(typing.cast(Any, self), **changes))
@@ -98,13 +99,20 @@ class Request(Generic[R]):
 REQUESTS: dict[str, type[Request[Any]]] = {}
 
 
+def refers_to(kind: Key, *, default: Any = attrs.NOTHING) -> Any:
+    """Declare a field that refers to something stored, so that a tenant gets only its own."""
+    return attrs.field(default=default, metadata={Key: kind})
+
+
 @dataclass_transform(frozen_default=True, kw_only_default=True, field_specifiers=(attrs.field,))
 def request_base(plain: C) -> C:
     """Declare fields that several requests share."""
     return attrs.frozen(plain, kw_only=True, slots=False)
 
 
-@dataclass_transform(frozen_default=True, kw_only_default=True, field_specifiers=(attrs.field,))
+@dataclass_transform(
+    frozen_default=True, kw_only_default=True, field_specifiers=(attrs.field, refers_to)
+)
 def request(
     op: str,
     scope: Scope,
@@ -114,7 +122,6 @@ def request(
     use: Use = Use.ACTIVE,
     stream: bool = False,
     access: Access | None = None,
-    keys: Mapping[str, Key] | None = None,
 ) -> Callable[[C], C]:
     """Declare a frozen request class.
 
@@ -124,14 +131,13 @@ def request(
         stream: Whether it is for `open_stream`.
         access: By default NONE, but ANY for one that only reads or uses a sandbox. One that takes
             up a tenant's quota also has the method `cost` of `usage.Metered`.
-        keys: The fields that refer to something stored.
     """
 
     def declare(plain: Any) -> Any:
         kind = request_base(plain)
         (kind.reply,) = typing.get_args(kind.__orig_bases__[0])
         kind.op, kind.scope, kind.repeatable, kind.use = op, scope, repeatable, use
-        kind.stream, kind.declared_keys = stream, keys or {}
+        kind.stream = stream
         is_use = kind.is_about_a_sandbox and scope in (Scope.READ, Scope.EXEC)
         kind.access = access or (Access.ANY if is_use else Access.NONE)
         kind.audited = None if audit is None else tuple(audit.split())

@@ -74,9 +74,8 @@ async def publish(home: Home, staging: Folder, snapshot: Snapshot, name: str) ->
     await blocking(staging.sync, snapshot.files())  # Which is slow, so not under the lock.
     async with home.lock():
         _require_free(home, snapshot.tenant, name)
-        await blocking(
-            staging.publish, snapshot, home.checkpoints.names.place(snapshot.tenant, name)
-        )
+        place = home.checkpoints.names.place(snapshot.tenant, name)
+        await blocking(staging.publish, snapshot, place)
     return snapshot
 
 

@@ -64,7 +64,7 @@ class Creator:
             await self._require_volume(mount.volume, options.tenant)
         inherited = Inherited(
             persistent=False,
-            expires_at=_usual_deadline(options),
+            expires_at=_default_deadline(options),
             idle=None if options.bridge else DEFAULT_IDLE,  # Packets from a bridge cannot wake it.
             accel=options.accel or "auto",
             network=network_settings.changed(Network(), options, self._context.host_network),
@@ -103,7 +103,7 @@ class Creator:
             )
         inherited, secrets = attrs.evolve(manifest, network=network), dict(parent.gate.values)
         if options.persistent not in (None, manifest.persistent):
-            inherited = attrs.evolve(inherited, expires_at=_usual_deadline(options))
+            inherited = attrs.evolve(inherited, expires_at=_default_deadline(options))
         memory, awake = manifest.hardware.memory, manifest.state.has_process
         hint = "its parent counts too, unless that is asleep" if awake else ""
         self._context.capacity.require_possible(count + awake, memory, hint)
@@ -127,9 +127,8 @@ class Creator:
         if options.checkpoint is not None:
             source = await enter(self._home.staging())
             snapshot = await self._from_checkpoint(options, options.checkpoint, source)
-            return _Origin(
-                snapshot, source, await enter(self._reserving(1, snapshot.hardware.memory))
-            )
+            reservations = await enter(self._reserving(1, snapshot.hardware.memory))
+            return _Origin(snapshot, source, reservations)
         shape = await self._templates.shape_of(options)
         if not options.volumes and (  # QEMU is given its disks at its start.
             spare := stack.enter_context(self.pools.lend(shape, bool(options.persistent)))
@@ -183,13 +182,15 @@ class Creator:
     async def _from_checkpoint(self, options: Options, key: str, into: Folder) -> Snapshot:
         snapshot = checkpoints.link(checkpoints.locate_own(self._home, key), key, into)
         hardware = snapshot.hardware
-        fixed = {"image": snapshot.image, "cpus": hardware.cpus, "memory": hardware.memory}
-        for name, value in {
-            **fixed,
+        fixed = {
+            "image": snapshot.image,
+            "cpus": hardware.cpus,
+            "memory": hardware.memory,
             "accel": hardware.accel,
             "cpu_model": hardware.named_cpu,
             "nested": hardware.nested,
-        }.items():
+        }
+        for name, value in fixed.items():
             if getattr(options, name) not in (None, value, "auto"):
                 raise InvalidOption(f"{name} is fixed by the checkpoint", hint="leave it out")
         await snapshots.require_resumable(snapshot, into)
@@ -217,9 +218,8 @@ class Creator:
         async def add(id: str, name: str) -> Machine:
             manifest = Manifest.new(id, name, self._home.owner, inherited, snapshot)
             if spare is not None:
-                return await self._publish(
-                    spare.folder, manifest.with_guest_of(spare.manifest), options
-                )
+                manifest = manifest.with_guest_of(spare.manifest)
+                return await self._publish(spare.folder, manifest, options)
             async with self._home.staging() as staging:
                 manifest = snapshots.instantiate(manifest, snapshot, origin.folder, staging)
                 return await self._publish(staging, manifest, options)
@@ -230,7 +230,9 @@ class Creator:
                 await power.from_spare(t, spare)
             else:
                 await snapshots.start(t, snapshot, origin.folder, consume=origin.single_use)
-            _require_taken(t.machine, options, is_clone=bool(snapshot.name or snapshot.sandbox))
+            _require_options_applied(
+                t.machine, options, is_clone=bool(snapshot.name or snapshot.sandbox)
+            )
             if options.volumes:
                 await snapshots.shorten_chains(t)
 
@@ -279,11 +281,11 @@ class Creator:
         return machine
 
 
-def _usual_deadline(options: Options) -> float | None:
+def _default_deadline(options: Options) -> float | None:
     return None if options.persistent else time.time() + DEFAULT_TTL
 
 
-def _require_taken(machine: Machine, options: Options, *, is_clone: bool) -> None:
+def _require_options_applied(machine: Machine, options: Options, *, is_clone: bool) -> None:
     """Raise InvalidOption for a refused option, unless the guest is only as its original was."""
     for option, why in machine.health.refused.items():
         asked = getattr(options, option, None) or (option == "ca_certs" and options.secrets)

@@ -82,7 +82,7 @@ async def open_embedded(
         with storage_errors():
             await registry.sweep()
         stack.push_async_callback(_tasks.shielded, host.close)
-        for task in (registry.keep_sweeping, registry.keep_house, audit.keep_settled):
+        for task in (registry.keep_sweeping, registry.keep_enforcing_limits, audit.keep_settled):
             spawn(task)
         moves.start()
         plain = _sockets.listen(home.owners.socket(home.owner))

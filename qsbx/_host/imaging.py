@@ -87,23 +87,20 @@ class Imaging:
                 self._home.staging() as staging,
             ):
                 runtime = await self._images.link_runtime(staging)
-                assembly = Assembly(
-                    self._context, request.diff_ids, request.uploads, staging, report
-                )
-                disk, layers = await assembly.unpack(runtime)
+                assembly = _Assembly(self._context, request, staging, report)
+                disk, made = await assembly.unpack(runtime)
+                size = made[-1].size
                 image = Image(
                     name=request.name,
                     arch=request.arch,
                     disk=disk,
-                    layers=layers,
-                    size=layers[-1].size,
+                    layers=made,
+                    size=size + _FREE_ROOM if size + _FREE_ROOM > DEFAULT_DISK else size,
                     recipe=None,
                     created_at=time.time(),
                     defaults=request.defaults,
                     runtime=runtime,
                 )
-                if image.size + _FREE_ROOM > DEFAULT_DISK:
-                    image = attrs.evolve(image, size=image.size + _FREE_ROOM)
                 await self._images.add(staging, image)
                 return image_info(image)
 
@@ -120,38 +117,29 @@ def find_parent(images: Sequence[Image], ids: Sequence[str]) -> tuple[int, Image
     return max(found, key=lambda each: each[0], default=(0, None, 0))
 
 
-class Assembly:
-    """The files go into `folder`, which has the runtime's. `uploads` are the layers sent."""
+@attrs.frozen
+class _Assembly:
+    """Unpacks a request's OCI layers into `folder`, which has the runtime's files."""
 
-    def __init__(
-        self,
-        context: Context,
-        diff_ids: Sequence[str],
-        uploads: Sequence[str | None],
-        folder: Folder,
-        report: Report,
-    ) -> None:
-        self._context = context
-        self._images = context.home.images
-        self._diff_ids = diff_ids
-        self._ids = blobs.chain_ids(diff_ids)
-        self._uploads = uploads
-        self._folder = folder
-        self._report = report
+    _context: Context
+    _request: r.AssembleImage
+    _folder: Folder
+    _report: Report
 
     async def unpack(self, runtime: Runtime) -> tuple[str, tuple[ImageLayer, ...]]:
         """Return the empty filesystem, and the disk layers on it."""
-        count, disk, made = await self._start()
-        if count == len(self._ids):
+        ids = blobs.chain_ids(diff_ids := self._request.diff_ids)
+        count, disk, made = await self._start(ids)
+        if count == len(ids):
             return disk, made
         pile = blobs.Pile(self._folder.file(_PILE), builder_vm.MAX_UNPACKED, capacity.DISK_FLOOR)
         spans = {}
-        for index in range(count, len(self._ids)):
-            if (upload := self._uploads[index]) is None:
+        for index in range(count, len(ids)):
+            if (upload := self._request.uploads[index]) is None:
                 raise NotFound("an image that shares layers with this one was removed meanwhile")
             self._report(f"checking {self._name(index)}")
             spans[index] = await pile.add(
-                self._context.home.owners.upload(upload), self._diff_ids[index], self._name(index)
+                self._context.home.owners.upload(upload), diff_ids[index], self._name(index)
             )
         self._report("booting a VM to unpack it in")
         chain = (disk, *(layer.file for layer in made))
@@ -164,27 +152,27 @@ class Assembly:
                 self._report(f"unpacking {self._name(index)}")
                 await unpacker.apply(start, end, self._name(index))
                 uncut, depth = uncut + end - start, len(made) + len(cuts)
-                if index == len(self._ids) - 1 or (
-                    depth < _MAX_SHARED and uncut >= _FIRST_CUT << depth
-                ):
-                    cuts.append((await unpacker.cut(), unpacker.size, self._ids[index]))
+                if index == len(ids) - 1 or (depth < _MAX_SHARED and uncut >= _FIRST_CUT << depth):
+                    cuts.append((await unpacker.cut(), unpacker.size, ids[index]))
                     uncut = 0
         for name, size, id in cuts:
             file = await blocking(self._folder.seal, name, "layer")
             made += (ImageLayer(file=file, size=size, chain_id=id),)
         return disk, made
 
-    async def _start(self) -> tuple[int, str, tuple[ImageLayer, ...]]:
+    async def _start(self, ids: Sequence[str]) -> tuple[int, str, tuple[ImageLayer, ...]]:
+        """Link the layers of the best parent, or make an empty disk."""
+        images = self._context.home.images
         while True:
-            count, parent, depth = find_parent(self._images.all(), self._ids)
+            count, parent, depth = find_parent(images.all(), ids)
             if parent is None:
                 await debian.format_empty(self._folder.file("disk"), _EMPTY_SIZE, journal=64 * MiB)
                 return 0, await blocking(self._folder.seal, "disk", "raw"), ()
-            if self._folder.link_all(Image, self._images.folder(parent.name)) == parent:
+            if self._folder.link_all(Image, images.folder(parent.name)) == parent:
                 return count, parent.disk, parent.layers[:depth]
 
     def _name(self, index: int) -> str:
-        return f"layer {index + 1} of {len(self._ids)}"
+        return f"layer {index + 1} of {len(self._request.diff_ids)}"
 
 
 async def _copy_root(machine: Machine, runtime: Runtime, folder: Folder) -> Disk:

@@ -6,7 +6,6 @@ but qsbx's own warm-up, and serves one sandbox only.
 
 import contextlib
 import copy
-import functools
 import logging
 from collections.abc import AsyncIterator, Iterator
 
@@ -48,7 +47,7 @@ class Pools:
     """`starting` bounds how many VMs start at once."""
 
     def __init__(self, context: Context, templates: Templates, starting: trio.Semaphore) -> None:
-        self._context = context
+        self._context = attrs.evolve(context, emit=lambda _: None)  # A spare has no events.
         self._templates = templates
         self._starting = starting
         self._open: dict[str, _Pool] = {}
@@ -61,9 +60,8 @@ class Pools:
         self._context.capacity.require_possible(count, shape.memory)
         if id in self._open:
             raise AlreadyExists(f"there is a pool with the id {id} already")
-        self._open[id] = pool = _Pool(
-            self._context, self._templates, self._starting, count, options
-        )
+        pool = _Pool(self._context, self._templates, self._starting, count, options)
+        self._open[id] = pool
         self._context.spawn(pool.run)
         try:
             yield
@@ -117,24 +115,18 @@ def _closed() -> NotFound:
     return NotFound("the pool has closed, as it does when its server restarts")
 
 
+@attrs.define(eq=False)
 class _Pool:
-    def __init__(
-        self,
-        context: Context,
-        templates: Templates,
-        starting: trio.Semaphore,
-        count: int,
-        options: Options,
-    ) -> None:
-        self._context = attrs.evolve(context, emit=lambda _: None)
-        self._templates = templates
-        self._starting = starting
-        self._options = options
-        self._count = count
-        self._failure: Exception | None = None
-        self._changed, self._ended = trio.Event(), trio.Event()
-        self._running = trio.CancelScope()
-        self.ready: list[Spare] = []
+    _context: Context
+    _templates: Templates
+    _starting: trio.Semaphore
+    _count: int
+    _options: Options
+    _failure: Exception | None = None
+    _changed: trio.Event = attrs.Factory(trio.Event)
+    _ended: trio.Event = attrs.Factory(trio.Event)
+    _running: trio.CancelScope = attrs.Factory(trio.CancelScope)
+    ready: list[Spare] = attrs.Factory(list)
 
     async def run(self) -> None:
         try:
@@ -190,10 +182,9 @@ class _Pool:
                 spare = Spare(machine, shape, snapshot, reservation, retire)
                 stack.push_async_callback(_end, spare)
                 try:
-                    start = functools.partial(
-                        snapshots.start, snapshot=snapshot, source=source, consume=False
+                    await machine.transition(
+                        lambda t: snapshots.start(t, snapshot, source, consume=False), wait_out=True
                     )
-                    await machine.transition(start, wait_out=True)
                 except power.MemoryUnusable:
                     await self._templates.discard(snapshot)
                     raise

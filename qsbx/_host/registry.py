@@ -62,7 +62,7 @@ class Registry:
         """
         if (id := self._as_id(key)) is not None:
             with contextlib.suppress(StorageError):
-                if tenant is None or self._tenant_of(id) == tenant:
+                if tenant is None or ((found := self._manifest(id)) and found.tenant == tenant):
                     return id
         folder = self._home.sandboxes.names.look_up(key, tenant)
         return folder.name if folder else None
@@ -90,10 +90,6 @@ class Registry:
         if id in self.owned:
             return self.owned[id].manifest
         return self._home.sandboxes.read(id)
-
-    def _tenant_of(self, id: str) -> str | None:
-        manifest = self._manifest(id)
-        return manifest.tenant if manifest else None
 
     async def find(self, key: str) -> SandboxInfo:
         """Describe a sandbox, claiming it if its owner is dead."""
@@ -169,7 +165,7 @@ class Registry:
             with contextlib.suppress(OSError):  # A host in that state tells its callers.
                 await self.sweep()
 
-    async def keep_house(self) -> None:
+    async def keep_enforcing_limits(self) -> None:
         """Destroy what has expired, and pause all guests while the disk is nearly full."""
         while True:
             await trio.sleep(_TICK_SECONDS)
@@ -179,7 +175,7 @@ class Registry:
                     machine.end("its time to live ran out")
                     machine.spawn(functools.partial(self.destroy, machine, ""))
             with contextlib.suppress(OSError):
-                self._mind_disk([m for m in machines if m.state.has_process and m.is_settled])
+                self._check_disk([m for m in machines if m.state.has_process and m.is_settled])
 
     async def close(self) -> None:
         """Destroy the sandboxes that are not persistent, and put the others to sleep."""
@@ -187,7 +183,7 @@ class Registry:
             for machine in list(self.owned.values()):
                 nursery.start_soon(self._give_up, machine)
 
-    def _mind_disk(self, machines: Sequence[Machine]) -> None:
+    def _check_disk(self, machines: Sequence[Machine]) -> None:
         free = self._home.free_space() if machines else 0
         for machine in machines:
             if machine.state is State.RUNNING and free < capacity.DISK_FLOOR:

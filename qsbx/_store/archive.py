@@ -8,7 +8,6 @@ Nothing is extracted by its name in the archive.
 import gzip
 import hashlib
 import json
-import os
 import shutil
 import tarfile
 import zlib
@@ -138,11 +137,7 @@ def _write_run(folder: Path, contents: _Contents, path: str, data: bytes) -> Non
     name, _, offset = path.partition("/")
     if name not in contents.files or not 0 <= int(offset) <= contents.files[name].size - len(data):
         raise ValueError(f"unexpected member {path!r}")
-    fd = os.open(folder / name, os.O_WRONLY)
-    try:
-        files.write_at(fd, data, int(offset))
-    finally:
-        os.close(fd)
+    files.write_into(folder / name, data, int(offset))
 
 
 def check_file(path: Path, digest: str | None, has: str) -> None:

@@ -94,6 +94,12 @@ def write_at(fd: int, data: bytes | bytearray, offset: int) -> None:
         view, offset = view[written:], offset + written
 
 
+def write_into(path: Path, data: bytes, offset: int) -> None:
+    """Write part of a file, making the file if need be."""
+    with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
+        write_at(file.fileno(), data, offset)
+
+
 def blocks(path: Path) -> Iterator[tuple[int, bytes]]:
     """Yield the offset and data of each aligned block that is not all zeros."""
     with open(path, "rb") as file:

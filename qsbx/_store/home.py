@@ -179,14 +179,13 @@ class Home:
         finally:
             folders.remove(staging.path)
 
-    def remove(self, folder: Folder) -> int:
-        """Unlist a folder in one step, remove it, and return the bytes freed. This blocks."""
+    def remove(self, folder: Folder) -> None:
+        """Move a folder out of sight in one step, and remove it. This blocks."""
         with contextlib.suppress(FileNotFoundError):
-            return folders.remove(self.owners.take(folder).path)
-        return 0
+            folders.remove(self.owners.take(folder).path)
 
     async def discard(self, folder: Folder) -> int:
-        """Like `remove`. The folder is unlisted before any other task runs."""
+        """Like `remove`, returning the bytes freed. It is moved before any other task runs."""
         try:
             taken = self.owners.take(folder)
         except FileNotFoundError:

@@ -12,6 +12,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TypeVar, cast
 
+import attrs
+
 from .._model.errors import InvalidOption, StorageError
 from .._model.names import looks_like_id, split_key
 from .._model.records import Manifest, Snapshot, Volume
@@ -23,22 +25,16 @@ Named = TypeVar("Named", bound=Snapshot | Volume)
 _CLOCK_TICK_NS = 50_000_000  # More than the step of any filesystem's timestamps here.
 
 
+@attrs.define(eq=False)
 class Namespaces:
     """The entries of `parent`: folders with a record of `kind`, or links to those in `targets`."""
 
-    def __init__(
-        self,
-        what: str,
-        kind: type[Manifest | Snapshot | Volume],
-        parent: Path,
-        targets: Path | None = None,
-    ) -> None:
-        self._what = what
-        self._kind = kind
-        self._parent = parent
-        self._targets = targets
-        self._by_lower_name: dict[str, list[str]] = {}
-        self._listed_at = -1
+    _what: str
+    _kind: type[Manifest | Snapshot | Volume]
+    _parent: Path
+    _targets: Path | None = None
+    _by_lower_name: dict[str, list[str]] = attrs.Factory(dict)
+    _listed_at: int = -1
 
     def find(self, tenant: str | None, name: str) -> Folder | None:
         """Return the folder of what one tenant, or the operator, has named so."""
@@ -50,9 +46,8 @@ class Namespaces:
     def look_up(self, key: str, tenant: str | None) -> Folder | None:
         """Like `find`, for `NAME` or `TENANT/NAME`. Only the operator can name another's."""
         owner, name = split_key(key, self._what)
-        return (
-            self.find(owner or tenant, name) if tenant is None or owner in (None, tenant) else None
-        )
+        is_allowed = tenant is None or owner in (None, tenant)
+        return self.find(owner or tenant, name) if is_allowed else None
 
     def look_up_anywhere(self, key: str) -> Folder | None:
         """Find the operator's own, or else what just one tenant has named so."""

@@ -59,8 +59,7 @@ class Owners:
         return path
 
     def write_upload(self, id: str, offset: int, data: bytes) -> None:
-        with open(self.upload(id), "r+b") as file:
-            files.write_at(file.fileno(), data, offset)
+        files.write_into(self._upload(id), data, offset)
 
     def remove_upload(self, id: str) -> None:
         self._upload(id).unlink(missing_ok=True)

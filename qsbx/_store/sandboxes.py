@@ -38,15 +38,14 @@ class Sandboxes(Repository[Manifest]):
             staging.file(_DISPOSABLE).touch(0o600)
         staging.commit(manifest, durable=durable)
 
-    def publish(self, staged: Folder, manifest: Manifest, *, durable: bool) -> Folder:
+    def publish(self, staged: Folder, manifest: Manifest, *, durable: bool) -> None:
         """Turn a staged folder into a sandbox, whose name is free. This needs the home's lock."""
         self.names.link(manifest)
         if durable:
             files.sync(self._names)
-        staged.path.rename((folder := self.folder(manifest.id)).path)
+        staged.path.rename(self.folder(manifest.id).path)
         if durable:
             files.sync(self._path)
-        return folder
 
     def sync(self) -> None:
         files.sync(self._path, self._names)

@@ -8,7 +8,6 @@ import os
 import struct
 import zlib
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
 
 from .._model.errors import InvalidOption, StorageError
 from .._model.migration import Listed, Piece
@@ -39,17 +38,13 @@ class Outgoing:
         self._paths |= {name: folder.file(name) for name in manifest.files()}
 
     def describe(self) -> dict[str, Listed]:
-        def digest(name: str, path: Path) -> str | None:
-            return (
-                None if name in self._changing else files.digest_in_name(name) or files.digest(path)
-            )
-
-        return {
-            name: Listed(
-                size=path.stat().st_size, used=files.allocated([path]), digest=digest(name, path)
-            )
-            for name, path in self._paths.items()
-        }
+        listed = {}
+        for name, path in self._paths.items():
+            is_final = name not in self._changing
+            digest = (files.digest_in_name(name) or files.digest(path)) if is_final else None
+            size, used = path.stat().st_size, files.allocated([path])
+            listed[name] = Listed(size=size, used=used, digest=digest)
+        return listed
 
     def batches(self, names: Iterable[str]) -> Generator[tuple[Piece, ...], None, None]:
         """Yield the data of some of them, without their holes."""
@@ -105,11 +100,7 @@ def write(folder: Folder, pieces: Iterable[Piece], sizes: Mapping[str, int]) -> 
         data = piece.data or bytes(files.BLOCK)
         if piece.offset + len(data) > sizes.get(piece.name, -1):
             raise InvalidOption(f"the move has no place for a piece of {piece.name[:100]!r}")
-        fd = os.open(folder.file(piece.name), os.O_WRONLY | os.O_CREAT, 0o600)
-        try:
-            files.write_at(fd, data, piece.offset)
-        finally:
-            os.close(fd)
+        files.write_into(folder.file(piece.name), data, piece.offset)
 
 
 def check(folder: Folder, name: str, listed: Listed) -> None:

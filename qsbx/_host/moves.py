@@ -6,7 +6,7 @@ from .._machine import capacity
 from .._machine.context import Context
 from .._machine.machine import Machine
 from .._migration import arrival
-from .._migration.arrivals import Arrivals
+from .._migration.arrival import Arrivals
 from .._migration.departure import Departures
 from .._migration.forwarding import Forwarding
 from .._model import migration as m

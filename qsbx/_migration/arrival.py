@@ -1,4 +1,4 @@
-"""The destination's side of one move.
+"""The destination's side of a move.
 
 A sandbox arrives in a locked folder in the trash, so a crash leaves it for the next sweep. The
 handover is the rename that makes it a sandbox. A receipt follows before its guest runs, and
@@ -9,7 +9,7 @@ import contextlib
 import functools
 import socket
 import time
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 
 import attrs
 import trio
@@ -21,9 +21,10 @@ from .._machine.capacity import Reservation
 from .._machine.context import Context
 from .._machine.machine import Machine, Transition
 from .._machine.supervision import supervise
-from .._model.errors import AlreadyExists, Error, InvalidOption, NotFound, StorageError
+from .._model.errors import AlreadyExists, Error, InvalidOption, NotFound, SandboxGone, StorageError
 from .._model.events import Arrived
-from .._model.migration import Carried, Offer, Piece, TakeOver
+from .._model.migration import Carried, Offer, Piece, Put, TakeOver
+from .._model.names import check_name
 from .._model.records import Disk, Manifest, Volume
 from .._model.states import Phase
 from .._qemu import live_copy
@@ -35,6 +36,102 @@ from . import next_hosts
 from .registry import Registry
 
 FOLLOW_SECONDS = 120  # For the clients of the old host to show up here.
+
+SILENCE_SECONDS = 20.0  # The source speaks every second.
+
+
+class Arrivals:
+    """The moves into a host. It admits them, ends those that stall, and reports each outcome."""
+
+    def __init__(self, context: Context, registry: Registry) -> None:
+        self._context = context
+        self._home = context.home
+        self._registry = registry
+        self._open: dict[str, Arrival] = {}
+
+    async def offer(self, offer: Offer) -> tuple[str, ...]:
+        capacity.require_not_draining(self._home)
+        move, sandbox = check_name(offer.move, "move"), offer.manifest.id
+        for stale in [move for move, each in self._open.items() if each.sandbox == sandbox]:
+            await self._end(stale)  # A sandbox has one source, which makes one move at a time.
+        if move in self._open or move in self._home.receipts:
+            raise AlreadyExists("an invitation is for one move")
+        self._open[move] = opened = Arrival(self._context, self._registry, offer)
+        self._context.spawn(functools.partial(self._watch, move, opened))
+        async with self._step(move) as step:
+            return await step.begin()
+
+    async def put(self, request: Put) -> None:
+        self._find(request.move).note_heard()
+        if request.pieces:
+            async with self._step(request.move) as step:
+                await step.put(request.pieces, audit=request.audit)
+
+    async def prepare(self, move: str) -> None:
+        async with self._step(move) as step:
+            await step.prepare()
+
+    async def sum_memory(self, move: str) -> bytes:
+        async with self._step(move) as step:
+            return await step.sum_memory()
+
+    async def take_over(self, request: TakeOver) -> None:
+        async with self._step(request.move) as step:
+            await step.take_over(request)
+        await self._end(request.move)
+
+    async def settle(self, move: str, sandbox: str) -> bool:
+        """Return whether the handover happened. If it has not, it now never will."""
+        await self._end(move)
+        # An owner that died just after the handover may have left no receipt. Adopting the sandbox
+        # writes one. If it is not persistent it is swept instead, and its guest never ran here.
+        manifest = self._home.sandboxes.read(sandbox)
+        is_here = manifest is not None and manifest.arrived_by == move
+        if is_here and move not in self._home.receipts:
+            with contextlib.suppress(SandboxGone):
+                machine = await self._registry.machine(sandbox)
+                await blocking(complete, self._home, machine.manifest)
+        return move in self._home.receipts
+
+    def connect(self, move: str, name: str) -> trio.SocketStream:
+        """Return a stream to one of the sockets of an arriving guest's QEMU."""
+        plain = self._find(move).connect(name)
+        return trio.SocketStream(trio.socket.from_stdlib_socket(plain))
+
+    async def close(self) -> None:
+        for move in list(self._open):
+            await self._end(move)
+
+    def _find(self, move: str) -> "Arrival":
+        if move not in self._open or self._open[move].is_over:
+            raise NotFound("the destination has given up the move")
+        return self._open[move]
+
+    @contextlib.asynccontextmanager
+    async def _step(self, move: str) -> AsyncIterator["Arrival"]:
+        opened = self._find(move)
+        try:
+            async with opened.turn:
+                self._find(move)
+                yield opened
+        except BaseException:
+            await self._end(move)
+            raise
+        opened.note_heard()
+
+    async def _end(self, move: str) -> None:
+        if (opened := self._open.get(move)) is not None:
+            opened.interrupt()
+            with trio.CancelScope(shield=True):
+                async with opened.turn:
+                    await opened.discard()
+            self._open.pop(move, None)
+
+    async def _watch(self, move: str, opened: "Arrival") -> None:
+        while not opened.is_over:
+            await trio.sleep(SILENCE_SECONDS / 20)
+            if not opened.turn.locked() and trio.current_time() - opened.heard_at > SILENCE_SECONDS:
+                await self._end(move)
 
 
 class Arrival:
@@ -78,9 +175,8 @@ class Arrival:
         records: list[Record] = [manifest, *offer.checkpoints]
         if offer.files.keys() != {name for record in records for name in record.files()}:
             raise InvalidOption("the move's files are not those that its records name")
-        if {name for name, each in offer.files.items() if not each.digest} != set(
-            transfer.changing(manifest)
-        ):
+        undigested = {name for name, each in offer.files.items() if not each.digest}
+        if undigested != set(transfer.changing(manifest)):
             raise InvalidOption("the move lists a file without its digest")
         self._require_free_names()
         await hardware.require_runnable(manifest)
@@ -244,11 +340,8 @@ async def _give_up_on_stragglers(machine: Machine, registry: Registry) -> None:
     deadline = time.monotonic() + FOLLOW_SECONDS
     while machine.clients.are_expected and not machine.is_ending and time.monotonic() < deadline:
         await trio.sleep(1)
-    if (
-        machine.clients.give_up_on_expected()
-        and not machine.is_ending
-        and not machine.manifest.leaving
-    ):
+    was_bound = machine.clients.give_up_on_expected()
+    if was_bound and not machine.is_ending and not machine.manifest.leaving:
         await registry.destroy(machine, "its client did not follow it to this host")
 
 

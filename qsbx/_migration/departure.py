@@ -140,7 +140,7 @@ class Departures:
             machine.context.emit(
                 Departed(sandbox=manifest.id, url=leaving.to.url, move=leaving.move)
             )
-            return None
+            return
         machine.context.audit.divert(manifest.id, None)
         if manifest.leaving is not None:
             await t.note(leaving=None, reason="")
@@ -150,10 +150,9 @@ class Departures:
                 async with vm.step("end the move"):
                     await live_copy.undo(vm.monitor)
             except Error as error:
-                return await power.fail(t, error.message)
-            await power.thaw(t)
-            await t.note(state=State.RUNNING)
-        return None
+                await power.fail(t, error.message)
+            else:
+                await power.unpause(t)
 
     async def _clear_up(self, t: Transition, leaving: Leaving) -> None:
         """Remove this host's copy. After a crash in here, the next owner asks and does it again."""

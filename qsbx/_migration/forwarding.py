@@ -19,7 +19,7 @@ from .._model import migration as m
 from .._model.errors import Error, NotFound
 from .._model.guest import GuestRequest
 from .._model.records import Departure, Leaving, Manifest, Route
-from .._model.transport import REQUESTS, Request, Use
+from .._model.transport import REQUESTS, Use
 from .._remote.redirecting import RedirectingTransport
 from .._remote.remote import Remote, visit
 from .._remote.wire import Dialler
@@ -80,9 +80,8 @@ class Forwarding:
         """Hand a sandbox over, and carry its open connections as the client `relay`."""
         machine, id, spawn = t.machine, t.manifest.id, self._context.spawn
         remote = Remote(Dialler.of(leaving.to), relay, _RECONNECT_SECONDS)
-        t.hand_over(
-            leaving.to.url, onward := RedirectingTransport(remote, spawn, _RECONNECT_SECONDS)
-        )
+        onward = RedirectingTransport(remote, spawn, _RECONNECT_SECONDS)
+        t.hand_over(leaving.to.url, onward)
         self._left_at = trio.current_time()
         self._relaying.add(machine)
         remote.start(spawn)
@@ -118,7 +117,9 @@ class Forwarding:
 
         async def send(to: Route) -> None:
             async with self._posting:
-                await self._tell(to, request)
+                with trio.move_on_after(_RECONNECT_SECONDS), contextlib.suppress(Error):
+                    async with visit(to, self._context.spawn) as remote:
+                        await remote.call(request)
             self._posts -= 1
 
         if self._posts < _MAX_POSTS and (departure := self.find(request.sandbox)) is not None:
@@ -129,11 +130,6 @@ class Forwarding:
         """Queue the revocation of the tokens that stand for one of this host's."""
         departures = [*self._recent.values(), *await blocking(next_hosts.list_all, self._home)]
         await self.outbox.add((each.leaving for each in departures), holder)
-
-    async def _tell(self, to: Route, request: Request[Any]) -> None:
-        with trio.move_on_after(_RECONNECT_SECONDS), contextlib.suppress(Error):
-            async with visit(to, self._context.spawn) as remote:
-                await remote.call(request)
 
     async def _relay(
         self,

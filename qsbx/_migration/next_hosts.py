@@ -73,9 +73,8 @@ def close_departure(home: Home, sandbox: str) -> None:
 
 
 async def discard_old(home: Home) -> None:
-    for folder, departure in await blocking(
-        lambda: [*home.departures.items(), *home.routes.items()]
-    ):
+    found = await blocking(lambda: [*home.departures.items(), *home.routes.items()])
+    for folder, departure in found:
         if time.time() - departure.at > KEPT_SECONDS:
             await home.discard(folder)
 

@@ -198,9 +198,8 @@ class Sending:
 
     def _connect(self, nursery: trio.Nursery, name: str) -> socket.socket:
         ours, theirs = socket.socketpair()
-        nursery.start_soon(
-            self._carry, trio.SocketStream(trio.socket.from_stdlib_socket(ours)), name
-        )
+        near = trio.SocketStream(trio.socket.from_stdlib_socket(ours))
+        nursery.start_soon(self._carry, near, name)
         return theirs
 
     async def _carry(self, near: trio.SocketStream, name: str) -> None:

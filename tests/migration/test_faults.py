@@ -19,7 +19,7 @@ from tests.support.processes import eventually
 pytestmark = pytest.mark.slow
 
 IMPATIENT = """
-import qsbx._migration.departure, qsbx._migration.sending, qsbx._migration.arrivals
+import qsbx._migration.departure, qsbx._migration.sending, qsbx._migration.arrival
 qsbx._migration.departure.SETTLE_SECONDS = 3
 qsbx._migration.sending.SILENCE_SECONDS = 6
 """
@@ -218,7 +218,7 @@ async def ask(*args, real=qsbx._migration.departure._ask):
 qsbx._migration.departure._ask = ask
 """
     # TCP backs off while the link is cut, and the connection has to outlast its next try.
-    listens_on = "qsbx._migration.arrivals.SILENCE_SECONDS = qsbx._remote.wire.PING_SECONDS = 200\n"
+    listens_on = "qsbx._migration.arrival.SILENCE_SECONDS = qsbx._remote.wire.PING_SECONDS = 200\n"
     async with sites.pair(home, other_home, tmp_path) as (hub, a, b):
         cut = [[*hub.prefix, *line.split()] for line in namespaces.parting("on")]
         await a.start(IMPATIENT + asks_last + hook(AT_SOURCE["sent"][0], commands=cut, dies=False))

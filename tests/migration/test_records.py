@@ -32,7 +32,7 @@ def offer(server, monkeypatch):
     async def let_in(self, request):
         return ("let in",)
 
-    monkeypatch.setattr("qsbx._migration.arrivals.Arrivals.offer", let_in)
+    monkeypatch.setattr("qsbx._migration.arrival.Arrivals.offer", let_in)
 
     async def offer(ttl=HOUR, **network):
         manifest = records.manifest(

@@ -20,10 +20,10 @@ from .._store.home import Home, blocking, storage_errors
 from . import checkpoints
 
 
+@attrs.frozen
 class Archives:
-    def __init__(self, home: Home, images: Catalogue) -> None:
-        self._home = home
-        self._images = images
+    _home: Home
+    _images: Catalogue
 
     @contextlib.asynccontextmanager
     async def export(self, kind: str, key: str) -> AsyncIterator[AsyncIterator[bytes]]:

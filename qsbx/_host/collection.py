@@ -13,10 +13,7 @@ from .retirement import Retirement
 
 
 async def collect(
-    home: Home,
-    registry: Registry,
-    retirement: Retirement,
-    request: Collect,
+    home: Home, registry: Registry, retirement: Retirement, request: Collect
 ) -> Removal:
     """Collect, and report that with all that sweeps have removed since the last collection."""
     await registry.sweep()

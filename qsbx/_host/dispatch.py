@@ -13,7 +13,7 @@ from .._machine.context import Context
 from .._model import requests as r
 from .._model.errors import InvalidOption, SandboxGone
 from .._model.guest import GuestRequest
-from .._model.info import Removal, SandboxInfo
+from .._model.info import Removal
 from .._model.migration import BindLifetime
 from .._model.names import new_id
 from .._model.transport import Done, Items, Migrated, Principal, R, Request, Use
@@ -57,10 +57,8 @@ class Dispatcher:
                     result = await _answer(handlers.HOST_CALLS, request, self.services)
             if isinstance(request, r.Create | r.Fork):
                 # A new sandbox's own log also says who made it.
-                for info in result if isinstance(result, tuple) else [result]:
-                    self._emit(
-                        audit_events.requested(principal, request, cast(SandboxInfo, info).id)
-                    )
+                for info in cast(Any, result if isinstance(result, tuple) else [result]):
+                    self._emit(audit_events.requested(principal, request, info.id))
             return cast(R, Done() if request.reply is Done else result)
         raise SandboxGone("the host has closed")
 

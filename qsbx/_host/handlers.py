@@ -20,11 +20,10 @@ from .._machine.machine import Machine
 from .._model import audit, exposure, imaging
 from .._model import migration as m
 from .._model import requests as r
-from .._model import tokens as token_requests
 from .._model import watching as looks
 from .._model.errors import SandboxGone
 from .._model.info import Removal, checkpoint_info, image_info
-from .._model.tokens import NewToken
+from .._model.tokens import CreateToken, ListTokens, NewToken, RevokeToken
 from .._model.transport import Done, Request
 from . import checkpoints, collection, exposures, tokens
 from .archives import Archives
@@ -93,7 +92,7 @@ def _list_checkpoints(host: Services, request: r.ListCheckpoints) -> object:
     return tuple(map(checkpoint_info, found))
 
 
-async def _create_token(host: Services, request: token_requests.CreateToken) -> NewToken:
+async def _create_token(host: Services, request: CreateToken) -> NewToken:
     within = request.within and await host.registry.find(request.within)
     return await tokens.create(host.home, request, within.id if within else None)
 
@@ -177,12 +176,9 @@ _host(imaging.PrepareImage, lambda h, q: h.creator.prepare(q.options))
 _sandbox(imaging.CommitImage, lambda h, sb, q: h.imaging.commit(sb, q))
 
 # Tokens and the audit log.
-_host(token_requests.CreateToken, _create_token)
-_host(token_requests.ListTokens, lambda h, q: h.moves.list_tokens())
-_host(
-    token_requests.RevokeToken,
-    lambda h, q: tokens.revoke(h.home, q.key, h.moves.forwarding.withdraw),
-)
+_host(CreateToken, _create_token)
+_host(ListTokens, lambda h, q: h.moves.list_tokens())
+_host(RevokeToken, lambda h, q: tokens.revoke(h.home, q.key, h.moves.forwarding.withdraw))
 _stream(audit.ReadAudit, _read_audit)
 _host(audit.VerifyAudit, lambda h, q: verify(h.home.audit, q.but(key=_log_key(h, q.key))))
 

@@ -5,10 +5,10 @@ to the host that it went to. Whether it has ended there is for that host to say,
 ask the next. Everything is read from the home, so it does not matter which process saw the end.
 """
 
-import collections
 import contextlib
 import functools
 import time
+from collections import defaultdict
 from collections.abc import Collection
 
 import trio
@@ -97,9 +97,7 @@ class Retirement:
         each_gets = min(seconds, _ASK_SECONDS)
         if not sandboxes or each_gets < _LEAST_SECONDS:
             return refused
-        turns: dict[str, trio.Semaphore] = collections.defaultdict(
-            lambda: trio.Semaphore(_ASKS_AT_ONCE)
-        )
+        turns = defaultdict[str, trio.Semaphore](lambda: trio.Semaphore(_ASKS_AT_ONCE))
 
         async def ask(sandbox: str, leaving: Leaving) -> None:
             request = m.IsAlive(move=leaving.move, seconds=each_gets * _SHARE)
@@ -126,10 +124,7 @@ class Retirement:
 
     async def _retire(self, infos: Collection[TokenInfo], refused: Collection[str]) -> None:
         home = self._home
-        if not infos:
-            return
-        moves = await blocking(_unneeded, home, infos, refused)
-        if moves:
+        if infos and await blocking(_unneeded, home, infos, refused):
             # Again under the lock, which keeps a sandbox from arriving or leaving during the look.
             async with home.lock():
                 moves = await blocking(_unneeded, home, infos, refused)

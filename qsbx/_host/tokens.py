@@ -124,18 +124,14 @@ async def withdraw_stand_ins(home: Home, origin: str, pass_on: PassOn) -> None:
     async with home.lock("tokens"):
         found = [info for info in await blocking(_unexpired, home) if info.stands_for == origin]
         if found:  # With none here, no later host was given one by this.
-            await _revoke(home, origin, found, found, pass_on)
+            await _revoke(home, origin, found, [], pass_on)
         else:
             _set_mark(home, origin, found)
             await blocking(home.tokens.sync)
 
 
 async def _revoke(
-    home: Home,
-    origin: str,
-    copies: Sequence[TokenInfo],
-    doomed: Sequence[TokenInfo],
-    pass_on: PassOn,
+    home: Home, origin: str, copies: list[TokenInfo], derived: list[TokenInfo], pass_on: PassOn
 ) -> None:
     with trio.CancelScope(shield=True):
         try:
@@ -143,7 +139,7 @@ async def _revoke(
             await pass_on(origin)
             _set_mark(home, origin, copies)
         finally:  # Even on a full disk.
-            await _remove(home, doomed)
+            await _remove(home, [*copies, *derived])
 
 
 async def _remove(home: Home, infos: Sequence[TokenInfo]) -> None:
@@ -203,7 +199,7 @@ async def revoke(home: Home, key: str, pass_on: PassOn) -> None:
         origin = _origin(token)
         copies = [info for info in stored if _origin(info) == origin]
         derived = [info for info in stored if info.migration == token.id]
-        await _revoke(home, origin, copies, [*copies, *derived], pass_on)
+        await _revoke(home, origin, copies, derived, pass_on)
 
 
 async def discard_spent(home: Home) -> None:

@@ -5,6 +5,7 @@ import math
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Collection
 
+import attrs
 import trio
 
 from .._model.errors import CapacityError
@@ -52,12 +53,12 @@ def require_not_draining(home: Home) -> None:
         )
 
 
+@attrs.frozen(eq=False)
 class Reservation:
     """The right to run one VM."""
 
-    def __init__(self, capacity: "Capacity", memory: int) -> None:
-        self._capacity = capacity
-        self.memory = memory
+    _capacity: "Capacity"
+    memory: int
 
     def give_back(self) -> None:
         self._capacity.give_back(self)
@@ -72,7 +73,7 @@ class Capacity:
     def __init__(self, max_running: int | None, max_memory: int | None) -> None:
         self._max_running = max_running or math.inf
         self._max_memory = max_memory or math.inf
-        self._out: set[Reservation] = set()
+        self._held: set[Reservation] = set()
         self._spares: dict[Reservation, Callable[[], None]] = {}
         self._queue: deque[trio.Event] = deque()
         self._changed = trio.Event()
@@ -103,7 +104,7 @@ class Capacity:
                 self._queue[place] = turn
         finally:
             self._queue.remove(turn)
-            self._nudge()
+            self._wake_waiters()
         return [self.count_in(memory) for _ in range(count)]
 
     @contextlib.asynccontextmanager
@@ -116,7 +117,7 @@ class Capacity:
             yield reservation
         finally:
             self._spares.pop(reservation, None)
-            self._nudge()
+            self._wake_waiters()
 
     def promote(self, spare: Reservation) -> Reservation:
         """Return an ordinary reservation in place of a spare's."""
@@ -131,25 +132,22 @@ class Capacity:
         return self.count_in(memory)
 
     def give_back(self, reservation: Reservation) -> None:
-        self._out.discard(reservation)
-        self._nudge()
+        self._held.discard(reservation)
+        self._wake_waiters()
 
     def count_in(self, memory: int) -> Reservation:
         """Return a reservation for a VM that is running already, room or no room."""
-        self._out.add(reservation := Reservation(self, memory))
+        self._held.add(reservation := Reservation(self, memory))
         while self._spares and not self._fits(0, 0, self._spares):
             self._spares.popitem()[1]()
         return reservation
 
     def _fits(self, count: int, memory: int, besides: Collection[Reservation] = ()) -> bool:
-        reservations = (*self._out, *besides)
-        return (
-            len(reservations) + count <= self._max_running
-            and sum(reservation.memory for reservation in reservations) + count * memory
-            <= self._max_memory
-        )
+        reservations = (*self._held, *besides)
+        memory = count * memory + sum(each.memory for each in reservations)
+        return len(reservations) + count <= self._max_running and memory <= self._max_memory
 
-    def _nudge(self) -> None:
+    def _wake_waiters(self) -> None:
         self._changed.set()
         self._changed = trio.Event()
         if self._queue:

@@ -95,15 +95,11 @@ class Clients:
             self._guest.channel.post_for_reply("wait", {"id": id}, Exit, ended)
 
     def export(
-        self,
-        secrets: dict[str, str],
-        owner: str,
-        timeouts: dict[str, float] | None,
-        relayed: dict[str, str],
+        self, secrets: dict[str, str], timeouts: dict[str, float] | None, relayed: dict[str, str]
     ) -> Carried:
         return Carried(
             secrets=secrets,
-            owner=owner,
+            owner=self._guest.channel.owner,
             timeouts=timeouts,
             last_wish=self._last_outbound,
             clients=tuple({each.client for each in self._sessions} | self._expected),

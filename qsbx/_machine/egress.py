@@ -32,13 +32,11 @@ async def listen(machine: Machine) -> None:
     while _is_current(machine, epoch):
         try:
             args = {"after": clients.last_outbound}
-            batch = (
-                await machine.channel.call("next_wishes", args, traffic.OutboundRequests)
-            ).wishes
+            reply = await machine.channel.call("next_wishes", args, traffic.OutboundRequests)
         except (Error, OSError):
             await trio.sleep(_RETRY_SECONDS)
             continue
-        for request in batch:
+        for request in reply.wishes:
             if request.number > clients.last_outbound and _is_current(machine, epoch):
                 clients.note_outbound(request.number)
                 if request.port is None:
@@ -46,7 +44,7 @@ async def listen(machine: Machine) -> None:
                 else:
                     client = Connection(call, machine.id, epoch, f"out.{request.number}")
                     await machine.gate.connect(request, client)
-        await pace.spend(len(batch) or 1)
+        await pace.spend(len(reply.wishes) or 1)
 
 
 def _is_current(machine: Machine, epoch: str | None) -> bool:

@@ -32,6 +32,7 @@ from .activity import Activity
 from .capacity import Reservation
 from .clients import Clients
 from .context import Context
+from .stopwatch import Stopwatch
 from .timeouts import Timeouts
 from .vm import Vm
 
@@ -356,8 +357,9 @@ class Transition:
         if self.manifest.state is State.RUNNING and self.manifest.reason != str(health):
             await self.note(state=State.RUNNING)
 
-    def note_wake(self, seconds: float) -> None:
-        self._machine._last_wake = (time.time(), seconds)
+    def note_wake(self, watch: Stopwatch) -> None:
+        self._machine._last_wake = (time.time(), watch.seconds)
+        self._machine.context.emit(watch.event(self.manifest.id, "wake"))
 
     def mark_destroyed(self) -> None:
         self._adopt(self._changed({"state": State.DESTROYED, "reason": self._machine._ending}))
@@ -399,13 +401,9 @@ class Transition:
 
     def export(self, relay: str) -> Carried:
         """Return what only this process knows of it. `relay` is to carry its open connections."""
-        machine = self._machine
-        return machine.clients.export(
-            secrets=machine.gate.values,
-            owner=machine._channel.owner,
-            timeouts=machine._timeouts.remaining() or None,
-            relayed=dict.fromkeys(machine.gate.connection_ids(), relay),
-        )
+        machine, gate = self._machine, self._machine.gate
+        relayed = dict.fromkeys(gate.connection_ids(), relay)
+        return machine.clients.export(gate.values, machine._timeouts.remaining() or None, relayed)
 
     def arrive(self, carried: Carried) -> None:
         """Become a sandbox of this home, whose folder is in place, with what its last host knew."""

@@ -298,7 +298,7 @@ async def from_saved(t: Transition, fill_memory: Callable[[], None] | None = Non
         await t.drop_vm()
         raise
     await thaw(t, watch=watch, is_new=manifest.state is State.CREATING)
-    _tell_of_wake(t, watch)
+    t.note_wake(watch)
 
 
 async def from_spare(t: Transition, spare: Machine) -> None:
@@ -311,12 +311,7 @@ async def from_spare(t: Transition, spare: Machine) -> None:
     async with t.vm.step("set up the guest"):
         await configuring.set_up(t)
     watch.lap("configure")
-    _tell_of_wake(t, watch)
-
-
-def _tell_of_wake(t: Transition, watch: Stopwatch) -> None:
-    t.note_wake(watch.seconds)
-    t.machine.context.emit(watch.event(t.manifest.id, "wake"))
+    t.note_wake(watch)
 
 
 async def _check_saved(machine: Machine, name: str, saved: str) -> None:

@@ -14,7 +14,8 @@ from .. import _tasks
 from .._model.errors import Error, OutcomeUnknown
 from .._model.guest import Status
 from .._model.states import State
-from . import activity, configuring, egress, lifecycle, power
+from . import configuring, egress, lifecycle, power
+from .activity import pending_work
 from .machine import Machine, Transition
 from .vm import Vm
 
@@ -51,9 +52,8 @@ async def watch(machine: Machine, vm: Vm) -> None:
         return (manifest.idle if state is State.ASLEEP else manifest.pause_after) or math.inf
 
     def is_due(state: State) -> bool:
-        return (
-            machine.vm is vm and machine.state is not state and use.unused_seconds >= limit(state)
-        )
+        is_unused = use.unused_seconds >= limit(state)
+        return is_unused and machine.vm is vm and machine.state is not state
 
     use.observe(None)
     while True:
@@ -63,9 +63,7 @@ async def watch(machine: Machine, vm: Vm) -> None:
             continue
         if (state := next(filter(is_due, (State.ASLEEP, State.PAUSED)), None)) is None:
             continue
-        if machine.state is State.RUNNING and await activity.pending_work(
-            machine.channel, SILENCE_SECONDS
-        ):
+        if machine.state is State.RUNNING and await pending_work(machine.channel, SILENCE_SECONDS):
             use.touch()
             continue
         use.observe(None)

@@ -311,7 +311,7 @@ class Vm:
                     await self.run_script(_STOP_SERVICES, "root", _SERVICES_STOP_SECONDS)
         with contextlib.suppress(Error, OSError):
             async with self.step("sync", SYNC_SECONDS):
-                await self.channel.call(op, {}, type(None), own=True)
+                await self.ask(op, {})
                 return True
         return False
 

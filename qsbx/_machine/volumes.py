@@ -44,10 +44,7 @@ def leased_by(home: Home, manifest: Manifest, disk: Disk) -> tuple[Folder, Volum
     for folder in home.volumes.names.of_all_tenants(disk.volume):
         volume = folder.read_if_whole(Volume)
         # An operator's sandbox can have two tenants' volumes of one name.
-        if volume is not None and (volume.lease, volume.lease_slot or disk.slot) == (
-            manifest.id,
-            disk.slot,
-        ):
+        if volume and volume.lease == manifest.id and (volume.lease_slot or disk.slot) == disk.slot:
             return folder, volume
     return None
 

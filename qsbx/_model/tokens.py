@@ -90,11 +90,8 @@ class CreateToken(Request[NewToken]):
     ttl: float | None
 
     def __attrs_post_init__(self) -> None:
-        for what, value in (
-            ("token", self.name),
-            ("sandbox", self.within),
-            ("tenant", self.tenant),
-        ):
+        names = {"token": self.name, "sandbox": self.within, "tenant": self.tenant}
+        for what, value in names.items():
             if value is not None:
                 check_name(value, what)
         if self.ttl is not None:

@@ -184,14 +184,11 @@ class Quotas:
 
 
 def _excess(quota: Quota, used: Usage, more: Usage) -> str:
-    for name, show in (
-        ("sandboxes", str),
-        ("cpus", str),
-        ("memory", format_size),
-        ("disk", format_size),
-    ):
+    shows: dict[str, Callable[[int], str]] = {"memory": format_size, "disk": format_size}
+    for name in attrs.fields_dict(Usage):
         limit, has, wants = (getattr(each, name) for each in (quota, used, more))
         if wants and limit is not None and has + wants > limit:
+            show = shows.get(name, str)
             return (
                 f"has {show(has)} of its max_{name} of {show(limit)}, and this needs {show(wants)}"
             )

@@ -21,9 +21,8 @@ class Repository(Generic[R]):
         self.what = what
 
     def __contains__(self, key: str) -> bool:
-        return (
-            key not in ("", ".", "..") and "/" not in key and os.path.exists(f"{self._path}/{key}")
-        )
+        is_name = key not in ("", ".", "..") and "/" not in key
+        return is_name and os.path.exists(f"{self._path}/{key}")
 
     def folder(self, key: str) -> Folder:
         return Folder(self._path / check_name(key, self.what))

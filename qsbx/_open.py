@@ -105,9 +105,9 @@ async def connect(
         await remote.connect(spawn)
         async with contextlib.aclosing(
             RedirectingTransport(remote, spawn, reconnect_timeout, route)
-        ) as following:
-            following.watch()
-            yield Host(following)
+        ) as transport:
+            transport.watch()
+            yield Host(transport)
 
 
 @contextlib.asynccontextmanager

@@ -35,7 +35,7 @@ def details(request: Request[Any]) -> dict[str, str]:
 
 @contextlib.contextmanager
 def recorded(emit: Emit, principal: Principal, request: Request[Any]) -> Iterator[Requested | None]:
-    """Tell of a request before the block handles it, and again if that fails."""
+    """Log a request before the block handles it, and again if that fails."""
     if request.audited is None:
         yield None
         return
@@ -55,7 +55,7 @@ def _failure_recorded(emit: Emit, asked: Requested) -> Iterator[None]:
     try:
         yield
     except Migrated:
-        raise  # The next host tells how it ends.
+        raise  # The next host logs how it ends.
     except (Error, OSError) as error:
         why = f"{type(error).__name__}: {getattr(error, 'message', error)}"
         emit(

@@ -81,7 +81,7 @@ async def publish(home: Home, staging: Folder, snapshot: Snapshot, name: str) ->
 
 def _require_free(home: Home, tenant: str | None, name: str) -> None:
     check_checkpoint_name(name)
-    is_an_id = tenant is None and home.checkpoints.with_id(name)  # Of an early import.
+    is_an_id = tenant is None and home.checkpoints.with_id(name)  # Old imports may be so named.
     if is_an_id or home.checkpoints.names.find(tenant, name):
         raise AlreadyExists(f"there is a checkpoint named {name!r} already")
 

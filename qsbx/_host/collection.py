@@ -1,4 +1,4 @@
-"""Collecting what nothing refers to."""
+"""`gc`: removing what nothing refers to any more."""
 
 from .._audit import retention
 from .._images import runtime

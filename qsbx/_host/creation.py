@@ -225,7 +225,7 @@ class Creator:
                 return await self._publish(staging, manifest, options)
 
         async def first_wake(t: Transition) -> None:
-            t.hold(origin.reservations.pop())
+            t.take_reservation(origin.reservations.pop())
             if spare is not None:
                 await power.from_spare(t, spare)
             else:

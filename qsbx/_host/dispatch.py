@@ -25,9 +25,9 @@ from .bus import Bus
 
 
 class Dispatcher:
-    """It answers for this process's sandboxes. For another's it raises Moved, for a `router`.
+    """It serves this process's sandboxes. For another's it raises Moved, which a Router follows.
 
-    `make_context` is given it, since private networks and exposed URLs lead back to the host.
+    `make_context` gets the dispatcher, since private networks and exposed URLs lead back to the host.
     """
 
     def __init__(
@@ -40,7 +40,7 @@ class Dispatcher:
         self.services = handlers.Services(make_context(self), bus)
 
     def router(self, name: str, client: str | None = None) -> Router:
-        """Return a way to every sandbox of the home, under `name` in the audit log."""
+        """Return a transport to every sandbox of the home, under `name` in the audit log."""
         return Router(self, Principal(name, client or new_id()), self._spawn)
 
     def find_peer(self, asker: str, network: str, name: str) -> str | None:

@@ -45,7 +45,7 @@ async def open_embedded(
     confinement: Settings,
     site: Site | None = None,
 ) -> AsyncIterator[tuple[Dispatcher, Transport]]:
-    """Yield a host, and this process's own way to it. All its tasks end with the block."""
+    """Yield a host, and this process's transport to it. All its tasks end with the block."""
     check_range("max_running", max_running, 1, 1 << 20)
     memory = None if max_memory is None else parse_size(max_memory, "max_memory")
     path, permitted = locate(home_path), _permitted(bridges)

@@ -24,10 +24,10 @@ from .._store.home import blocking
 
 _FREE_ROOM = 4 * GiB  # What a sandbox of a large OCI image has on its disk, at least.
 _EMPTY_SIZE = 256 * MiB
-_PILE = "raw-" + "0" * 64
+_LAYERS_FILE = "raw-" + "0" * 64
 
-# Another image can share all up to the end of a disk layer, but each one slows a wake. So one ends
-# when it has this much, the next at twice that, and so on, and the last with the image.
+# Images can share only whole disk layers, but each layer slows a wake. So the first layer is cut
+# at this size, the next at twice that, and so on. The last ends with the image.
 _FIRST_CUT = 2 * MiB
 _MAX_SHARED = 13
 
@@ -132,7 +132,9 @@ class _Assembly:
         count, disk, made = await self._start(ids)
         if count == len(ids):
             return disk, made
-        pile = blobs.Pile(self._folder.file(_PILE), builder_vm.MAX_UNPACKED, capacity.DISK_FLOOR)
+        pile = blobs.Pile(
+            self._folder.file(_LAYERS_FILE), builder_vm.MAX_UNPACKED, capacity.DISK_FLOOR
+        )
         spans = {}
         for index in range(count, len(ids)):
             if (upload := self._request.uploads[index]) is None:
@@ -146,7 +148,7 @@ class _Assembly:
         size, uncut = made[-1].size if made else _EMPTY_SIZE, 0
         cuts: list[tuple[str, int, str]] = []
         async with builder_vm.open_unpacker(
-            self._context, runtime, self._folder, chain, size, _PILE
+            self._context, runtime, self._folder, chain, size, _LAYERS_FILE
         ) as unpacker:
             for index, (start, end) in spans.items():
                 self._report(f"unpacking {self._name(index)}")

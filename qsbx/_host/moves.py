@@ -30,7 +30,7 @@ class Moves:
         self.retirement = Retirement(context)
 
     def start(self) -> None:
-        """Start the clearing up after moves, also after those of the home's earlier owners."""
+        """Start the tasks that clear up after moves, including those of earlier owners."""
         self._spawn(self.forwarding.outbox.keep_sending)
         self._spawn(self.retirement.watch_ends)
         self._spawn(self.retirement.keep_reviewing)

@@ -33,7 +33,7 @@ _log = logging.getLogger("qsbx")
 
 @attrs.define(eq=False)
 class Spare:
-    """`retire` ends it. While it is `lent`, nothing else may touch it."""
+    """A ready VM. Cancelling `retire` ends it, once no create holds `lent`."""
 
     machine: Machine
     shape: Shape
@@ -76,7 +76,7 @@ class Pools:
 
     @contextlib.contextmanager
     def lend(self, shape: Shape, persistent: bool) -> Iterator[Spare | None]:
-        """Yield a spare, if one fits and nobody is queueing for room.
+        """Yield a spare, if one fits and nobody is queueing for capacity.
 
         Whatever the block has not taken from the spare is then cleared away.
         """
@@ -136,7 +136,7 @@ class _Pool:
                         nursery.start_soon(self._keep_one)
         finally:
             self._ended.set()
-            self._tell(_closed())
+            self._notify(_closed())
 
     async def wait_full(self) -> None:
         while len(self.ready) < self._count:
@@ -149,7 +149,7 @@ class _Pool:
         with trio.CancelScope(shield=True):
             await self._ended.wait()
 
-    def _tell(self, failure: Exception | None) -> None:
+    def _notify(self, failure: Exception | None) -> None:
         self._failure = failure
         self._changed.set()
         self._changed = trio.Event()
@@ -165,7 +165,7 @@ class _Pool:
             except Exception as error:
                 if self._failure is None:
                     _log.warning("a pool cannot start a spare: %s", error)
-                self._tell(error)
+                self._notify(error)
                 await trio.sleep(_RETRY_SECONDS)
             await trio.sleep(_REFILL_SECONDS)
 
@@ -193,7 +193,7 @@ class _Pool:
                 async with vm.step("warm up a spare"):
                     await vm.warm_up()
             self.ready.append(spare)
-            self._tell(None)
+            self._notify(None)
             try:
                 await vm.ended.wait()
             finally:

@@ -153,7 +153,7 @@ class Registry:
             self._context.gateway.follow(id, ())
 
     async def sweep(self) -> None:
-        """Clear up after dead owners, and keep the account of it for the next `gc`."""
+        """Clear up after dead owners, and remember what was removed for the next `gc`."""
         swept, before = await recovery.sweep(self._context, self.owned), self.swept
         removed = (*before.removed, *swept.removed)[-_MAX_REMEMBERED:]
         self.swept = Removal(removed=removed, freed=before.freed + swept.freed)
@@ -162,7 +162,7 @@ class Registry:
         """Sweep now and then, so that sandboxes with no owner expire too."""
         while True:
             await trio.sleep(SWEEP_SECONDS)
-            with contextlib.suppress(OSError):  # A host in that state tells its callers.
+            with contextlib.suppress(OSError):  # Callers will meet the same error, and see it.
                 await self.sweep()
 
     async def keep_enforcing_limits(self) -> None:

@@ -25,12 +25,12 @@ from .._model.tokens import TokenInfo
 from .._store.home import Home, blocking
 from . import tokens
 
-INVITATION_SECONDS = 86400.0  # For an invitation to be used.
-WAIT_SECONDS = 3.0  # That a caller waits for other hosts.
+INVITATION_SECONDS = 86400.0  # How long an unused invitation lasts.
+WAIT_SECONDS = 3.0  # How long a caller waits for other hosts.
 REVIEW_SECONDS = 600.0
 _ASK_SECONDS = 10.0
 _ASKS_AT_ONCE = 4  # Of each host.
-_SHARE = 0.75  # Of a host's time to answer, which the next host gets. So a chain or loop ends.
+_SHARE = 0.75  # Each host gives the next this share of its own time limit, so a loop ends.
 _LEAST_SECONDS = 0.05
 _BATCH_SECONDS = 1.0  # Sandboxes often end together, and one look at the tokens does for all.
 
@@ -56,7 +56,7 @@ class Retirement:
 
     async def keep_reviewing(self) -> None:
         while True:
-            with contextlib.suppress(Error, OSError):  # A host in that state tells its callers.
+            with contextlib.suppress(Error, OSError):  # Callers will meet the same error.
                 if self._home.tokens.list_keys():
                     await self.review(float("inf"))
             await trio.sleep(REVIEW_SECONDS)
@@ -64,17 +64,17 @@ class Retirement:
     async def review(self, seconds: float = WAIT_SECONDS) -> None:
         """Retire all that can be. A host that does not answer within `seconds` changes nothing."""
         infos = await self._in_force()
-        refused = await self._ask_after({info.sandbox or "" for info in infos}, seconds)
+        refused = await self._ask_if_alive({info.sandbox or "" for info in infos}, seconds)
         await self._retire(infos, refused)
 
     async def is_alive(self, request: m.IsAlive) -> bool:
-        """Answer the host that a sandbox came from."""
+        """Tell the host that a sandbox came from whether it may still exist."""
         home, invited = self._home, tokens.invitation(self._home, request.move)
         sandbox = invited.sandbox or ""
         if sandbox in home.sandboxes:
             return True
         if not tokens.is_retired(home, invited):
-            await self._retire([invited], await self._ask_after([sandbox], request.seconds))
+            await self._retire([invited], await self._ask_if_alive([sandbox], request.seconds))
         if not tokens.is_retired(home, invited):
             return True
         if sandbox in home.departures:
@@ -85,13 +85,13 @@ class Retirement:
         """Whether a sandbox that has left is known to have ended, after asking."""
         if sandbox not in self._home.departures:
             return False
-        await self._ask_after([sandbox], WAIT_SECONDS)
+        await self._ask_if_alive([sandbox], WAIT_SECONDS)
         return sandbox not in self._home.departures
 
     async def _in_force(self) -> list[TokenInfo]:
         return [info for info in await blocking(tokens.list_all, self._home) if info.migration]
 
-    async def _ask_after(self, sandboxes: Collection[str], seconds: float) -> set[str]:
+    async def _ask_if_alive(self, sandboxes: Collection[str], seconds: float) -> set[str]:
         """Close the departures of those that have ended. Return the moves that were refused."""
         refused: set[str] = set()
         each_gets = min(seconds, _ASK_SECONDS)

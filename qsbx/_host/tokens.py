@@ -1,5 +1,7 @@
 """The tokens of a home. Only a digest of each is stored.
 
+When a sandbox migrates, each token that follows it gets a stand-in at the new host.
+
 A token that was made for a move is retired when its sandbox has ended. It then reaches nothing and
 is not listed, but its record stays for a time: the move's source may have yet to learn the outcome,
 and a revocation may have to pass through here to a fork that has moved on.
@@ -29,7 +31,7 @@ from .._model.transport import Scope
 from .._store.home import Home, blocking
 
 PassOn = Callable[[str], Awaitable[None]]
-"""Queues the revocation of what stands for a token, given by its id, at other hosts."""
+"""Given a token's id, queues the revocation of its stand-ins at other hosts."""
 
 RETIRED_SECONDS = 30 * 86400  # For the record of a retired token.
 _ORPHAN_SECONDS = 30 * 86400
@@ -126,7 +128,7 @@ async def withdraw_stand_ins(home: Home, origin: str, pass_on: PassOn) -> None:
         if found:  # With none here, no later host was given one by this.
             await _revoke(home, origin, found, [], pass_on)
         else:
-            _set_mark(home, origin, found)
+            _mark_revoked(home, origin, found)
             await blocking(home.tokens.sync)
 
 
@@ -137,7 +139,7 @@ async def _revoke(
         try:
             # First, since after a crash a second try would find nothing left to pass on.
             await pass_on(origin)
-            _set_mark(home, origin, copies)
+            _mark_revoked(home, origin, copies)
         finally:  # Even on a full disk.
             await _remove(home, [*copies, *derived])
 
@@ -152,7 +154,7 @@ def _origin(info: TokenInfo) -> str:
     return info.stands_for or info.id
 
 
-def _set_mark(home: Home, origin: str, copies: Sequence[TokenInfo]) -> None:
+def _mark_revoked(home: Home, origin: str, copies: Sequence[TokenInfo]) -> None:
     """Let no token stand for `origin`, whichever host asks, for as long as its `copies` last."""
     ends = [info.expires_at for info in copies if info.expires_at is not None]
     home.tokens.mark_revoked(origin, max(ends) if copies and len(ends) == len(copies) else None)

@@ -10,7 +10,7 @@ from .._channel.channel import Channel
 from .._model.errors import Error
 from .._model.guest import Status, Work
 
-BUSY_SHARE = 0.15  # Of one core, averaged between two looks at the guest.
+BUSY_SHARE = 0.15  # Of one core, averaged between two checks of the guest.
 MAX_REASONS, _MAX_REASON = 8, 200
 _LONGEST_TICK, _SHORTEST_TICK = 5.0, 0.25
 _WORK_UNKNOWN = ("the guest has not said what its processes wait for",)
@@ -20,8 +20,8 @@ class Activity:
     def __init__(self) -> None:
         self._calls = 0
         self._last_use = trio.current_time()
-        self._last_look: tuple[float, Status] | None = None
-        self._signs: tuple[str, ...] = ()
+        self._last_status: tuple[float, Status] | None = None
+        self._busy_reasons: tuple[str, ...] = ()
         self._work: tuple[float, tuple[str, ...]] = (-math.inf, ())
         self._limits_changed = trio.Event()
 
@@ -49,15 +49,15 @@ class Activity:
         self.touch()
         self._limits_changed.set()
 
-    async def wait_for_next_look(self, shortest_limit: float) -> None:
+    async def wait_for_next_check(self, shortest_limit: float) -> None:
         self._limits_changed = trio.Event()
         with trio.move_on_after(min(_LONGEST_TICK, max(_SHORTEST_TICK, shortest_limit / 4))):
             await self._limits_changed.wait()
 
     def observe(self, status: Status | None) -> bool:
-        """Take a look at the guest. Return whether there was one before to measure it against."""
-        now, last = trio.current_time(), self._last_look
-        self._last_look, self._signs = None, ()
+        """Record the guest's status. Return whether there was an earlier one to compare it with."""
+        now, last = trio.current_time(), self._last_status
+        self._last_status, self._busy_reasons = None, ()
         if status is None:
             return False
         then, before = last or (now, status)
@@ -67,8 +67,8 @@ class Activity:
             "it is using CPU": used > BUSY_SHARE * max(now - then, _SHORTEST_TICK),
             "a command is printing": status.output != before.output,
         }
-        self._last_look, self._signs = (now, status), tuple(filter(signs.get, signs))
-        if self._signs:
+        self._last_status, self._busy_reasons = (now, status), tuple(filter(signs.get, signs))
+        if self._busy_reasons:
             self.touch()
         return last is not None
 
@@ -77,11 +77,11 @@ class Activity:
         if trio.current_time() - self._work[0] > _LONGEST_TICK:
             self._work = trio.current_time(), await pending_work(channel, seconds)
         calls = "a call is waiting for it" if self._calls == 1 else "calls are waiting for it"
-        return (*[calls] * self.has_calls, *self._signs, *self._work[1])
+        return (*[calls] * self.has_calls, *self._busy_reasons, *self._work[1])
 
 
 async def pending_work(channel: Channel, seconds: float) -> tuple[str, ...]:
-    """Ask a running guest what a sleep would hold up, though it uses no CPU now."""
+    """Ask a running guest for work that uses no CPU now, but that a sleep would delay."""
     if channel.agent.version < 2:
         return ()
     with trio.move_on_after(seconds), contextlib.suppress(Error, OSError):

@@ -26,7 +26,7 @@ async def adopt(t: Transition) -> None:
     elif machine.vm is None:
         await power.fail(t, UNSAVED)
     else:
-        t.hold(machine.context.capacity.count_in(machine.manifest.hardware.memory))
+        t.take_reservation(machine.context.capacity.count_in(machine.manifest.hardware.memory))
         machine.vm.process.set_deadline(power.watchdog_deadline(machine.manifest))
         await _reconcile(t)
     if machine.manifest.leaving is not None:

@@ -1,4 +1,4 @@
-"""Limits on how many VMs run at once and with how much memory, and the queue for room."""
+"""Limits on how many VMs run at once and with how much memory, and the queue of callers."""
 
 import contextlib
 import math
@@ -67,7 +67,7 @@ class Reservation:
 class Capacity:
     """Hands out reservations in the order in which they were asked for.
 
-    Spare VMs only use room that nobody wants, and are ended as soon as somebody does.
+    A pool's spare VMs use only capacity that is free, and are ended as soon as it is needed.
     """
 
     def __init__(self, max_running: int | None, max_memory: int | None) -> None:
@@ -94,7 +94,7 @@ class Capacity:
             )
 
     async def take(self, count: int, memory: int) -> list[Reservation]:
-        """Wait for room for `count` VMs at once."""
+        """Wait for capacity for `count` VMs at once."""
         self.require_possible(count, memory)
         self._queue.append(turn := trio.Event())
         try:
@@ -109,7 +109,7 @@ class Capacity:
 
     @contextlib.asynccontextmanager
     async def for_spare(self, memory: int, evict: Callable[[], None]) -> AsyncIterator[Reservation]:
-        """Wait for room that is left over. `evict` is called if it is wanted during the block."""
+        """Wait for free capacity. `evict` is called if a sandbox needs it during the block."""
         while self._queue or not self._fits(1, memory, self._spares):
             await self._changed.wait()
         self._spares[reservation := Reservation(self, memory)] = evict
@@ -136,7 +136,7 @@ class Capacity:
         self._wake_waiters()
 
     def count_in(self, memory: int) -> Reservation:
-        """Return a reservation for a VM that is running already, room or no room."""
+        """Return a reservation even if it exceeds the limits, as for a VM that already runs."""
         self._held.add(reservation := Reservation(self, memory))
         while self._spares and not self._fits(0, 0, self._spares):
             self._spares.popitem()[1]()

@@ -1,4 +1,4 @@
-"""Who is using one sandbox, and what they have left going on in its guest."""
+"""The clients of one sandbox, and the commands and connections that they have open in it."""
 
 from typing import Protocol
 
@@ -28,8 +28,8 @@ class Clients:
         self._sessions: set[Principal] = set()
         self._expected: set[str] = set()  # Clients of its last host that have yet to follow it.
         self._bound_to: str | None = None  # The client with which the sandbox is to end.
-        self._relayed: dict[str, str] = {}  # The client that carries each earlier connection.
-        self._commands: dict[str, str] = {}  # The text of each whose end is yet to be told.
+        self._relayed: dict[str, str] = {}  # By connection, the earlier host that relays it.
+        self._commands: dict[str, str] = {}  # By id, those whose end is not yet logged.
         self._last_outbound = 0
 
     @property
@@ -59,7 +59,7 @@ class Clients:
                 self._release(session.client)
 
     def give_up_on_expected(self) -> bool:
-        """Let go of what they hold open. Return whether the sandbox was to end with one."""
+        """Release the clients that never followed. Return whether it is bound to one of them."""
         missing, self._expected = self._expected, set()
         for client in missing:
             self._release(client)
@@ -75,14 +75,14 @@ class Clients:
             self._post("disconnect", {"id": id, "reset": True, "sent": 0, "received": 0})
 
     def follow_command(self, id: str, command: str, exit: Exit | None = None) -> None:
-        """Tell of a command's end, now or when it comes, whether or not its caller listens."""
+        """Emit CommandEnded now or when the command ends, even if its caller has gone."""
         sandbox = self._guest.manifest.id
 
         def ended(outcome: Exit | Error | OSError) -> None:
             self._commands.pop(id, None)
             if isinstance(outcome, Exit):
                 self._emit(CommandEnded(sandbox=sandbox, id=id, command=command, exit=outcome))
-            elif not isinstance(outcome, Migrated):  # The next host tells of it.
+            elif not isinstance(outcome, Migrated):  # The next host emits it.
                 why = outcome.message if isinstance(outcome, Error) else str(outcome)
                 self._emit(
                     CommandEnded(sandbox=sandbox, id=id, command=command, exit=None, unknown=why)

@@ -1,7 +1,7 @@
 """Bringing a guest into line with its manifest.
 
-A guest is its user's to change, so it may be unable to take a setting. That costs it nothing: the
-refusal is told in the sandbox's `reason`, and the setting is offered again at each wake.
+A guest is its user's to change, so it may be unable to take a setting. It runs on: the
+refusal is shown in the sandbox's `reason`, and the setting is offered again at each wake.
 """
 
 import contextlib
@@ -40,14 +40,14 @@ async def configure(t: Transition, manifest: Manifest) -> dict[str, str]:
 
 
 async def set_up(t: Transition) -> None:
-    """Configure a guest that is new or has just booted. It has no work to lose, so errors raise."""
+    """Configure a guest that is new or has just booted. Any error is raised."""
     refused = await configure(t, t.manifest)
     await bridging.plug(t.vm, t.manifest)
     await t.report(Health(refused=refused))
 
 
 async def catch_up(t: Transition) -> None:
-    """Configure a guest that has work to lose, as far as it lets that be done."""
+    """Configure a guest that is in use. Errors go into its `reason`, so that no work is lost."""
     refused = await _offer(t, t.manifest)
     try:
         async with t.vm.step("plug in its network card"):
@@ -57,10 +57,10 @@ async def catch_up(t: Transition) -> None:
     await t.report(Health(refused=refused))
 
 
-async def try_out(t: Transition, wanted: Manifest) -> None:
+async def check_update(t: Transition, wanted: Manifest) -> None:
     """Raise InvalidOption, having changed nothing, unless a running guest can take an update.
 
-    The guest has a say only in more disk and more trust, never in what is taken from it.
+    It can refuse only a larger disk or new certificates, never a tighter limit.
     """
     before = t.manifest
     grows = wanted.disks != before.disks

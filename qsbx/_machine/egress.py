@@ -1,4 +1,4 @@
-"""Between a guest and its gate: hearing what the guest wants, and carrying its connections."""
+"""Passing a guest's lookups and outgoing connections to its gate, which applies the rules."""
 
 import contextlib
 import functools
@@ -61,7 +61,7 @@ async def _call(machine: Machine, request: GuestRequest[Any]) -> Any:
 
 
 async def _call_here(machine: Machine, request: GuestRequest[Any]) -> Any:
-    """Only bytes count as use of the guest."""
+    """Only data keeps the guest awake; an open connection does not."""
     args = request.arguments()
 
     async def ask() -> Any:

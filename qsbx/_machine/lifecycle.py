@@ -1,4 +1,4 @@
-"""The transitions that callers ask for, and the use of a guest that wakes it."""
+"""What callers ask of a sandbox: changes of state, and calls to its guest, which wake it."""
 
 import contextlib
 from collections.abc import AsyncIterator, Callable
@@ -184,7 +184,7 @@ async def update(machine: Machine, options: Options) -> None:
         running = machine.vm is not None and machine.state is State.RUNNING
         if running:
             wanted = attrs.evolve(machine.manifest, disks=disks, network=network)
-            await configuring.try_out(t, wanted)
+            await configuring.check_update(t, wanted)
         if network != machine.manifest.network or options.secrets:
             machine.clients.reset_relayed()  # The host that carries them knows only the old policy.
         await t.commit(t.manifest.keeping(options), disks=disks, network=network)

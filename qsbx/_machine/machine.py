@@ -58,7 +58,8 @@ class Health:
 class Machine:
     """Asleep or stopped, it holds no task and no descriptor.
 
-    `supervise` is run as one of its tasks for each VM that it gets, once it is listed.
+    `supervise` is started for each VM that it gets. A spare or an arriving sandbox is `unlisted`:
+    it has its own phase and folder, and is not supervised.
     """
 
     def __init__(
@@ -90,7 +91,7 @@ class Machine:
         self._supervised: Vm | None = None
         self._turn = trio.Semaphore(1)
         self._first_in_queue = trio.Lock()
-        self._ended_by_end: set[trio.CancelScope] = set()
+        self._cancel_on_end: set[trio.CancelScope] = set()
 
     @property
     def manifest(self) -> Manifest:
@@ -131,7 +132,7 @@ class Machine:
 
     @property
     def onward(self) -> Transport | None:
-        """The way to it at its next host, in the phase MOVED."""
+        """The transport to its next host, in the phase MOVED."""
         return self._onward
 
     @property
@@ -166,27 +167,27 @@ class Machine:
         )
 
     def end(self, why: str) -> None:
-        """Refuse all further use. This does not wait for a turn, and cuts short those who do."""
+        """Refuse all further use. This takes effect at once, and cancels each `until_end`."""
         if not self.is_ending:
             self._ending = why
             self._enter(Phase.ENDING)
-        for scope in self._ended_by_end:
+        for scope in self._cancel_on_end:
             scope.cancel()
 
     @contextlib.contextmanager
     def until_end(self, scope: trio.CancelScope) -> Iterator[None]:
         """Run the block in `scope`, which `end` cancels."""
-        self._ended_by_end.add(scope)
+        self._cancel_on_end.add(scope)
         try:
             with scope:
                 yield
         finally:
-            self._ended_by_end.remove(scope)
+            self._cancel_on_end.remove(scope)
 
     def spawn(self, job: Callable[[], Awaitable[object]]) -> None:
         """Start a task that is this sandbox's. If it fails, the sandbox does, and the host goes on.
 
-        A qsbx error is an outcome and no fault: calls that wait for a guest in vain are told it.
+        A qsbx error is no such failure. If the guest is not running, waiting calls get the error.
         """
 
         async def run() -> None:
@@ -276,7 +277,7 @@ class Machine:
                 self.spawn(functools.partial(self._supervise, self, vm))
 
     async def _take_turn(self, launches: Callable[[], bool]) -> None:
-        """Wait for a turn, and for capacity if that is needed. Queueing for it blocks no one."""
+        """Wait for a turn, and for capacity if needed. Other transitions run while that queues."""
 
         def lacks_capacity() -> bool:
             return not self._refuses and self._reservation is None and launches()
@@ -338,7 +339,7 @@ class Transition:
             await blocking(lambda: folder.commit(new, durable=True))
         else:
             folder.commit(new, durable=False)
-        self._adopt(new)
+        self._set_manifest(new)
         if set(old.files()) - set(new.files()) - {old.saved}:
             await blocking(folder.prune, new)
         elif old.saved and old.saved != new.saved:
@@ -349,7 +350,7 @@ class Transition:
         try:
             await self.commit(**changes)
         except OSError:
-            self._adopt(self._changed(changes))
+            self._set_manifest(self._changed(changes))
 
     async def report(self, health: Health) -> None:
         """Record what is wrong with the guest. That is the sandbox's `reason` while it runs."""
@@ -362,9 +363,11 @@ class Transition:
         self._machine.context.emit(watch.event(self.manifest.id, "wake"))
 
     def mark_destroyed(self) -> None:
-        self._adopt(self._changed({"state": State.DESTROYED, "reason": self._machine._ending}))
+        self._set_manifest(
+            self._changed({"state": State.DESTROYED, "reason": self._machine._ending})
+        )
 
-    def hold(self, reservation: Reservation) -> None:
+    def take_reservation(self, reservation: Reservation) -> None:
         """Take over capacity, which is given back once there is no VM."""
         self._machine._reservation = reservation
 
@@ -434,7 +437,7 @@ class Transition:
             changes = {"reason": reason, "flushed": None, **changes}
         return attrs.evolve(base or self.manifest, **changes)
 
-    def _adopt(self, new: Manifest) -> None:
+    def _set_manifest(self, new: Manifest) -> None:
         machine = self._machine
         old, machine._manifest = machine._manifest, new
         if machine._phase in (Phase.OWNED, Phase.HELD):

@@ -177,7 +177,7 @@ async def save(t: Transition, reason: str = "") -> None:
             if manifest.persistent:
                 digest = await blocking(memory.seal, machine.folder, manifest.memory, saved)
                 watch.lap("sync memory")
-            vm.process.set_flush(False)  # Saved memory must never run on.
+            vm.process.set_flush(False)  # Running again would spoil the saved memory.
             await t.commit(
                 state=State.ASLEEP,
                 reason=reason,
@@ -243,7 +243,7 @@ async def fail(t: Transition, why: str, state: State = State.FAILED) -> None:
 
 
 async def hold(t: Transition) -> None:
-    """Record that a sandbox whose move is unsettled waits. Its QEMU, if any, has stopped it."""
+    """Mark a sandbox as waiting for the outcome of its move. Any QEMU has stopped its guest."""
     manifest = t.manifest
     assert manifest.leaving is not None
     t.machine.context.audit.divert(manifest.id, manifest.leaving.side_chain(manifest.id))

@@ -63,7 +63,7 @@ async def require_resumable(snapshot: Snapshot, folder: Folder) -> None:
 async def capture(machine: Machine, staging: Folder, name: str | None) -> Snapshot:
     """Put a snapshot's files in `staging`. A cancelled caller waits for the work to end.
 
-    The guest ends in the state that it was in, though one at rest may run for a moment.
+    The guest ends in the state that it was in, though one paused or asleep may run briefly.
     """
 
     def must_wake() -> bool:

@@ -1,6 +1,7 @@
 """The tasks that a sandbox has for as long as it has one VM.
 
-They rest a guest that is idle, notice one that falls silent, serve its network, and record its end.
+They pause an idle guest or put it to sleep, notice one that stops answering, serve its network,
+and record the VM's end.
 """
 
 import contextlib
@@ -57,7 +58,7 @@ async def watch(machine: Machine, vm: Vm) -> None:
 
     use.observe(None)
     while True:
-        await use.wait_for_next_look(min(limit(State.ASLEEP), limit(State.PAUSED)))
+        await use.wait_for_next_check(min(limit(State.ASLEEP), limit(State.PAUSED)))
         runs = machine.state is State.RUNNING
         if runs and not (machine.is_settled and use.observe(await _ask(machine, vm))):
             continue

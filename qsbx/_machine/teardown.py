@@ -1,4 +1,4 @@
-"""Destroying a sandbox. The step that counts is moving its folder to the trash."""
+"""Destroying a sandbox. Once its folder is in the trash, any process can finish the job."""
 
 import contextlib
 
@@ -49,11 +49,11 @@ async def destroy(machine: Machine, why: str, *, unfinished: bool = False) -> Re
 
 
 async def _wake_if_unflushed(t: Transition) -> None:
-    """Wake a guest whose memory may hold writes to a kept volume, capacity or none."""
+    """Wake a guest whose memory may hold writes to a kept volume, even beyond the capacity."""
     manifest = t.manifest
     keeps = any(disk.leased and disk.keep for disk in manifest.disks)
     if keeps and not manifest.flushed and manifest.leaving is None:
-        with contextlib.suppress(Error, OSError):  # Its volumes are then marked.
+        with contextlib.suppress(Error, OSError):  # Its volumes are then marked as unflushed.
             await power.resume(t)
 
 

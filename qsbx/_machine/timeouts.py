@@ -23,7 +23,7 @@ LATE_SECONDS = 10.0  # Of waiting in all, for output that a caller reads after t
 CALL_SECONDS = 600.0  # For a request that waits for nothing but the guest's kernel.
 TREE_SECONDS = 4 * 3600.0  # For one that may go through a whole disk.
 MAX_TIMED = 4096  # Commands; more than a guest can have at once.
-_SALVAGE_SECONDS = 2.0
+_LAST_OUTPUT_SECONDS = 2.0
 
 _WAITS_FOR_A_PROGRAM = (
     *(guest.Run, guest.Poll, guest.Wait, guest.Listen, guest.Write),
@@ -39,7 +39,7 @@ class _Timed:
     began: float
     deadline: float
     late_seconds: float = LATE_SECONDS
-    verdict: Exit | None = None
+    exit: Exit | None = None
 
 
 class Timeouts:
@@ -95,28 +95,30 @@ class Timeouts:
         asked = clock()
         limit = timed.deadline if asked < timed.deadline else asked + timed.late_seconds
         # The guest may be stopped for some of the wait. These requests can all be made again.
-        while timed.verdict is None and (left := limit - clock()) > 0:
+        while timed.exit is None and (left := limit - clock()) > 0:
             with trio.move_on_after(left):
                 reply = await channel.call(request.op, args, request.reply, id=call_id)
                 if asked >= timed.deadline:
                     timed.late_seconds = limit - clock()
                 return reply
             call_id = new_id()
-        if timed.verdict is None:
-            timed.verdict = _timed_out(clock() - timed.began)
+        if timed.exit is None:
+            timed.exit = _timed_out(clock() - timed.began)
             channel.post("kill", {"id": id, "forget": False})
         if isinstance(request, guest.Wait):
-            return timed.verdict
+            return timed.exit
         offsets = request.offsets if isinstance(request, guest.Poll) else (0, 0)
         return guest.Polled(
-            epoch=epoch, chunks=await self._salvage(id, offsets), exit=timed.verdict
+            epoch=epoch, chunks=await self._remaining_output(id, offsets), exit=timed.exit
         )
 
-    async def _salvage(self, id: str, offsets: tuple[int | None, ...]) -> tuple[Output | None, ...]:
+    async def _remaining_output(
+        self, id: str, offsets: tuple[int | None, ...]
+    ) -> tuple[Output | None, ...]:
         """Return what a command has printed from `offsets`, as the end of its output."""
         found: tuple[Output | None, ...] = (None, None)
         args = {"id": id, "reader": None, "offsets": list(offsets), "wait": False, "eager": True}
-        with trio.move_on_after(_SALVAGE_SECONDS), contextlib.suppress(Error, OSError):
+        with trio.move_on_after(_LAST_OUTPUT_SECONDS), contextlib.suppress(Error, OSError):
             found = (await self._channel.call("poll", args, guest.Polled)).chunks
         return tuple(
             attrs.evolve(chunk or Output(offset=offset or 0, data=b"", eof=True), eof=True)

@@ -68,7 +68,7 @@ class Vm:
     """A VM. Its host watches the process, and `ended` is set when that is gone and reaped.
 
     Attributes:
-        confinement: The layers that were found in force on connecting.
+        confinement: The protections that were found in force on connecting.
     """
 
     def __init__(
@@ -94,10 +94,10 @@ class Vm:
         self._reservation = (memory, hardware.memory)
         self._running = False
         self._save_unfinished = False
-        self._guest = _UNKNOWN  # As it is now.
+        self._guest = _UNKNOWN  # How the agent says that it is configured.
         self._cause = ""
         self._shutdown = ""
-        self._fault: Exception | None = None  # One of qsbx's own, in watching the process.
+        self._fault: Exception | None = None  # An error of qsbx's in watching the process.
         self._steps: set[trio.CancelScope] = set()
         context.spawn(self._watch)
 
@@ -222,7 +222,7 @@ class Vm:
 
     @property
     def is_as_planned(self) -> bool:
-        """Whether it has just the layers that this host gives, as one that was adopted may not."""
+        """Whether it has exactly the protections that this host gives. An adopted VM may not."""
         return set(self.confinement) == set(self.plan.layers)
 
     async def thaw(self, epoch: str, seconds: float = math.inf) -> bool:

@@ -1,4 +1,4 @@
-"""Looking at a sandbox. None of this counts as use."""
+"""A sandbox's statistics, processes and console. Reading them never keeps it awake."""
 
 import contextlib
 import time

@@ -1,8 +1,8 @@
 """The destination's side of a move.
 
 A sandbox arrives in a locked folder in the trash, so a crash leaves it for the next sweep. The
-handover is the rename that makes it a sandbox. A receipt follows before its guest runs, and
-answers for the move while its invitation lasts, whatever becomes of the sandbox.
+handover is the rename that makes it a sandbox. Before its guest runs, a receipt is stored. That
+proves the handover for as long as the invitation lasts, even after the sandbox has ended.
 """
 
 import contextlib
@@ -37,7 +37,7 @@ from .registry import Registry
 
 FOLLOW_SECONDS = 120  # For the clients of the old host to show up here.
 
-SILENCE_SECONDS = 20.0  # The source speaks every second.
+SILENCE_SECONDS = 20.0  # The source sends a heartbeat every second.
 
 
 class Arrivals:
@@ -317,11 +317,11 @@ class Arrival:
     def _own(self, t: Transition, carried: Carried) -> None:
         machine = self._registry.owned[t.manifest.id] = t.machine
         if self._reservation is not None:
-            t.hold(self._reservation)
+            t.take_reservation(self._reservation)
         self._context.audit.divert(machine.id, None)
         t.arrive(carried)
         if machine.clients.are_expected:
-            machine.spawn(functools.partial(_give_up_on_stragglers, machine, self._registry))
+            machine.spawn(functools.partial(_wait_for_clients, machine, self._registry))
 
     async def _resume(self, t: Transition, old_log: Folder) -> None:
         while self._offer.move not in self._home.receipts:  # As when the disk is full.
@@ -336,7 +336,7 @@ class Arrival:
         await self._home.discard(old_log)
 
 
-async def _give_up_on_stragglers(machine: Machine, registry: Registry) -> None:
+async def _wait_for_clients(machine: Machine, registry: Registry) -> None:
     deadline = time.monotonic() + FOLLOW_SECONDS
     while machine.clients.are_expected and not machine.is_ending and time.monotonic() < deadline:
         await trio.sleep(1)

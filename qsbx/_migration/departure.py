@@ -29,7 +29,7 @@ from .forwarding import Forwarding
 from .registry import Registry
 from .sending import Sending
 
-SETTLE_SECONDS = 30.0  # That a caller waits for an unclear outcome. Asking goes on after that.
+SETTLE_SECONDS = 30.0  # How long a caller waits for an unknown outcome. Asking goes on after that.
 _ASK_SECONDS = 10.0
 _FIRST_RETRY, _LONGEST_RETRY = 0.1, 5.0
 
@@ -131,7 +131,7 @@ class Departures:
         await machine.transition(work, final=True)
 
     async def _conclude(self, t: Transition, leaving: Leaving, taken: bool) -> None:
-        """Let the guest run here again, or send all that wait for it after it."""
+        """If it was `taken`, redirect the waiting calls. If not, let the guest run here again."""
         machine, manifest = t.machine, t.manifest
         relay = self._relays.pop(leaving.move, None) or new_id()
         if taken:

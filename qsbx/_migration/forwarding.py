@@ -26,9 +26,9 @@ from .._remote.wire import Dialler
 from .._store.home import blocking
 from . import next_hosts
 
-_TELLING_SECONDS = 2.0  # For connected clients to hear of a move, and follow it.
+_NOTICE_SECONDS = 2.0  # For connected clients to hear of a move, and follow it.
 _RECONNECT_SECONDS = 60.0
-_LOOK_SECONDS = 0.25
+_POLL_SECONDS = 0.25
 _MAX_QUEUED = 4096  # For each client. One that misses a move follows at its next call.
 _MAX_ROUTES = 4096
 _MAX_POSTS, _POSTS_AT_ONCE = 65536, 16
@@ -53,7 +53,7 @@ class Forwarding:
 
     def pending(self) -> m.PendingRelays:
         relayed = sum(len(machine.gate.connection_ids()) for machine in self._relaying)
-        telling = trio.current_time() - self._left_at < _TELLING_SECONDS
+        telling = trio.current_time() - self._left_at < _NOTICE_SECONDS
         return m.PendingRelays(relayed=relayed, telling=telling)
 
     @contextlib.asynccontextmanager
@@ -102,7 +102,7 @@ class Forwarding:
         key = (leaving.move, holder.id if holder else None)
         async with self._turns.setdefault(key, trio.Lock()):
             if key not in self._routes:
-                # A move under way is on no other record that a revocation could go by.
+                # Store the route first, so that a revocation can follow a move under way.
                 with contextlib.suppress(OSError):  # Clients must follow even from a full disk.
                     await blocking(next_hosts.keep, self._home, departure)
                 async with visit(leaving.to, self._context.spawn) as remote:
@@ -113,7 +113,7 @@ class Forwarding:
             return self._routes[key]
 
     def pass_on(self, request: GuestRequest[Any]) -> None:
-        """Send a request that expects no reply, whose sender so cannot learn that it came late."""
+        """Forward a request that has no reply, since its sender cannot be redirected."""
 
         async def send(to: Route) -> None:
             async with self._posting:
@@ -143,7 +143,7 @@ class Forwarding:
                 await onward.call(request)
             await onward.call(m.BindLifetime(sandbox=machine.id, destroy=False))
         while machine.gate.connection_ids():
-            await trio.sleep(_LOOK_SECONDS)
+            await trio.sleep(_POLL_SECONDS)
         self._relaying.remove(machine)
         await onward.aclose()
         await remote.aclose()

@@ -1,7 +1,7 @@
 """The hosts that sandboxes have gone to: the records of how to reach them, and calls to them.
 
 `departures/` has only each sandbox's last move, and only while it is away. Tokens made for an
-earlier move may still work at its destination, so the way there is kept for revocations.
+earlier move may still work at its destination, so the route is kept for revocations.
 """
 
 import contextlib
@@ -29,7 +29,7 @@ KEPT_SECONDS = 30 * 86400.0  # For the record of where a sandbox went.
 RETRY_FOR_SECONDS = 30 * 86400.0  # So that a host which is gone for good leaves nothing here.
 _FIRST_RETRY, _LONGEST_RETRY = 0.5, 60.0
 _SEND_SECONDS = 30.0
-_LOOK_SECONDS = 60.0  # For what another owner has left unsent.
+_POLL_SECONDS = 60.0  # For what another owner has left unsent.
 
 _log = logging.getLogger("qsbx")
 
@@ -59,7 +59,7 @@ def list_all(home: Home) -> list[Departure]:
 
 
 def keep(home: Home, departure: Departure) -> None:
-    """Keep the way to a move's destination, whatever becomes of the sandbox. This blocks."""
+    """Keep the route to a move's destination, whatever becomes of the sandbox. This blocks."""
     if departure.leaving.move not in home.routes:
         home.add(departure, home.routes.folder(departure.leaving.move))
 
@@ -111,7 +111,7 @@ class Outbox:
             with contextlib.suppress(OSError):
                 for folder, withdrawal in self._home.outbox.items():
                     self._queue(folder.name, withdrawal)
-            await trio.sleep(_LOOK_SECONDS)
+            await trio.sleep(_POLL_SECONDS)
 
     def _queue(self, id: str, withdrawal: m.Withdrawal) -> None:
         if (url := withdrawal.url) not in self._queues:
@@ -138,7 +138,7 @@ class Outbox:
             del self._queues[url]
 
     async def _send(self, withdrawal: m.Withdrawal) -> bool:
-        """Return whether the host has given its last word on it."""
+        """Return whether the host has answered, so that no retry is needed."""
         for move, token in withdrawal.invitations.items():
             route = Route(url=withdrawal.url, token=token, ca_certs=withdrawal.ca_certs)
             request = m.Withdraw(move=move, holder=withdrawal.holder)

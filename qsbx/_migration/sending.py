@@ -208,7 +208,7 @@ class Sending:
             opening = tunnel.open_tunnel(self._remote.dialler, f"/tunnel/{self._move}/{name}")
             async with near, opening as (far, early):
                 await near.send_all(early)
-                # A break is for QEMU to judge: it may have had all that it needs.
+                # QEMU decides whether a break is an error: it may have all its data.
                 with contextlib.suppress(trio.BrokenResourceError):
                     await tunnel.splice(near, far, self._count)
                 await trio.aclose_forcefully(near)

@@ -343,7 +343,7 @@ class Status:
 
 @attrs.frozen(kw_only=True)
 class Work:
-    """What a sleep would hold up, in the guest's words."""
+    """The work that a sleep would delay, as the guest describes it."""
 
     reasons: tuple[str, ...]
 
@@ -358,7 +358,7 @@ class GuestDisk:
 
 @attrs.frozen(kw_only=True)
 class Configuration:
-    """What the owner makes of a guest before anyone may use it."""
+    """The settings that a guest is given before anyone may use it."""
 
     hostname: str
     machine_id: str

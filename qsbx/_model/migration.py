@@ -173,7 +173,7 @@ class Piece:
 
 @request("put", ADMIN, access=INVITATION)
 class Put(MoveRequest[Done]):
-    """Parts of files, or with `audit` of the sandbox's log. With none, a sign of life."""
+    """Parts of files, or with `audit` of the sandbox's log. With none, a heartbeat."""
 
     pieces: tuple[Piece, ...]
     audit: bool
@@ -194,14 +194,15 @@ class SumMemory(MoveRequest[bytes]):
 
 @attrs.frozen(kw_only=True)
 class Carried:
-    """What only the owner's memory holds of a sandbox.
+    """The state of a sandbox that is not stored, and so is sent at the handover.
 
     Attributes:
         owner: Whom the agent takes for its owner. A new one would make it reset its connections.
+        last_wish: The number of the guest's last outbound request that was handled.
         clients: Those that may hold something open in the guest.
         tied_to: The one with which the sandbox is to end.
         relayed: For each connection that an earlier host carries, that host's client id.
-        commands: The text of each command whose end the audit log has yet to tell, by id.
+        commands: The text of each command whose end is not yet in the audit log, by id.
         timeouts: The seconds that are left to each command that has a timeout, if any has.
     """
 

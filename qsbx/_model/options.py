@@ -138,7 +138,7 @@ class SandboxOptions(ForkOptions, total=False):
 
 
 Check = Callable[[Any, str], object]
-"""Is given a value and the option's name."""
+"""A parser or a check, called with a value and the option's name."""
 
 
 @attrs.frozen
@@ -194,7 +194,7 @@ def _count(high: int, help: str) -> Any:
 
 
 def _parsed(parse: Check, **row: Any) -> Any:
-    """One whose parser also takes its own result, and so can check a peer's."""
+    """A row whose parser accepts its own result, and so also serves as the check."""
     return _row(parse=parse, check=lambda value, option: value and parse(value, option), **row)
 
 

@@ -288,7 +288,7 @@ class Manifest(Inherited):
 
     @classmethod
     def new(cls, id: str, name: str, owner: str, inherited: Inherited, origin: Snapshot) -> Self:
-        """Return that of a sandbox that is to start from `origin`, whose files it still names."""
+        """Return a new sandbox's manifest. For now it names the files of `origin`."""
         return cls(
             **{field: getattr(inherited, field) for field in attrs.fields_dict(Inherited)},
             id=id,

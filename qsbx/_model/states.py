@@ -42,7 +42,7 @@ def can_become(old: State, new: State) -> bool:
 
 
 class Phase(enum.Enum):
-    """How a sandbox stands with the process that owns it, whatever its guest's `State`."""
+    """What the owning process is doing with a sandbox, whatever its guest's `State`."""
 
     SPARE = enum.auto()  # A pool's guest, which nothing lists, waiting to be taken by a create.
     ARRIVING = enum.auto()  # On its way in from another host, and not listed yet.

@@ -41,7 +41,7 @@ class Key(enum.Enum):
 
     SANDBOX = enum.auto()  # The name or id of one that is here.
     SANDBOX_ID = enum.auto()  # The id of one that is here or has left.
-    ONLY_SANDBOX = enum.auto()  # The name or id of the one to tell of, or None for all.
+    ONLY_SANDBOX = enum.auto()  # The name or id of the one to report on, or None for all.
     LOG = enum.auto()  # The name or id of the sandbox whose audit log is wanted.
     CHECKPOINT = enum.auto()
     VOLUME = enum.auto()
@@ -71,7 +71,7 @@ class Principal:
 
 @attrs.frozen
 class Done:
-    """The reply to a request that has nothing to tell."""
+    """The reply to a request that returns nothing."""
 
 
 class Request(Generic[R]):

@@ -28,8 +28,8 @@ class Authenticator:
         host.services.bus.listeners.append(self._metrics.note)
 
     def admit(self, caller: Caller) -> Credentials:
-        is_near = caller.uid is not None or Endpoint("ws", caller.origin).local
-        shared = (is_near, self._host, self._quotas, self._metrics)
+        is_local = caller.uid is not None or Endpoint("ws", caller.origin).local
+        shared = (is_local, self._host, self._quotas, self._metrics)
         try:
             if caller.token is not None:
                 token = tokens.verify(self._home, caller.token)

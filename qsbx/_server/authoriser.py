@@ -41,7 +41,7 @@ class Credentials:
     key: str
     name: str
     token: TokenInfo | None
-    is_near: bool  # Whether the caller is on this machine.
+    is_local: bool  # Whether the caller is on this machine.
     host: Dispatcher
     quotas: Quotas
     metrics: Metrics
@@ -111,7 +111,7 @@ class Authoriser:
         match request:
             case migration.Locate():
                 return request.but(holder=self._token)
-            case migration.Migrate() if not self._credentials.is_near:
+            case migration.Migrate() if not self._credentials.is_local:
                 if parse_endpoint(request.url, "url").scheme == "unix":
                     raise PermissionDenied("a caller on another machine cannot name a socket here")
             case migration.BindLifetime(destroy=False):

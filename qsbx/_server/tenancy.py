@@ -53,7 +53,7 @@ def checked(quota: Quota, options: Options, *, new_deadline: bool) -> Options:
 
 
 def _require_permitted(quota: Quota, manifest: Manifest) -> None:
-    """Raise PermissionDenied if a sandbox that would migrate here reaches or lives too far."""
+    """Raise PermissionDenied if an arriving sandbox's network or ttl exceeds the limits."""
     network, expires_at = manifest.network, manifest.expires_at
     left = defaults.NEVER if expires_at is None else expires_at - time.time() - _CLOCK_SKEW_SECONDS
     settings = Options(
@@ -135,7 +135,7 @@ class Quotas:
         more = Usage(*(max(0, value) for value in attrs.astuple(more)))
         while True:
             async with self.turn(tenant):
-                # What is half made may count twice, so this refuses only when nothing is.
+                # Work under way may be counted twice, so wait for it before refusing.
                 pending = {done: u for done, (who, u) in self._pending.items() if who == tenant}
                 used = await self._count(tenant, quota) + _total(pending.values())
                 if not (excess := _excess(quota, used, more)):

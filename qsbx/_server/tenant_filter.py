@@ -43,7 +43,7 @@ class Outside(Exception):
 
 @attrs.define
 class _Subjects:
-    """What a request turns out to be about."""
+    """The sandbox and checkpoint that a request names, which its cost depends on."""
 
     sandbox: SandboxInfo | None = None
     checkpoint: Checkpoint | None = None
@@ -101,11 +101,11 @@ class TenantFilter:
         request = self._with_own_keys(request, _Subjects())
         shown: Callable[[Any], bool] = self._shows
         if isinstance(request, r.Events):
-            await self.call(r.ListSandboxes(labels={}, state=None))  # To see them go.
+            await self.call(r.ListSandboxes(labels={}, state=None))  # So that their ends are seen.
             request = r.Events(sandbox=request.sandbox or self._token.sandbox)
             shown = functools.partial(self._shows_event, request.sandbox)
             if not self.sees(request.sandbox):
-                # Chosen before they queue, so that others' can push out none of these.
+                # Filtered before they queue, so that other tenants' events cannot displace them.
                 with self._bus.subscribe(shown) as subscription:
                     yield subscription
                 return

@@ -17,7 +17,7 @@ _MOVE = re.compile(r"[0-9a-f]{16}")
 
 
 class Tokens(Repository[Token]):
-    """By id. One can be marked as retired, and an id as revoked, so that nothing stands for it."""
+    """Tokens by id. One can be marked as retired. An id marked as revoked gets no stand-in."""
 
     def __init__(self, home: Path) -> None:
         super().__init__(home / "tokens", Token, "token")

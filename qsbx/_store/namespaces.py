@@ -124,7 +124,7 @@ class Namespaces:
 
 
 class NamedRepository(Repository[Named]):
-    """One whose keys are the entries of `names`."""
+    """A repository whose folders are found by each tenant's `names`."""
 
     def __init__(self, path: Path, kind: type[Named], what: str) -> None:
         super().__init__(path, kind, what)

@@ -46,7 +46,7 @@ class Owners:
         return folder
 
     def take(self, folder: Folder) -> Folder:
-        """Unlist any folder in one step, by moving it into this process's."""
+        """Take a folder out of sight in one step, by moving it into this process's own."""
         folder.path.rename((taken := self.unused()).path)
         return taken
 

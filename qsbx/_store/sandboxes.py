@@ -1,4 +1,4 @@
-"""The sandboxes of a home, their checkpoints, and the trash that they leave by. All calls block."""
+"""The sandboxes of a home, their checkpoints, and the trash for removed ones. All calls block."""
 
 import contextlib
 from collections.abc import Iterator
@@ -29,7 +29,7 @@ class Sandboxes(Repository[Manifest]):
         self.names = Namespaces("sandbox", Manifest, self._names, self._path)
 
     def stage(self, staging: Folder, manifest: Manifest, *, durable: bool) -> None:
-        """Make a staging folder all that a sandbox's is, but for its place."""
+        """Write a sandbox's record into a staging folder, so that `publish` only has to rename."""
         if durable:
             # A new sandbox's memory is about to be marked as used up, so it need not last.
             unsaved = manifest.memory if manifest.state is State.CREATING else None

@@ -221,7 +221,7 @@ FIGURES = {
     "A move": of("_api/migrating", "DEFAULT_TIMEOUT"),
     "Silence of the destination; of the source": [
         *of("_migration/sending", "SILENCE_SECONDS"),
-        *of("_migration/arrivals", "SILENCE_SECONDS"),
+        *of("_migration/arrival", "SILENCE_SECONDS"),
     ],
     "The record of where a sandbox went": of("_migration/next_hosts", "KEPT_SECONDS"),
     "An invitation that is not used": of("_host/retirement", "INVITATION_SECONDS"),
@@ -229,7 +229,7 @@ FIGURES = {
     "Asking next hosts whether sandboxes have ended": of(
         "_host/retirement", "WAIT_SECONDS REVIEW_SECONDS"
     ),
-    "Retrying a revocation at another host": of("_migration/outbox", "RETRY_FOR_SECONDS"),
+    "Retrying a revocation at another host": of("_migration/next_hosts", "RETRY_FOR_SECONDS"),
     "Moves followed during one call": of("_remote/redirecting", "_MAX_HOPS"),
     "`qsbx mcp`: sandboxes; checkpoints": of(
         "integrations/_mcp/cli", "--max-sandboxes --max-checkpoints"

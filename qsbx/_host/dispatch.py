@@ -25,9 +25,9 @@ from .bus import Bus
 
 
 class Dispatcher:
-    """It serves this process's sandboxes. For another's it raises Moved, which a Router follows.
+    """Serves this process's sandboxes. For others it raises Moved, for a `router`.
 
-    `make_context` gets the dispatcher, since private networks and exposed URLs lead back to the host.
+    `make_context` gets the dispatcher, since private networks and exposed URLs call it.
     """
 
     def __init__(

@@ -34,7 +34,7 @@ async def all_or_nothing(home: Home, ids: Sequence[str], *, durable: bool) -> As
 
 
 async def sweep(context: Context, own: Container[str] = ()) -> Removal:
-    """Remove all that dead owners left, except persistent sandboxes that are complete and unexpired.
+    """Remove all that dead owners left, except persistent sandboxes that are whole and unexpired.
 
     `own` has the ids of this host's sandboxes, which need not be read.
     """

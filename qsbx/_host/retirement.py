@@ -124,7 +124,9 @@ class Retirement:
 
     async def _retire(self, infos: Collection[TokenInfo], refused: Collection[str]) -> None:
         home = self._home
-        if infos and await blocking(_unneeded, home, infos, refused):
+        if not infos:
+            return
+        if await blocking(_unneeded, home, infos, refused):
             # Again under the lock, which keeps a sandbox from arriving or leaving during the look.
             async with home.lock():
                 moves = await blocking(_unneeded, home, infos, refused)

@@ -107,7 +107,7 @@ async def test_a_stand_in_that_is_being_made_does_not_outlive_a_revocation(store
     async with trio.open_nursery() as nursery, store.lock("tokens"):
         nursery.start_soon(delegate)
         await trio.testing.wait_all_tasks_blocked()
-        tokens._set_mark(store, holder.id, [])
+        tokens._mark_revoked(store, holder.id, [])
     assert tokens.list_all(store) == [invited]
 
 

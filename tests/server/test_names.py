@@ -7,6 +7,7 @@ import pytest
 import trio
 
 import qsbx
+from qsbx._host.registry import Registry
 from qsbx._model import codec
 from qsbx._model.records import Snapshot
 from qsbx._store import folders
@@ -40,3 +41,17 @@ async def test_checkpoints_are_listed_by_name(hosts, tmp_path):
     folders.Folder(folder).commit(snapshot, durable=False)
     assert [each.name for each in await client.checkpoints.list(sandbox="example")] == ["ready"]
     assert await client.checkpoints.list(sandbox="other") == []
+
+
+async def test_a_tenant_is_never_shown_what_takes_the_place_of_its_sandbox(tmp_path, monkeypatch):
+    async def find_another(self, key, real=Registry.find):
+        return attrs.evolve(await real(self, key), id="f" * 16, tenant=None)
+
+    async with qsbx.open_server(tmp_path, listen="ws://127.0.0.1:0") as server:
+        planted = records.plant(tmp_path, tenant="ann")
+        token = await server.host.tokens.create(tenant="ann")
+        async with qsbx.connect(server.urls[0], token.secret) as client:
+            assert (await client.get("example")).id == planted.id
+            monkeypatch.setattr(Registry, "find", find_another)
+            with pytest.raises(qsbx.NotFound):
+                await client.get("example")

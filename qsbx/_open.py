@@ -21,8 +21,8 @@ from ._model.options import SandboxOptions
 from ._model.records import Route
 from ._model.units import Duration, parse_duration
 from ._qemu.settings import read_settings
-from ._remote.redirecting import RedirectingTransport
 from ._remote.remote import Remote
+from ._remote.router import Router
 from ._remote.wire import Dialler
 from ._store.home import locate
 from ._text import without_bom
@@ -101,13 +101,13 @@ async def connect(
     )
     reconnect_timeout = parse_duration(reconnect, "reconnect")
     remote = Remote(Dialler.of(route), new_id(), reconnect_timeout)
-    async with _tasks.open_services() as spawn, contextlib.aclosing(remote):
+    async with (
+        _tasks.open_services() as spawn,
+        contextlib.aclosing(Router(remote, spawn, route)) as router,
+    ):
         await remote.connect(spawn)
-        async with contextlib.aclosing(
-            RedirectingTransport(remote, spawn, reconnect_timeout, route)
-        ) as transport:
-            transport.watch()
-            yield Host(transport)
+        router.follow_migrations(reconnect_timeout)
+        yield Host(router)
 
 
 @contextlib.asynccontextmanager

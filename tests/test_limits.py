@@ -230,7 +230,7 @@ FIGURES = {
         "_host/retirement", "WAIT_SECONDS REVIEW_SECONDS"
     ),
     "Retrying a revocation at another host": of("_migration/next_hosts", "RETRY_FOR_SECONDS"),
-    "Moves followed during one call": of("_remote/redirecting", "_MAX_HOPS"),
+    "Moves followed during one call": of("_remote/router", "_MAX_MIGRATIONS"),
     "`qsbx mcp`: sandboxes; checkpoints": of(
         "integrations/_mcp/cli", "--max-sandboxes --max-checkpoints"
     ),

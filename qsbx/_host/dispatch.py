@@ -17,7 +17,7 @@ from .._model.info import Removal
 from .._model.migration import BindLifetime
 from .._model.names import new_id
 from .._model.transport import Done, Items, Migrated, Principal, R, Request, Use
-from .._remote.router import Router
+from .._remote.router import Local, Router
 from .._store.home import storage_errors
 from .._tasks import Spawn
 from . import audit_events, handlers
@@ -41,7 +41,7 @@ class Dispatcher:
 
     def router(self, name: str, client: str | None = None) -> Router:
         """Return a transport to every sandbox of the home, under `name` in the audit log."""
-        return Router(self, Principal(name, client or new_id()), self._spawn)
+        return Router(Local(self, Principal(name, client or new_id())), self._spawn)
 
     def find_peer(self, asker: str, network: str, name: str) -> str | None:
         return self.services.registry.find_peer(asker, network, name)

@@ -16,14 +16,14 @@ from .._machine.capacity import Capacity
 from .._machine.context import Context
 from .._model.checks import check_range
 from .._model.network import Bridge
-from .._model.transport import Principal, R, Request, Transport
+from .._model.transport import Principal, Transport
 from .._model.units import parse_size
 from .._net.host_network import HostNetwork, Peers
 from .._net.uplink import Proxy
 from .._qemu.confinement import Confiner
 from .._qemu.qmp import AsyncioThread
 from .._qemu.settings import Settings
-from .._remote.redirecting import RedirectingTransport
+from .._remote.router import Local, Router
 from .._remote.server import Caller, Server
 from .._store import locks
 from .._store.home import locate, open_home, storage_errors
@@ -44,7 +44,7 @@ async def open_embedded(
     bridges: Sequence[str] | None,
     confinement: Settings,
     site: Site | None = None,
-) -> AsyncIterator[tuple[Dispatcher, Transport]]:
+) -> AsyncIterator[tuple[Dispatcher, Router]]:
     """Yield a host, and this process's transport to it. All its tasks end with the block."""
     check_range("max_running", max_running, 1, 1 << 20)
     memory = None if max_memory is None else parse_size(max_memory, "max_memory")
@@ -92,10 +92,9 @@ async def open_embedded(
         await stack.enter_async_context(server.serving([(listener, None)], spawn))
         stack.callback(host.begin_stopping)
         router = host.router(f"uid {os.geteuid()}, pid {os.getpid()}")
-        own = RedirectingTransport(router, spawn, _RECONNECT_SECONDS)
-        async with contextlib.aclosing(router), contextlib.aclosing(own):
-            own.watch()
-            yield host, own
+        async with contextlib.aclosing(router):
+            router.follow_migrations(_RECONNECT_SECONDS)
+            yield host, router
 
 
 def _permitted(bridges: Sequence[str] | None) -> list[str]:
@@ -128,25 +127,5 @@ class _OtherOwner:
     def tunnel(self, move: str, name: str) -> trio.abc.Stream:
         return self.host.services.moves.arrivals.connect(move, name)
 
-    @contextlib.asynccontextmanager
-    async def open(self, client: str, name: str | None) -> AsyncIterator[Transport]:
-        principal = Principal(name or self.key, client)
-        try:
-            yield _Direct(self.host, principal, client)
-        finally:
-            await _tasks.shielded(self.host.release, principal)
-
-
-@attrs.define
-class _Direct:
-    """Calls to this owner alone. For another's sandbox they raise Moved, and the peer looks on."""
-
-    host: Dispatcher
-    principal: Principal
-    client: str
-
-    async def call(self, request: Request[R]) -> R:
-        return await self.host.call(self.principal, request)
-
-    def open_stream(self, request: Request[R]) -> AbstractAsyncContextManager[AsyncIterator[R]]:
-        return self.host.open_stream(self.principal, request)
+    def open(self, client: str, name: str | None) -> AbstractAsyncContextManager[Transport]:
+        return contextlib.aclosing(Local(self._host, Principal(name or self.key, client)))

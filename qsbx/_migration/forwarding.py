@@ -20,8 +20,8 @@ from .._model.errors import Error, NotFound
 from .._model.guest import GuestRequest
 from .._model.records import Departure, Leaving, Manifest, Route
 from .._model.transport import REQUESTS, Use
-from .._remote.redirecting import RedirectingTransport
 from .._remote.remote import Remote, visit
+from .._remote.router import Router
 from .._remote.wire import Dialler
 from .._store.home import blocking
 from . import next_hosts
@@ -80,13 +80,13 @@ class Forwarding:
         """Hand a sandbox over, and carry its open connections as the client `relay`."""
         machine, id, spawn = t.machine, t.manifest.id, self._context.spawn
         remote = Remote(Dialler.of(leaving.to), relay, _RECONNECT_SECONDS)
-        onward = RedirectingTransport(remote, spawn, _RECONNECT_SECONDS)
+        onward = Router(remote, spawn)
         t.hand_over(leaving.to.url, onward)
         self._left_at = trio.current_time()
         self._relaying.add(machine)
         remote.start(spawn)
-        onward.watch(id)
-        spawn(functools.partial(self._relay, machine, onward, remote, list(_unsent(machine))))
+        onward.follow_migrations(_RECONNECT_SECONDS, id)
+        spawn(functools.partial(self._relay, machine, onward, list(_unsent(machine))))
         self.announce(machine, leaving, done=True)
 
     async def record(self, manifest: Manifest, leaving: Leaving) -> None:
@@ -134,8 +134,7 @@ class Forwarding:
     async def _relay(
         self,
         machine: Machine,
-        onward: RedirectingTransport,
-        remote: Remote,
+        onward: Router,
         unsent: list[GuestRequest[Any]],
     ) -> None:
         with contextlib.suppress(Error):
@@ -146,7 +145,6 @@ class Forwarding:
             await trio.sleep(_POLL_SECONDS)
         self._relaying.remove(machine)
         await onward.aclose()
-        await remote.aclose()
 
 
 def _departure(manifest: Manifest, leaving: Leaving) -> Departure:

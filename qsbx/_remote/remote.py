@@ -1,81 +1,142 @@
-"""The transport of `qsbx.connect`."""
+"""The client's end of a WebSocket: calls and streams that survive a broken connection."""
 
 import contextlib
 import copy
-import functools
-from collections.abc import AsyncIterator
+import math
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Iterator
+from typing import Any
 
-from .._model.errors import Error, HostUnreachable, OutcomeUnknown, SandboxGone
+import trio
+import trio_websocket
+
+from .. import _notices, _tasks
+from .._model import codec
+from .._model.errors import (
+    CapacityError,
+    Error,
+    HostUnreachable,
+    InvalidOption,
+    OutcomeUnknown,
+    ProtocolError,
+    SandboxGone,
+)
+from .._model.guest import FileRequest
 from .._model.names import new_id
 from .._model.records import Route
-from .._model.transport import R, Request
-from .._tasks import Spawn
-from .client import Client, Translated
-from .ledger import Disconnected
-from .wire import Dialler
+from .._model.transport import R, Request, Use
+from . import messages, wire
+from .pending import Call, Disconnected, PendingCalls
 
 _LEAVE_SECONDS = 120  # The server first destroys the client's sandboxes.
+_CANCEL_SECONDS = 60  # For the server to undo what a cancelled call had begun.
+_FIRST_RETRY, _LONGEST_RETRY = 0.02, 1.0
 
 
 class Remote:
-    """`busy` counts the calls in flight."""
+    """A transport to a server. After a break, calls wait up to `reconnect_timeout` seconds for it.
 
-    def __init__(self, dialler: Dialler, client: str, reconnect_timeout: float) -> None:
-        self.client = client
+    Args:
+        name: The caller's name for the audit log. Only an owner's private socket accepts it.
+
+    Attributes:
+        closed: Why it has stopped connecting, once it has.
+        busy: The number of calls in flight.
+    """
+
+    def __init__(
+        self, dialler: wire.Dialler, client: str, reconnect_timeout: float, name: str | None = None
+    ) -> None:
         self.dialler = dialler
-        self._client = Client(dialler, client, reconnect_timeout=reconnect_timeout)
-        self._left = False
+        self.client = client
+        self.closed: Error | str | None = None
         self.busy = 0
+        self._tried = trio.Event()
+        self._reconnect_timeout = reconnect_timeout
+        self._name = name
+        self._abandoned: Error | None = None
+        self._pending = PendingCalls()
+        self._to_send = trio.Event()
+        self.connected = self._leaving = False
+        self._running = trio.CancelScope()
+        self._ended = trio.Event()
 
-    @property
-    def connected(self) -> bool:
-        return self._client.connected
+    def start(self, spawn: _tasks.Spawn) -> None:
+        """Connect in a task of `spawn`'s, until `aclose`. A first attempt is not repeated."""
+        spawn(self._run)
 
-    def stop_reconnecting(self) -> None:
-        self._client.reconnect_timeout = 0
-
-    def abandon(self, reason: str) -> None:
-        self._client.abandon(SandboxGone(reason))
-
-    def start(self, spawn: Spawn) -> None:
-        spawn(self._client.run)
-
-    async def connect(self, spawn: Spawn) -> None:
-        """Like `start`, but wait for the first connection, which gets no second attempt."""
+    async def connect(self, spawn: _tasks.Spawn) -> None:
+        """Like `start`, but wait for the first attempt, and raise its failure."""
         self.start(spawn)
-        await self._client.tried.wait()
-        if isinstance(why := self._client.closed, Error):
-            raise copy.copy(why)
-        if why is not None:
-            raise self._translated("connect", Disconnected(why, sent=False))
+        await self._tried.wait()
+        if isinstance(self.closed, Error):
+            raise copy.copy(self.closed)
+        if self.closed is not None:
+            raise self.error_for("connect", Disconnected(self.closed, sent=False))
 
     async def call(self, request: Request[R]) -> R:
         self.busy += 1
         try:
-            return await self._client.call(request)
-        except Disconnected as lost:
-            raise self._translated(request.op, lost) from None
+            with self._translating(request.op):
+                return await self.send(request)
         finally:
             self.busy -= 1
 
+    async def send(self, request: Request[R]) -> R:
+        """Like `call`, but raise Disconnected for lost contact, so that the caller can retry."""
+        await trio.lowlevel.checkpoint_if_cancelled()
+        call = self._submit(request.op, codec.dump(request), repeatable=request.repeatable)
+        if request.use is Use.POSTED:
+            return request.reply()  # type: ignore[no-any-return]
+        try:
+            await call.done.wait()
+        except trio.Cancelled:
+            if call.repeatable or not await self._succeeded_despite_cancel(call):
+                raise
+        finally:
+            self._drop(call)
+        is_file_request = isinstance(request, FileRequest)
+        return _value(call, lambda data: codec.load(request.reply, data), is_file_request)  # type: ignore[no-any-return]
+
     @contextlib.asynccontextmanager
     async def open_stream(self, request: Request[R]) -> AsyncIterator[AsyncIterator[R]]:
-        translate = functools.partial(self._translated, request.op)
-        async with contextlib.AsyncExitStack() as stack:
-            try:
-                items = await stack.enter_async_context(self._client.open_stream(request))
-            except Disconnected as lost:
-                raise translate(lost) from None
-            yield Translated(items, translate)
+        with self._translating(request.op):
+            opening = self._submit(request.op, codec.dump(request), repeatable=True)
+        items = _Items(self, opening.number, request)
+        try:
+            self._pending.streams.add(opening.number)
+            await opening.done.wait()
+            with self._translating(request.op):
+                _value(opening, lambda _: None)
+            yield items
+        finally:
+            self._pending.streams.discard(opening.number)
+            for call in filter(None, [items.asking, opening]):
+                self._pending.waiting.pop(call.number, None)
+                self._cancel(call)
 
     async def aclose(self, seconds: float = _LEAVE_SECONDS) -> None:
-        """Have the server clear up after this client. This is never cancelled."""
-        self._left = True
-        await self._client.leave(seconds)
+        """Say goodbye, and wait up to `seconds` for the server to clean up. Never cancelled."""
+        self._leaving = True
+        with trio.move_on_after(seconds, shield=True):
+            if self.connected:
+                self._pending.outbox.append(messages.pack(messages.BYE))
+                self._to_send.set()
+                await self._ended.wait()
+        self._running.cancel()
 
-    def _translated(self, op: str, lost: Disconnected) -> Error:
+    def abandon(self, reason: str) -> None:
+        """Disconnect with no word to the server, and have every call raise SandboxGone."""
+        self._abandoned, self.connected = SandboxGone(reason), False
+        self._running.cancel()
+
+    def stop_reconnecting(self) -> None:
+        self._reconnect_timeout = 0
+
+    def error_for(self, op: str, lost: Disconnected) -> Error:
+        """Return the public error for a loss of contact."""
         url = self.dialler.endpoint
-        if self._left:
+        if self._leaving:
             return SandboxGone("the host has closed")
         if lost.sent:
             return OutcomeUnknown(f"contact with {url} was lost during {op}: {lost.why}")
@@ -84,13 +145,196 @@ class Remote:
             f"cannot reach {url}: {lost.why}", hint=hint or "is `qsbx serve` running there?"
         )
 
+    @contextlib.contextmanager
+    def _translating(self, op: str) -> Iterator[None]:
+        try:
+            yield
+        except Disconnected as lost:
+            raise self.error_for(op, lost) from None
+
+    async def _run(self) -> None:
+        why: Error | str = "the connection was closed"
+        try:
+            with self._running:
+                why = await self._keep_connected()
+        finally:
+            self.closed = why = self._abandoned or why
+            if isinstance(why, Error):
+                for number in list(self._pending.waiting):
+                    self._pending.settle(number, why)
+            self._pending.give_up(str(why), began_before=math.inf)
+            self._tried.set()
+            self._ended.set()
+
+    async def _keep_connected(self) -> Error | str:
+        lost_at, delay = 0.0, _FIRST_RETRY
+        while True:
+            why = await self._run_connection()
+            if self.connected:
+                self.connected, lost_at, delay = False, trio.current_time(), _FIRST_RETRY
+            if self._leaving or not (self._reconnect_timeout and self._tried.is_set()):
+                return why
+            if isinstance(why, Error) and not why.retryable:
+                return why
+            if lost_at <= (long_ago := trio.current_time() - self._reconnect_timeout):
+                self._pending.give_up(str(why), began_before=long_ago)
+            await trio.sleep(delay)
+            delay = min(2 * delay, _LONGEST_RETRY)
+
+    async def _run_connection(self) -> Error | str:
+        """Make one connection, use it until it ends, and return why it ended."""
+        why: Error | str = ""
+        try:
+            async with self.dialler.dial() as connection, trio.open_nursery() as nursery:
+                await self._greet(connection)
+                nursery.start_soon(self._send, connection)
+                while True:
+                    self._receive(messages.unpack(await connection.get_message()))
+        except* Exception as group:  # Whatever the far end says must not end this process.
+            first = _tasks.first_error(group)
+            why = first if isinstance(first, Error) else wire.refusal(first) or wire.describe(first)
+        return why
+
+    async def _greet(self, connection: trio_websocket.WebSocketConnection) -> None:
+        body = {
+            "client": self.client,
+            "waiting": self._pending.hello(),
+            "name": self._name,
+            "warnings": True,
+        }
+        with trio.fail_after(messages.HANDSHAKE_SECONDS):
+            await connection.send_message(messages.pack(messages.HELLO, messages.VERSION, body))
+            welcome = messages.unpack(await connection.get_message())
+        match welcome:
+            case [
+                messages.WELCOME,
+                int(),
+                {"session": str(id), "received": int(n), "known": [*known]},
+            ]:
+                self._pending.resume(id, n, {each for each in known if isinstance(each, int)})
+            case [messages.ERROR, None, error]:
+                raise _checked(messages.load_error, error)
+            case _:
+                raise ProtocolError("that is no qsbx server: its first message is not a welcome")
+        self.connected = True
+        self._tried.set()
+
+    async def _send(self, connection: trio_websocket.WebSocketConnection) -> None:
+        while True:
+            if (message := self._pending.take()) is None:
+                self._to_send = trio.Event()
+                await self._to_send.wait()
+            else:
+                await connection.send_message(message)
+
+    def _receive(self, message: Any) -> None:
+        match message:
+            case [messages.RESULT | messages.ERROR | messages.CANCELLED, int(number), *_]:
+                self._pending.settle(number, message)
+            case [messages.ERROR, None, error]:
+                raise _checked(messages.load_error, error)
+            case _:
+                raise ProtocolError("a message from the server has no known shape")
+
+    def _submit(self, op: str, args: object, *, repeatable: bool) -> Call:
+        if isinstance(self.closed, Error):
+            raise copy.copy(self.closed)
+        if self.closed is not None or self._leaving:
+            raise Disconnected(self.closed or "the connection was closed", sent=False)
+        if len(self._pending.waiting) >= messages.MAX_CALLS // 2:
+            raise CapacityError("too many calls are waiting for the host")
+        try:
+            call = self._pending.add(op, args, repeatable=repeatable, now=trio.current_time())
+        except (ValueError, OverflowError, TypeError) as error:
+            raise InvalidOption(f"cannot send the {op} request: {error}") from None
+        if len(call.message) > messages.MAX_MESSAGE:
+            del self._pending.waiting[call.number]
+            raise InvalidOption(f"the {op} request is larger than {messages.MAX_MESSAGE} bytes")
+        self._to_send.set()
+        return call
+
+    async def _succeeded_despite_cancel(self, call: Call) -> bool:
+        """Cancel a call that makes something, and return whether it had succeeded all the same."""
+        if call.sent and self.connected and not call.done.is_set():
+            self._cancel(call)
+            with trio.move_on_after(_CANCEL_SECONDS, shield=True):
+                await call.done.wait()
+        return isinstance(call.outcome, list) and call.outcome[0] == messages.RESULT
+
+    def _drop(self, call: Call) -> None:
+        if self._pending.waiting.pop(call.number, None) is not None:
+            self._cancel(call)
+
+    def _cancel(self, call: Call) -> None:
+        if call.sent:
+            self._pending.cancel(call.number)
+            self._to_send.set()
+
+
+class _Items:
+    """A stream's items. A cancelled read loses none: its request stays out, as `asking`."""
+
+    def __init__(self, remote: Remote, number: int, request: Request[Any]) -> None:
+        self._remote, self._number, self._request = remote, number, request
+        self._ready: deque[Any] = deque()
+        self._ended = False
+        self.asking: Call | None = None
+
+    def __aiter__(self) -> "_Items":
+        return self
+
+    async def __anext__(self) -> Any:
+        await trio.lowlevel.checkpoint()
+        if not self._ready and not self._ended:
+            with self._remote._translating(self._request.op):
+                self._ready += await self._next_batch()
+            self._ended = not self._ready
+        if self._ended:
+            raise StopAsyncIteration
+        return self._ready.popleft()
+
+    async def _next_batch(self) -> Any:
+        args, kind = {"stream": self._number}, self._request.reply
+        self.asking = self.asking or self._remote._submit(messages.NEXT, args, repeatable=False)
+        await (call := self.asking).done.wait()
+        self.asking = None
+        return _value(call, lambda items: [messages.load_item(kind, item) for item in items])
+
 
 @contextlib.asynccontextmanager
-async def visit(route: Route, spawn: Spawn) -> AsyncIterator[Remote]:
+async def visit(route: Route, spawn: _tasks.Spawn) -> AsyncIterator[Remote]:
     """Yield a connection for a few calls, which is not made again if it breaks."""
-    remote = Remote(Dialler.of(route), new_id(), reconnect_timeout=0)
+    remote = Remote(wire.Dialler.of(route), new_id(), reconnect_timeout=0)
     try:
         await remote.connect(spawn)
         yield remote
     finally:
         await remote.aclose(1.0)
+
+
+def _value(call: Call, load: Callable[[Any], Any], is_file_request: bool = False) -> Any:
+    """Pass on a finished call's warnings, and return its result or raise its failure."""
+    match call.outcome:
+        case [messages.RESULT | messages.ERROR, _, _, [*warnings]]:
+            for warning in warnings:
+                _notices.warn(_checked(messages.load_warning, warning))
+    match call.outcome:
+        case [messages.RESULT, _, value, *_]:
+            return _checked(load, value)
+        case [messages.ERROR, _, error, *_]:
+            failure = _checked(messages.load_error, error)
+            if isinstance(failure, OSError) and not is_file_request:
+                raise ProtocolError(f"the server failed: {failure}")
+            raise failure
+        case Error() as error:
+            raise copy.copy(error)
+        case Disconnected() as lost:
+            raise lost
+    raise ProtocolError("the server cancelled a call that was still wanted")
+
+
+def _checked(load: Callable[[Any], Any], data: object) -> Any:
+    try:
+        return load(data)
+    except (ValueError, KeyError, TypeError, AttributeError) as cause:
+        raise ProtocolError(f"the server's reply is wrong: {cause}") from None

@@ -141,9 +141,9 @@ async def test_other_clients_follow_with_no_more_rights_and_even_if_idle(home, b
         for refused in (theirs.destroy, theirs.fork, lambda: sb.update(allow=["a.test"])):
             with pytest.raises(qsbx.PermissionDenied):
                 await refused()
-        hop = theirs._link.transport._way_to(sb.id)
+        remote = theirs._link.transport._way_to(sb.id)
         with pytest.raises(qsbx.SandboxGone):
-            await qsbx.Sandbox(hop, await stranger.info()).run("true")
+            await qsbx.Sandbox(remote, await stranger.info()).run("true")
         (child,) = await sb.fork()
         assert await output(child, "echo hello") == "hello"
         with pytest.raises(qsbx.CapacityError, match="max_sandboxes"):
@@ -269,9 +269,9 @@ async def test_the_end_of_one_moved_sandbox_takes_nothing_from_another(a, b):
             await sb.sleep()
             await sb.migrate(b.host)
             await sb.run("true")
-        hop = first._link.transport._way_to(first.id)
+        remote = first._link.transport._way_to(first.id)
         await first.destroy()
-        await eventually(lambda: hop._client.closed)
+        await eventually(lambda: remote.closed)
         assert (await shell.run("echo $kept")).stdout == "yes\n"
 
 
@@ -285,7 +285,7 @@ async def test_a_revocation_holds_after_a_move_there_and_back(a, b):
             await sb.sleep()
             await sb.migrate(target.host)
             await theirs.info()
-            routes.append(agent._transport._hops[sb.id].route)
+            routes.append(agent._transport._moved._current[sb.id].route)
         await a.host.tokens.revoke("narrow")
         with pytest.raises(qsbx.PermissionDenied):
             await theirs.run("true")
@@ -298,7 +298,7 @@ async def test_a_revocation_holds_after_a_move_there_and_back(a, b):
 async def test_a_sandbox_whose_client_never_follows_it_ends(home, b, monkeypatch):
     monkeypatch.setattr(arrival, "FOLLOW_SECONDS", 1)
     async with qsbx.open_server(home) as server, qsbx.connect(server.urls[0]) as absent:
-        absent._transport._watching.cancel()
+        absent._transport._moved._watching.cancel()
         await (await absent.create(name="job", **guests.SMALL)).sleep()
         await (sb := await server.host.get("job")).migrate(b.host)
         await eventually(guests.is_gone(sb))

@@ -12,7 +12,7 @@ from qsbx._model import migration
 from qsbx._model.network import Network
 from qsbx._model.records import Route
 from qsbx._model.transport import Migrated
-from qsbx._remote import redirecting
+from qsbx._remote import moved as moved_sandboxes
 from tests.support import records
 from tests.support.processes import eventually
 
@@ -76,7 +76,7 @@ async def test_one_token_must_allow_for_the_whole_sandbox(server, offer):
 @pytest.fixture
 async def moved(server, tmp_path, monkeypatch):
     """A handle from one host, on a sandbox that has gone from there to the server."""
-    monkeypatch.setattr(redirecting, "CHECK_SECONDS", 0.02)
+    monkeypatch.setattr(moved_sandboxes, "CHECK_SECONDS", 0.02)
     token = await server.host.tokens.create()
 
     async def locate(self, request):

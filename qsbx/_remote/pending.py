@@ -32,10 +32,12 @@ class Call:
     done: trio.Event = attrs.Factory(trio.Event)
 
 
-class Ledger:
-    """Messages to send gather in `outbox`, in order.
+class PendingCalls:
+    """The calls that await an answer, across connections.
 
     Attributes:
+        waiting: The calls, by number.
+        outbox: What is still to be sent, in order.
         streams: The numbers of the calls that opened a stream which is still wanted.
     """
 
@@ -72,12 +74,13 @@ class Ledger:
         self.outbox.append(messages.pack(messages.CANCEL, number))
 
     def give_up(self, why: str, *, began_before: float) -> None:
+        """Fail the calls that have waited since before that time."""
         for call in [call for call in self.waiting.values() if call.began <= began_before]:
             self.settle(call.number, Disconnected(why, sent=call.sent))
         self.outbox = deque(each for each in self.outbox if isinstance(each, Call))
 
     def hello(self) -> list[int]:
-        """Return what the server is to go on with. It ends the rest, so no cancel is lost."""
+        """Return the calls that are still wanted. The server cancels all others by itself."""
         self.outbox = deque(each for each in self.outbox if isinstance(each, Call))
         return sorted({*self.streams, *(n for n, call in self.waiting.items() if call.sent)})
 

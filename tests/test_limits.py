@@ -164,7 +164,7 @@ FIGURES = {
     "Connections through one `forward`": of("_api/network", "_MAX_FORWARDED"),
     "Rules, or pinned names": of("_model/rules", "MAX_RULES _MAX_RULE _MAX_ENTRIES"),
     "`ca_certs`; a bridge's nameservers": of("_model/network", "MAX_CA_BYTES MAX_NAMESERVERS"),
-    "A checked HTTP head that is still unfinished": of("_net/screen", "MAX_HEAD"),
+    "A checked HTTP head that is still unfinished": of("_net/host_filter", "MAX_HEAD"),
     "A checked TLS hello": of("_net/hello", "MAX_HELLO _MAX_RECORDS _MAX_NAMES"),
     "Secrets in a sandbox": of("_model/network", "MAX_SECRETS MAX_SECRET_BYTES"),
     "Placeholders in a request; credentials on a connection": of(

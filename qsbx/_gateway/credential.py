@@ -6,7 +6,7 @@ import re
 
 import attrs
 
-from .._http import Headers, Refusal, bearer, values
+from .._http import Headers, Refusal, bearer, values, without
 
 NAME = "qsbx_token"
 PREFIX = "qsbxgw_"
@@ -55,19 +55,15 @@ def admit(method: bytes, target: bytes, headers: Headers, origin: str, expected:
             )
     elif valid([(bearer(headers) or "").encode("latin-1")]) is None:
         if valid(in_cookies) is None:
-            text = b"Bearer"
-            raise Refusal(
-                401, "use the whole URL that `expose` gave", [(b"WWW-Authenticate", text)]
-            )
+            challenge = [(b"WWW-Authenticate", b"Bearer")]
+            raise Refusal(401, "use the whole URL that `expose` gave", challenge)
         if _comes_from_elsewhere(method, headers, origin):
             raise Refusal(403, "another site may not use this browser's access")
-    kept = [
-        (key, value) for key, value in headers if key.lower() not in (b"cookie", *_SET_BY_GATEWAY)
-    ]
+    kept = without(headers, b"cookie", *_SET_BY_GATEWAY)
     scheme, _, host = origin.encode().partition(b"://")
     kept += [(b"X-Forwarded-Proto", scheme), (b"X-Forwarded-Host", host)]
     kept += [(b"Cookie", cookies.strip())] if cookies.strip() else []
-    # Such as its own Authorization header, or a Referer. Another exposure's goes too.
+    # Drop each header that holds any exposure's secret, such as Authorization or Referer.
     kept = [(key, value) for key, value in kept if not _SECRET.search(value)]
     return Admitted(_SECRET.sub(b"", target), kept, cookie)
 
@@ -104,7 +100,7 @@ def _shows_a_page(headers: Headers) -> bool:
 
 
 def _comes_from_elsewhere(method: bytes, headers: Headers, origin: str) -> bool:
-    """Sandboxes under one domain are one site to a browser, so SameSite does not part them."""
+    """Sandboxes under one domain are one site to a browser, so SameSite does not separate them."""
     if any(value.decode("latin-1").lower() != origin for value in values(headers, b"origin")):
         return True
     follows_link = method == b"GET" and values(headers, b"sec-fetch-dest") == [b"document"]

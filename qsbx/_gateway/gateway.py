@@ -54,6 +54,8 @@ class Site:
 
 
 class _Route:
+    """One exposure that is being served. Ending it cuts its connections."""
+
     def __init__(self, transport: Transport, sandbox: str, exposed: Exposed) -> None:
         self._transport = transport
         self._scopes: set[trio.CancelScope] = set()
@@ -73,7 +75,7 @@ class _Route:
         return await stream.connect(self._transport.call, self.sandbox, id, self.exposure.port)
 
     @contextlib.contextmanager
-    def lasting(self) -> Iterator[None]:
+    def until_ended(self) -> Iterator[None]:
         with trio.CancelScope() as scope:
             if (expires_at := self.exposure.expires_at) is not None:
                 scope.relative_deadline = max(0, expires_at - time.time())
@@ -84,6 +86,12 @@ class _Route:
                 yield
             finally:
                 self._scopes.remove(scope)
+
+    async def serve(self, listener: trio.SocketListener, closing: contextlib.ExitStack) -> None:
+        """Serve it at an address of its own until it ends, and then close `closing`."""
+        handle = functools.partial(proxy.serve, find=lambda _: self if self.live else None)
+        with closing, self.until_ended():
+            await _tasks.accept_forever(listener, handle, _MAX_CONNECTIONS)
 
     def end(self) -> None:
         self._ended = True
@@ -117,7 +125,9 @@ class Gateway:
             id=id, port=port, origin=str(at), created_at=now, expires_at=ttl and now + ttl
         )
         exposed = Exposed(exposure=exposure, digest=credential.digest(secret.encode()))
-        self._open(sandbox, exposed, listener, stack)
+        route = self._register(sandbox, exposed)
+        if listener is not None:
+            self._spawn(functools.partial(route.serve, listener, stack))
         return exposed, f"{at}/?{credential.NAME}={secret}"
 
     def follow(self, sandbox: str, wanted: Sequence[Exposed]) -> None:
@@ -133,7 +143,7 @@ class Gateway:
             self._routes.pop(sandbox, None)
 
     def _reopen(self, sandbox: str, exposed: Exposed) -> None:
-        stack, listener = contextlib.ExitStack(), None
+        route, stack = self._register(sandbox, exposed), contextlib.ExitStack()
         scheme, _, authority = exposed.exposure.origin.partition("://")
         host, _, port = authority.partition(":")
         if (address := parse_address(host)) is not None and address.is_loopback:
@@ -142,27 +152,14 @@ class Gateway:
                 listener, _ = stack.enter_context(_listening.listen(at))
             except (Error, ValueError) as error:
                 _log.warning("the sandbox %s is no longer exposed: %s", sandbox, error)
-        self._open(sandbox, exposed, listener, stack)
+            else:
+                self._spawn(functools.partial(route.serve, listener, stack))
 
-    def _open(
-        self,
-        sandbox: str,
-        exposed: Exposed,
-        listener: trio.SocketListener | None,
-        stack: contextlib.ExitStack,
-    ) -> None:
+    def _register(self, sandbox: str, exposed: Exposed) -> _Route:
         route = _Route(self._transport, sandbox, exposed)
         self._routes.setdefault(sandbox, {})[route.exposure.id] = route
         self._by_id[route.exposure.id] = route
-
-        async def serve_alone() -> None:
-            assert listener is not None
-            handle = functools.partial(proxy.serve, find=lambda _: route if route.live else None)
-            with stack, route.lasting():
-                await _tasks.accept_forever(listener, handle, _MAX_CONNECTIONS)
-
-        if listener is not None:
-            self._spawn(serve_alone)
+        return route
 
     async def _serve_shared(self, site: Site, accepted: trio.SocketStream) -> None:
         def find(host: bytes) -> _Route | None:

@@ -1,4 +1,4 @@
-"""Carrying one client's HTTP/1.1 requests to a guest, each over a connection of its own."""
+"""Proxying one client's HTTP/1.1 requests to a guest, each over a connection of its own."""
 
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractContextManager
@@ -11,11 +11,12 @@ from .. import _http, _tasks
 from .._http import Headers, Refusal
 from .._model.errors import ConnectionRefused, Error, SandboxGone
 from .._net import relay
-from .._net.stream import Connection
+from .._net.stream import CHUNK, Connection
 from . import credential
 
 _HEAD_SECONDS = 75  # For a request's head, and so also between requests.
 _HOP_BY_HOP = (b"connection", b"keep-alive", b"proxy-connection", b"upgrade", b"te")
+_TO_WEBSOCKET = [(b"Connection", b"Upgrade"), (b"Upgrade", b"websocket")]
 
 
 class Route(Protocol):
@@ -24,33 +25,18 @@ class Route(Protocol):
 
     async def connect(self) -> Connection: ...
 
-    def lasting(self) -> AbstractContextManager[object]:
+    def until_ended(self) -> AbstractContextManager[object]:
         """End the block early if the exposure ends."""
-
-
-class _Side:
-    def __init__(self, role: Any, stream: trio.abc.Stream) -> None:
-        self.http = h11.Connection(role, _http.MAX_HEAD)
-        self.stream = stream
-
-    async def next(self) -> Any:
-        while (event := self.http.next_event()) is h11.NEED_DATA:
-            self.http.receive_data(await relay.receive_from(self.stream))
-        return event
-
-    async def send(self, event: h11.Event) -> None:
-        if data := self.http.send(event):
-            await self.stream.send_all(data)
 
 
 async def serve(stream: trio.abc.Stream, find: Callable[[bytes], Route | None]) -> None:
     """Answer requests until the connection ends. `find` takes a Host header."""
-    client = _Side(h11.SERVER, stream)
+    client = _http.Connection(h11.SERVER, stream, CHUNK)
     while await _serve_one(client, find):
         client.http.start_next_cycle()
 
 
-async def _serve_one(client: _Side, find: Callable[[bytes], Route | None]) -> bool:
+async def _serve_one(client: _http.Connection, find: Callable[[bytes], Route | None]) -> bool:
     """Return whether the connection can carry another request."""
     method = b"GET"
     try:
@@ -62,7 +48,7 @@ async def _serve_one(client: _Side, find: Callable[[bytes], Route | None]) -> bo
         if (route := find(b"".join(_http.values(headers, b"host")))) is None:
             raise Refusal(404, "nothing is exposed at this address")
         admitted = credential.admit(method, request.target, headers, route.origin, route.digest)
-        with route.lasting():
+        with route.until_ended():
             await _exchange(client, method, admitted, route.connect)
     except (Refusal, h11.ProtocolError) as error:
         refusal = error if isinstance(error, Refusal) else Refusal(400, "that is not valid HTTP")
@@ -76,28 +62,25 @@ async def _serve_one(client: _Side, find: Callable[[bytes], Route | None]) -> bo
 
 
 async def _exchange(
-    client: _Side,
+    client: _http.Connection,
     method: bytes,
     admitted: credential.Admitted,
     connect: Callable[[], Awaitable[Connection]],
 ) -> None:
-    upgrade = _http.values(admitted.headers, b"upgrade")
-    if _http.values(admitted.headers, b"content-length") and _http.values(
-        admitted.headers, b"transfer-encoding"
-    ):
+    headers = admitted.headers
+    if _http.values(headers, b"content-length") and _http.values(headers, b"transfer-encoding"):
         raise Refusal(400, "the request has two lengths")
     # After any other upgrade, such as h2c, later requests would pass unseen with the credential.
-    to_websocket = [value.lower() for value in upgrade] == [b"websocket"]
-    hop = _upgrade_headers() if to_websocket else [(b"Connection", b"close")]
-    request = h11.Request(
-        method=method, target=admitted.target, headers=[*_end_to_end(admitted.headers), *hop]
-    )
+    to_websocket = [value.lower() for value in _http.values(headers, b"upgrade")] == [b"websocket"]
+    headers = _http.without(headers, *_HOP_BY_HOP)
+    headers += _TO_WEBSOCKET if to_websocket else [(b"Connection", b"close")]
+    request = h11.Request(method=method, target=admitted.target, headers=headers)
     try:
         connection = await connect()
     except Error as error:
         status = {ConnectionRefused: 502, SandboxGone: 410}.get(type(error), 503)
         raise Refusal(status, error.message) from None
-    guest, switched = _Side(h11.CLIENT, connection), False
+    guest, switched = _http.Connection(h11.CLIENT, connection, CHUNK), False
     try:
         async with _tasks.open_nursery() as nursery:
             nursery.start_soon(_send_request, client, guest, request, nursery.cancel_scope)
@@ -113,7 +96,10 @@ async def _exchange(
 
 
 async def _send_request(
-    client: _Side, guest: _Side, request: h11.Request, exchange: trio.CancelScope
+    client: _http.Connection,
+    guest: _http.Connection,
+    request: h11.Request,
+    exchange: trio.CancelScope,
 ) -> None:
     event: Any = request
     while True:
@@ -131,7 +117,9 @@ async def _send_request(
         exchange.cancel()
 
 
-async def _send_response(guest: _Side, client: _Side, cookie: Headers) -> bool:
+async def _send_response(
+    guest: _http.Connection, client: _http.Connection, cookie: Headers
+) -> bool:
     """Return whether the guest has switched to WebSocket."""
     while True:
         try:
@@ -139,22 +127,14 @@ async def _send_response(guest: _Side, client: _Side, cookie: Headers) -> bool:
         except (h11.RemoteProtocolError, trio.BrokenResourceError):
             raise Refusal(502, "the guest's server did not answer in HTTP") from None
         if isinstance(event, h11.Response | h11.InformationalResponse):
-            headers = credential.confine_cookies(_end_to_end(event.headers.raw_items())) + cookie
-            headers += _upgrade_headers() if event.status_code == 101 else []
+            headers = _http.without(event.headers.raw_items(), *_HOP_BY_HOP)
+            headers = credential.confine_cookies(headers) + cookie
+            headers += _TO_WEBSOCKET if event.status_code == 101 else []
             event = type(event)(status_code=event.status_code, reason=event.reason, headers=headers)
         elif isinstance(event, h11.EndOfMessage):
             event = h11.EndOfMessage()
-        if isinstance(event, h11.InformationalResponse) and event.status_code == 101:
-            await client.send(event)
-            return True
         await client.send(event)
+        if isinstance(event, h11.InformationalResponse) and event.status_code == 101:
+            return True
         if isinstance(event, h11.EndOfMessage):
             return False
-
-
-def _end_to_end(headers: Headers) -> Headers:
-    return [(key, value) for key, value in headers if key.lower() not in _HOP_BY_HOP]
-
-
-def _upgrade_headers() -> Headers:
-    return [(b"Connection", b"Upgrade"), (b"Upgrade", b"websocket")]

@@ -1,1 +1,1 @@
-"""The one way out of a guest: policy, the gate that applies it, and secrets."""
+"""A guest's access to the network: the policy, the gate that applies it, and secrets."""

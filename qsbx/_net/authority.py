@@ -43,7 +43,7 @@ class Authority:
         self.pem = self._certificate.public_bytes(_PEM).decode()
 
     def context_for(self, name: str) -> ssl.SSLContext:
-        """Return the context in which to pose to a guest as `name`."""
+        """Return the context in which to serve a guest TLS as the host `name`."""
         return self._context(name, datetime.date.today())
 
     def _new_context(self, name: str, day: datetime.date) -> ssl.SSLContext:
@@ -60,7 +60,7 @@ class Authority:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         context.set_alpn_protocols(["http/1.1"])
         with open(memfd_create("leaf"), "wb", buffering=0) as file:  # ssl loads only files.
-            file.write(_both(key, certificate))
+            file.write(_key_and_certificate(key, certificate))
             context.load_cert_chain(f"/proc/self/fd/{file.fileno()}")
         return context
 
@@ -85,7 +85,7 @@ def _create(path: Path) -> None:
         .sign(key, hashes.SHA256())
     )
     with tempfile.NamedTemporaryFile(dir=path.parent, prefix=".authority-", buffering=0) as file:
-        file.write(_both(key, certificate))
+        file.write(_key_and_certificate(key, certificate))
         os.fsync(file.fileno())
         with contextlib.suppress(FileExistsError):  # Another process was first.
             os.link(file.name, path)
@@ -109,6 +109,6 @@ def _builder(
     ).add_extension(x509.SubjectKeyIdentifier.from_public_key(key.public_key()), critical=False)
 
 
-def _both(key: ec.EllipticCurvePrivateKey, certificate: x509.Certificate) -> bytes:
+def _key_and_certificate(key: ec.EllipticCurvePrivateKey, certificate: x509.Certificate) -> bytes:
     plain = serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
     return key.private_bytes(_PEM, *plain) + certificate.public_bytes(_PEM)

@@ -4,12 +4,12 @@ import contextlib
 
 import trio
 
+from .host_filter import MAX_HEAD, Protocol, recognise
 from .policy import Denied
 from .relay import receive_from
-from .screen import MAX_HEAD, Protocol, recognise
 from .uplink import Unreachable
 
-LISTEN_SECONDS = 2.0  # For the client's first words. One that awaits a greeting gets a reset then.
+LISTEN_SECONDS = 2.0  # For the client's first bytes. If it sends none, it gets a reset.
 _TELL_SECONDS = 5.0
 _ACCESS_DENIED, _INTERNAL_ERROR = 49, 80
 

@@ -1,28 +1,29 @@
-"""One connection out of a guest, from the wish for it to its last byte."""
+"""One TCP connection from a guest to the outside."""
 
 import contextlib
 import ssl
+import typing
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import attrs
 import trio
 
+from .. import _http
 from .._model import events
 from .._model.errors import Error
+from .._model.network import Network
 from .._model.rules import Address, join_port, parse_address
 from .._model.watching import OpenConnection
 from . import relay, secrets, uplink
 from .explain import explain
-from .host_network import verifying_context
-from .policy import Denied, is_public_name
+from .host_filter import Head, HostNameFilter, Protocol
+from .host_network import HostNetwork, verifying_context
+from .pace import Bucket
+from .policy import Denied, Policy, is_public_name
 from .responses import Responses
-from .screen import Head, Protocol, Screen
-from .stream import CHUNK, Connection
+from .stream import CHUNK, Connection, put_back
 from .uplink import Unreachable
-
-if TYPE_CHECKING:
-    from .gate import Gate
 
 _MAX_ADDRESSES = 4  # Tried for one connection.
 _HANDSHAKE_SECONDS = 60
@@ -31,14 +32,31 @@ _HOLD_SECONDS = 1.0  # For the rest of what may be a secret, outside HTTP.
 _PLAIN_HTTP_PORT = 80  # Few proxies tunnel to it, so requests go to the proxy itself.
 
 
-class _Hello(Exception):
-    """The guest has begun TLS, with these bytes, to a host that has secrets."""
+class Egress(typing.Protocol):
+    """What a sandbox's connections share. Its `Gate` provides this."""
+
+    sandbox: str
+    network: Network
+    host_network: HostNetwork
+    emit: events.Emit
+    values: dict[str, str]
+    bandwidth: Bucket
+    threads: trio.CapacityLimiter
+
+    @property
+    def policy(self) -> Policy: ...
+
+    async def resolve(self, name: str) -> list[Address]: ...
+
+
+class _Intercept(Exception):
+    """The guest has begun TLS to a host that has secrets."""
 
 
 class Flow:
-    """`scope` cuts it, with `reason` as the cause, and `done` is set when both ends are closed."""
+    """Checks a connection against the policy, dials its server, and relays the filtered bytes."""
 
-    def __init__(self, gate: "Gate", client: Connection, host: str, port: int) -> None:
+    def __init__(self, gate: Egress, client: Connection, host: str, port: int) -> None:
         self._gate = gate
         self.id = client._id
         self._guest = client
@@ -48,18 +66,23 @@ class Flow:
         self._port = port
         self._address: Address | None = None
         self._route = ""
-        self._screened = self._has_secrets = False
-        self._screen: Screen | None = None
+        self._filtered = self._has_secrets = False
+        self._filter: HostNameFilter | None = None
         self._mask = secrets.Mask()
         self._responses = Responses(self._mask)
         self._opened_at: float | None = None
-        self.reason = ""
-        self.scope = trio.CancelScope()
+        self._reason = ""
+        self._scope = trio.CancelScope()
         self.done = trio.Event()
 
     def describe(self) -> OpenConnection:
         sent, received = self._guest.bytes_received, self._guest.bytes_sent
         return OpenConnection(host=self._host, port=self._port, sent=sent, received=received)
+
+    def cut(self, reason: str = "", *, override: bool = False) -> None:
+        """End it now. An earlier reason for its end stays, unless `override`."""
+        self._reason = reason if override else self._reason or reason
+        self._scope.cancel()
 
     def objection(self) -> str:
         """Return why the present policy would not have made this connection as it is, or ""."""
@@ -67,28 +90,28 @@ class Flow:
             return ""
         policy = self._gate.policy
         try:
-            screened = policy.check(self._host, self._address, self._port)
+            filtered = policy.check(self._host, self._address, self._port)
         except Denied as denied:
             return denied.reason
         has_secrets = bool(policy.secrets_for(self._host, self._port))
-        stricter = screened > self._screened or has_secrets > self._has_secrets
+        stricter = filtered > self._filtered or has_secrets > self._has_secrets
         return "it would now be inspected" if stricter else ""
 
     async def run(self, refusal: Denied | None) -> None:
-        """Carry the connection, or explain `refusal`. Either way both ends are closed after."""
+        """Relay the connection, or explain `refusal`. Either way both ends are closed after."""
         try:
-            with self.scope:
+            with self._scope:
                 try:
                     if refusal is not None:
                         raise refusal
                     await self._open()
-                    await self._carry()
+                    await self._transfer()
                 except (Denied, Unreachable) as problem:
                     await self._refuse(problem)
                 except Error as error:
                     await self._refuse(Unreachable(error.message))
                 except (trio.BrokenResourceError, trio.ClosedResourceError) as error:
-                    self.reason = uplink.describe(error) or "it was reset"
+                    self._reason = uplink.describe(error) or "it was reset"
         finally:
             await self._drop_server()
             await self._guest.abort()
@@ -98,7 +121,7 @@ class Flow:
                     sent=self._guest.bytes_received,
                     received=self._guest.bytes_sent,
                     duration=trio.current_time() - self._opened_at,
-                    reason=self.reason,
+                    reason=self._reason,
                 )
 
     def _emit(self, kind: Callable[..., events.Event], **fields: Any) -> None:
@@ -106,13 +129,13 @@ class Flow:
         gate.emit(kind(sandbox=gate.sandbox, host=self._host, port=self._port, **fields))
 
     async def _refuse(self, problem: Denied | Unreachable) -> None:
-        self.reason = problem.reason if isinstance(problem, Denied) else str(problem)
+        self._reason = problem.reason if isinstance(problem, Denied) else str(problem)
         if isinstance(problem, Denied):
             self._emit(events.ConnectionDenied, reason=problem.reason, rule=problem.rule)
         else:
-            self._emit(events.ConnectionFailed, reason=self.reason)
+            self._emit(events.ConnectionFailed, reason=self._reason)
         await self._drop_server()
-        seen = self._screen.protocol if self._screen else Protocol.UNKNOWN
+        seen = self._filter.protocol if self._filter else Protocol.UNKNOWN
         await explain(self._client, problem, seen)
 
     async def _drop_server(self) -> None:
@@ -156,7 +179,7 @@ class Flow:
                 continue
             self._address = address
             self._has_secrets = bool(policy.secrets_for(self._host, self._port))
-            self._screened = by_name or self._has_secrets
+            self._filtered = by_name or self._has_secrets
             local = address and (policy.pinned(self._host) or policy.closed(address))
             if proxy is not None and not local:
                 self._route = "proxy"
@@ -178,15 +201,15 @@ class Flow:
             raise denial
         raise Unreachable(f"cannot connect to {join_port(self._host, self._port)}: {failures[0]}")
 
-    async def _carry(self) -> None:
+    async def _transfer(self) -> None:
         if self._route == "proxy" and self._port == _PLAIN_HTTP_PORT:
-            self._screen = Screen(self._host, self._for_proxy, only_http=True)
-        elif self._screened:
-            self._screen = Screen(self._host)
+            self._filter = HostNameFilter(self._host, self._for_proxy, only_http=True)
+        elif self._filtered:
+            self._filter = HostNameFilter(self._host)
         try:
             await self._relay()
-        except _Hello as hello:
-            await self._intercept(hello.args[0])
+        except _Intercept:
+            await self._intercept()
             await self._relay()
         assert self._server is not None
         with trio.move_on_after(_HANDSHAKE_SECONDS):
@@ -203,12 +226,13 @@ class Flow:
     async def _from_client(self) -> bytes:
         while data := await self._receive(self._client):
             await self._gate.bandwidth.spend(len(data))
-            if self._screen is None:
+            if self._filter is None:
                 return data
-            if data := self._screen.feed(data):
+            if data := self._filter.feed(data):
                 is_outermost = self._client is self._guest
-                if self._screen.protocol is Protocol.TLS and self._has_secrets and is_outermost:
-                    raise _Hello(data)
+                if self._filter.protocol is Protocol.TLS and self._has_secrets and is_outermost:
+                    put_back(self._guest, data)
+                    raise _Intercept
                 return data
         return b""
 
@@ -232,23 +256,20 @@ class Flow:
             self._responses.expect(head.method)
         origin = join_port(self._host, self._port).removesuffix(":80").encode()
         path = head.target if head.target.startswith(b"/") else b"/" + head.target
-        headers = [each for each in head.headers if each[0].lower() != b"proxy-authorization"]
-        return attrs.evolve(
-            head, target=b"http://" + origin + path, headers=headers + proxy.headers()
-        )
+        headers = _http.without(head.headers, b"proxy-authorization") + proxy.headers()
+        return attrs.evolve(head, target=b"http://" + origin + path, headers=headers)
 
-    async def _intercept(self, hello: bytes) -> None:
-        """Be the server to the guest, and the client to a server whose certificate is good."""
+    async def _intercept(self) -> None:
+        """Terminate the guest's TLS here, and open verified TLS to the real server."""
         assert self._server is not None
-        posing = self._gate.host_network.authority.context_for(self._host)
-        self._screen = Screen(self._host, self._with_secrets)
+        as_server = self._gate.host_network.authority.context_for(self._host)
+        self._filter = HostNameFilter(self._host, self._with_secrets)
         for name in self._gate.policy.secrets_for(self._host, self._port):
             self._mask.add(self._gate.values.get(name, "").encode())
-        replayed = trio.StapledStream(self._guest, _Replayed(hello, self._guest))
-        self._client = client = trio.SSLStream(replayed, posing, server_side=True)
-        verifying = await trio.to_thread.run_sync(verifying_context, self._gate.network.ca_certs)
+        self._client = client = trio.SSLStream(self._guest, as_server, server_side=True)
+        as_client = await trio.to_thread.run_sync(verifying_context, self._gate.network.ca_certs)
         self._server = server = trio.SSLStream(
-            self._server, verifying, server_hostname=self._host, https_compatible=True
+            self._server, as_client, server_hostname=self._host, https_compatible=True
         )
         with trio.move_on_after(_HANDSHAKE_SECONDS):
             await client.do_handshake()
@@ -263,11 +284,11 @@ class Flow:
         raise Unreachable(f"TLS with {self._host} failed: no answer in time")
 
     def _with_secrets(self, head: Head) -> Head:
-        used = []
+        gate, used = self._gate, []
 
         def fetch(name: str) -> bytes:
             used.append(name)
-            return self._gate.secret(name)
+            return secrets.usable(name, gate.network.secrets[name], gate.values.get(name))
 
         names = self._gate.policy.secrets_for(self._host, self._port)
         head = secrets.swap(head, names, fetch, self._mask)
@@ -275,22 +296,3 @@ class Flow:
         for name in used:
             self._emit(events.SecretUsed, name=name)
         return head
-
-
-class _Replayed(trio.abc.ReceiveStream):
-    """A stream with bytes put back in front of it."""
-
-    def __init__(self, start: bytes, stream: Connection) -> None:
-        self._start = start
-        self._stream = stream
-
-    async def receive_some(self, max_bytes: int | None = None) -> bytes:
-        if not self._start:
-            return await self._stream.receive_some(max_bytes)
-        await trio.lowlevel.checkpoint()
-        data = self._start[:max_bytes]
-        self._start = self._start[len(data) :]
-        return data
-
-    async def aclose(self) -> None:
-        await self._stream.aclose()

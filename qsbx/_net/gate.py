@@ -1,4 +1,4 @@
-"""One sandbox's way out: its policy, its limits, its secrets and its open connections."""
+"""One sandbox's access to the network: its policy, limits, secrets and open connections."""
 
 import functools
 import logging
@@ -13,7 +13,7 @@ from .._model.network import Network, Secret
 from .._model.rules import Address, normalise_host, normalise_name
 from .._model.traffic import OutboundRequest
 from .._model.watching import OpenConnection
-from . import secrets, uplink
+from . import uplink
 from .flow import Flow
 from .host_network import HostNetwork
 from .pace import Bucket
@@ -31,7 +31,9 @@ _log = logging.getLogger("qsbx")
 
 
 class Gate:
-    """With no connection open, it holds no task and no descriptor.
+    """Answers a guest's lookups and connections, each in a task of `spawn`'s.
+
+    With none open, it holds no task and no descriptor.
 
     Attributes:
         values: The secrets' values, which exist nowhere else.
@@ -58,7 +60,7 @@ class Gate:
         self._resolving = 0
         self._resolved: dict[str, tuple[float, list[Address]]] = {}
         self._policy: Policy | None = None
-        self._adopt(network)
+        self._set_network(network)
 
     @property
     def policy(self) -> Policy:
@@ -68,25 +70,23 @@ class Gate:
     def begin(self, given: Mapping[str, Secret] | None, inherited: Mapping[str, str]) -> None:
         """Give a new sandbox the values of its secrets, or else its parent's."""
         self.values = dict(inherited)
-        self._take(given, announce=self.network != Network())
+        self._set_secrets(given, announce=self.network != Network())
 
     async def change(self, network: Network, given: Mapping[str, Secret] | None) -> None:
         """Apply new settings, and return once the connections that they forbid are closed."""
         if network == self.network and not given:
             return
-        self._adopt(network)
-        self._take(given, announce=True)
+        self._set_network(network)
+        self._set_secrets(given, announce=True)
         cut = [(flow, why) for flow in self._flows if (why := flow.objection())]
         for flow, why in cut:
-            flow.reason = f"the policy changed: {why}"
-            flow.scope.cancel()
+            flow.cut(f"the policy changed: {why}", override=True)
         for flow, _ in cut:
             await flow.done.wait()
 
     def close_all(self, reason: str) -> None:
         for flow in self._flows | self._refusing:
-            flow.reason = flow.reason or reason
-            flow.scope.cancel()
+            flow.cut(reason)
 
     def connections(self) -> tuple[OpenConnection, ...]:
         return tuple(flow.describe() for flow in self._flows)
@@ -94,18 +94,15 @@ class Gate:
     def connection_ids(self) -> list[str]:
         return [flow.id for flow in self._flows]
 
-    def secret(self, name: str) -> bytes:
-        return secrets.usable(name, self.network.secrets[name], self.values.get(name))
-
-    def look_up(self, wish: OutboundRequest, answer: Callable[[str], None]) -> None:
+    def look_up(self, request: OutboundRequest, answer: Callable[[str], None]) -> None:
         """Have `answer` called with "found", "missing", "failed" or "refused"."""
         if limit := self._lookup_limit():
-            self._note_lookup(_shown(wish.host), False, f"over the limit of {limit}")
+            self._note_lookup(_printable(request.host), False, f"over the limit of {limit}")
             return answer("refused")
 
         async def work() -> None:
             try:
-                answer(await self._look_up(wish.host))
+                answer(await self._look_up(request.host))
             except Error:
                 answer("failed")
             finally:
@@ -114,20 +111,20 @@ class Gate:
         self._resolving += 1
         return self._spawn(work)
 
-    async def connect(self, wish: OutboundRequest, client: Connection) -> None:
+    async def connect(self, request: OutboundRequest, client: Connection) -> None:
         """Take charge of a connection that a program in the guest has made, and return at once."""
-        assert wish.port is not None
+        assert request.port is not None
         refusal, limit = None, self.network.max_connections
         try:
-            host = normalise_host(wish.host.decode("ascii", errors="backslashreplace"))
+            host = normalise_host(request.host.decode("ascii", errors="backslashreplace"))
         except InvalidOption as error:
-            host, refusal = _shown(wish.host), Denied(error.message)
+            host, refusal = _printable(request.host), Denied(error.message)
         flows = self._flows
         if len(flows) >= limit:
             flows, refusal = self._refusing, Denied(f"over the limit of {limit} open connections")
-        flow = Flow(self, client, host, wish.port)
+        flow = Flow(self, client, host, request.port)
         if flows is self._refusing and len(flows) >= _MAX_REFUSING:
-            flow.scope.cancel()
+            flow.cut()
             return await flow.run(refusal)
 
         async def work() -> None:
@@ -169,7 +166,7 @@ class Gate:
         try:
             name = normalise_name(asked.decode("ascii", errors="backslashreplace"))
         except InvalidOption as error:
-            self._note_lookup(_shown(asked), False, error.message)
+            self._note_lookup(_printable(asked), False, error.message)
             return "missing"
         note = functools.partial(self._note_lookup, name)
         try:
@@ -180,7 +177,7 @@ class Gate:
                 if self.host_network.proxy is None:
                     await self.resolve(name, counted=True)
         except Denied as denied:
-            # It gets a stand-in all the same, so that the connection can be told the reason.
+            # The guest still gets an address, so that its connection can be told the reason.
             note(False, denied.reason, denied.rule)
         except Unreachable as error:
             note(True, str(error))
@@ -196,13 +193,13 @@ class Gate:
             )
         )
 
-    def _adopt(self, network: Network) -> None:
+    def _set_network(self, network: Network) -> None:
         self.network = network
         self._policy = None
         self._lookups = Bucket(network.max_lookups)
         self.bandwidth = Bucket(network.bandwidth)
 
-    def _take(self, given: Mapping[str, Secret] | None, *, announce: bool) -> None:
+    def _set_secrets(self, given: Mapping[str, Secret] | None, *, announce: bool) -> None:
         if given is not None:
             self.values = {name: secret.value for name, secret in given.items()}
         if announce:
@@ -222,5 +219,5 @@ class Gate:
             )
 
 
-def _shown(name: bytes) -> str:
+def _printable(name: bytes) -> str:
     return repr(name[:255])[2:-1]

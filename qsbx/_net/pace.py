@@ -1,4 +1,4 @@
-"""Limits on rates."""
+"""A token bucket, for limits on rates."""
 
 import trio
 
@@ -20,7 +20,7 @@ class Bucket:
         return True
 
     async def spend(self, units: int) -> None:
-        """Use `units`, and wait until they are paid for."""
+        """Use `units`, and wait if that overdraws the bucket."""
         if self.rate:
             self._fill()
             self._level -= units

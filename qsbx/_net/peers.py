@@ -31,7 +31,7 @@ def owner(local: Address, remote: Address) -> int:
         code = -struct.unpack_from("i", reply, _HEADER.size)[0]
         raise OSError(code, os.strerror(code))
     found, uid, inode = _REPLY.unpack_from(reply, _HEADER.size)
-    # Failing a connection, it gives a listener. And what is left of a closed socket is root's.
+    # With no such connection, the kernel describes the listener. A closed socket shows as root's.
     if found != ports or (uid, inode) == (0, 0):
         raise ConnectionError("it has been closed already")
     return int(uid)

@@ -69,7 +69,7 @@ class Policy:
     def check(self, host: str, address: Address | None, port: int) -> bool:
         """Raise Denied unless `host` may be reached at `address`, which is None behind a proxy.
 
-        Returns whether only its name admits it, so that the traffic must keep to that name.
+        Returns whether only its name admits it, in which case the traffic must be filtered.
         """
         named = parse_address(host) is None
         if named:

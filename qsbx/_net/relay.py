@@ -1,4 +1,4 @@
-"""Moving bytes both ways between two streams."""
+"""The one loop that copies bytes both ways between two streams."""
 
 import contextlib
 import socket
@@ -20,11 +20,13 @@ async def relay(
     server: trio.abc.Stream,
     from_client: Receive | None = None,
     from_server: Receive | None = None,
+    *,
+    half_close: bool = True,
 ) -> None:
     """Copy until both directions have ended, passing on half-closes. Neither stream is closed.
 
     Raises BrokenResourceError if either side resets. `from_client` and `from_server` take the
-    place of reading from the streams.
+    place of reading from the streams. Without `half_close`, the end of one direction ends both.
     """
     client_done = False
 
@@ -33,12 +35,12 @@ async def relay(
             try:
                 await to.send_all(data)
             except trio.BrokenResourceError:
-                if to is client:
+                if to is client or not half_close:
                     raise
                 return  # The server may have answered before it hung up.
             if client_done:
                 nursery.cancel_scope.relative_deadline = HALF_OPEN_SECONDS
-        if isinstance(to, trio.abc.HalfCloseableStream):
+        if half_close and isinstance(to, trio.abc.HalfCloseableStream):
             with contextlib.suppress(trio.BrokenResourceError):
                 await to.send_eof()
         else:

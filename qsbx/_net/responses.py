@@ -4,6 +4,7 @@ from collections import deque
 
 import h11
 
+from .._http import chunk, header_block
 from .policy import Denied
 from .secrets import Mask
 from .uplink import Unreachable
@@ -36,7 +37,7 @@ class Responses:
         return self._parser is None and self._mask.holding
 
     def flush(self) -> bytes:
-        """Give up what is held back, since the server has ended or fallen silent."""
+        """Release what is held back, since the server has ended or fallen silent."""
         return self._framed(self._mask.flush())
 
     def feed(self, data: bytes) -> bytes:
@@ -52,7 +53,7 @@ class Responses:
         if self._parser is None:
             if not (data := data.lstrip(b"\r\n")):
                 return b"", b""
-            self._parser = _awaiting(self._methods[0])
+            self._parser = _response_parser(self._methods[0])
         parser, mask, out = self._parser, self._mask, []
         parser.receive_data(data)
         while True:
@@ -61,20 +62,17 @@ class Responses:
             except h11.RemoteProtocolError:  # Its message quotes the server's bytes.
                 raise Unreachable("the server's response is not valid HTTP/1.1") from None
             if isinstance(event, h11.Response | h11.InformationalResponse):
-                status = b"HTTP/%s %d %s\r\n" % (
-                    event.http_version,
-                    event.status_code,
-                    event.reason,
-                )
-                out.append(mask.feed(status + _fields(event)))
-                self._upgraded = event.status_code == 101
+                version, code = event.http_version, event.status_code
+                status = b"HTTP/%s %d %s\r\n" % (version, code, event.reason)
+                out.append(mask.feed(status + header_block(event.headers.raw_items())))
+                self._upgraded = code == 101
                 self._chunked = _has_chunks(self._methods[0], event)
             elif isinstance(event, h11.Data):
                 out.append(self._framed(mask.feed(bytes(event.data))))
             elif isinstance(event, h11.EndOfMessage):
                 out.append(self.flush())
                 if self._chunked:
-                    out.append(b"0\r\n" + mask.feed(_fields(event)))
+                    out.append(b"0\r\n" + mask.feed(header_block(event.headers.raw_items())))
             else:
                 return b"".join(out), b""
             if self._upgraded or isinstance(event, h11.EndOfMessage):
@@ -83,10 +81,10 @@ class Responses:
                 return b"".join(out), parser.trailing_data[0]
 
     def _framed(self, piece: bytes) -> bytes:
-        return b"%x\r\n%s\r\n" % (len(piece), piece) if piece and self._chunked else piece
+        return chunk(piece) if piece and self._chunked else piece
 
 
-def _awaiting(method: bytes) -> h11.Connection:
+def _response_parser(method: bytes) -> h11.Connection:
     """Return a parser for the response to a request, which may be an upgrade."""
     parser = h11.Connection(h11.CLIENT, max_incomplete_event_size=_MAX_HEAD)
     parser.send(h11.Request(method=method, target="/", headers=[("Host", "-"), ("Upgrade", "-")]))
@@ -97,7 +95,3 @@ def _awaiting(method: bytes) -> h11.Connection:
 def _has_chunks(method: bytes, head: h11.Response | h11.InformationalResponse) -> bool:
     has_body = method != b"HEAD" and head.status_code >= 200 and head.status_code not in (204, 304)
     return has_body and b"transfer-encoding" in dict(head.headers)
-
-
-def _fields(event: h11.Response | h11.InformationalResponse | h11.EndOfMessage) -> bytes:
-    return b"".join(b"%s: %s\r\n" % field for field in event.headers.raw_items()) + b"\r\n"

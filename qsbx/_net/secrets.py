@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterable
 
 import attrs
 
+from .._http import without
 from .._model.network import Grant, placeholder
+from .host_filter import Head
 from .policy import Denied
-from .screen import Head
 
 MIN_MASKED = 8  # A shorter value would be found in innocent data, and masking would damage that.
 _MIN_HELD = 4  # Holding back less would delay the many responses that end so by chance.
@@ -34,8 +35,8 @@ class Mask:
 
     def __init__(self) -> None:
         self._values: set[bytes] = set()
-        self._suspect = b""
-        self._passed = 0  # Of `_suspect`.
+        self._suspect = b""  # The end of the data so far, which may be the start of a value.
+        self._passed = 0  # How much of that has been passed on.
 
     def add(self, value: bytes) -> None:
         if len(value) >= MIN_MASKED:
@@ -60,7 +61,7 @@ class Mask:
         return ready
 
     def flush(self) -> bytes:
-        """Give up what is held back. If the rest of a value follows after all, that is masked."""
+        """Release what is held back. If the rest of a value follows after all, that is masked."""
         ready, self._passed = self._suspect[self._passed :], len(self._suspect)
         return ready
 
@@ -102,8 +103,7 @@ def swap(head: Head, names: Iterable[str], fetch: Callable[[str], bytes], mask: 
                 value = b"Basic " + encoded
         headers.append((field, filled(value)))
     if values:  # The mask cannot see into a compressed response.
-        headers = [each for each in headers if each[0].lower() != b"accept-encoding"]
-        headers.append((b"Accept-Encoding", b"identity"))
+        headers = [*without(headers, b"accept-encoding"), (b"Accept-Encoding", b"identity")]
     return attrs.evolve(head, headers=headers)
 
 

@@ -57,18 +57,18 @@ class Connection(trio.abc.HalfCloseableStream):
         with self._using("sending"):
             if self._sent_eof:
                 raise trio.ClosedResourceError("end-of-file has been sent")
-            await self._settle()
+            await self._finish_cancelled_send()
             view = memoryview(data).cast("B")
             for start in range(0, len(view), CHUNK):
                 await self._send(bytes(view[start : start + CHUNK]))
 
     async def wait_send_all_might_not_block(self) -> None:
         with self._using("sending"):
-            await self._settle()
+            await self._finish_cancelled_send()
 
     async def send_eof(self) -> None:
         with self._using("sending"):
-            await self._settle()
+            await self._finish_cancelled_send()
             if not self._sent_eof:
                 await self._send(b"", eof=True)
                 self._sent_eof = True
@@ -91,8 +91,8 @@ class Connection(trio.abc.HalfCloseableStream):
             with trio.CancelScope(shield=True), contextlib.suppress(Error):
                 await self._call(traffic.Disconnect(**self._address, reset=reset, **counts))
 
-    async def _settle(self) -> None:
-        """Finish a chunk whose send was cancelled: until then, the next offset is unknown."""
+    async def _finish_cancelled_send(self) -> None:
+        """Send again a chunk whose send was cancelled: until then, the next offset is unknown."""
         await trio.lowlevel.checkpoint()
         if self._unconfirmed:
             await self._send(self._unconfirmed)
@@ -121,6 +121,11 @@ class Connection(trio.abc.HalfCloseableStream):
             del self._busy[side]
         if scope.cancelled_caught:
             raise trio.ClosedResourceError("the connection was closed")
+
+
+def put_back(connection: Connection, data: bytes) -> None:
+    """Have the next reads return `data` first."""
+    connection._unread = data + connection._unread
 
 
 async def connect(call: Call, sandbox: str, id: str, port: int) -> Connection:

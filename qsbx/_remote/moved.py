@@ -142,11 +142,9 @@ class MovedSandboxes:
             try:
                 async with (host or self._router).open_stream(WatchMoves()) as moves:
                     async for move in moves:
-                        id = move.sandbox
+                        id, done = move.sandbox, move.done
                         if id in self._known and self.host_of(id) is host:
-                            self._spawn(
-                                functools.partial(self._connect_to_next, id, host, move.done)
-                            )
+                            self._spawn(functools.partial(self._connect_to_next, id, host, done))
             except (PermissionDenied, SandboxGone):
                 return
             except Error:

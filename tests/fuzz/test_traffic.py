@@ -7,8 +7,8 @@ import h11
 from qsbx._gateway import credential
 from qsbx._http import Refusal
 from qsbx._net import explain, hello
+from qsbx._net.host_filter import HostNameFilter, Protocol
 from qsbx._net.policy import Denied
-from qsbx._net.screen import Protocol, Screen
 from qsbx_agent import names
 from tests.fuzz.harness import REFUSED, attempt, fuzz
 from tests.fuzz.mutations import cuts, in_pieces, mutated_bytes
@@ -43,11 +43,11 @@ WORDS = [b" ", b"\t", b"\n", b"\r", b"b.test", b"@b.test", b"Host: b.test\r\n", 
 WORDS += [b"Content-Length: 1\r\n", b"Transfer-Encoding: chunked\r\n", b"Expect: 100-continue\r\n"]
 
 
-def screened(screen, data, cuts):
+def filtered(host_filter, data, cuts):
     """Return what reaches the server before the end or a denial."""
     passed = b""
     for piece in in_pieces(data, cuts):
-        if (ready := attempt(Denied, screen.feed, piece)) is REFUSED:
+        if (ready := attempt(Denied, host_filter.feed, piece)) is REFUSED:
             break
         passed += ready
     return passed
@@ -76,21 +76,23 @@ def test_the_samples_are_understood():
         [b"a.test", b"b.test"],
     ]
     assert list(hosts_asked_for(GET + OTHER)) == [b"a.test", b"b.test"]
-    assert all(screened(Screen("a.test"), each, []) for each in (REQUESTS[0], *REQUESTS[2:5]))
+    assert all(
+        filtered(HostNameFilter("a.test"), each, []) for each in (REQUESTS[0], *REQUESTS[2:5])
+    )
 
 
 @fuzz(250, mutated_bytes(REQUESTS, WORDS), cuts)
-def test_no_request_for_another_host_passes_the_screen(data, cuts):
+def test_no_request_for_another_host_passes_the_filter(data, cuts):
     for only_http in (False, True):
-        passed = screened(Screen("a.test", only_http=only_http), data, cuts)
+        passed = filtered(HostNameFilter("a.test", only_http=only_http), data, cuts)
         for host in hosts_asked_for(passed):
             assert re.fullmatch(rb"\[?a\.test\.?]?(:\d+)?", host.lower())
 
 
 @fuzz(200, mutated_bytes(HELLOS, [b"\x16\3\1", b"\0\0", b"\1", b"b"]), cuts)
 def test_a_hello_passes_whole_and_for_the_host_or_not_at_all(data, cuts):
-    passed = screened(screen := Screen("a.test"), data, cuts)
-    if passed and screen.protocol is Protocol.TLS:
+    passed = filtered(host_filter := HostNameFilter("a.test"), data, cuts)
+    if passed and host_filter.protocol is Protocol.TLS:
         assert passed == data
         assert {name.lower().rstrip(b".") for name in hello.server_names(data)} == {b"a.test"}
 
@@ -98,7 +100,7 @@ def test_a_hello_passes_whole_and_for_the_host_or_not_at_all(data, cuts):
 @fuzz(70, mutated_bytes([OTHER, HELLOS[2]], WORDS))
 def test_a_denial_is_one_valid_response_whatever_it_quotes(data):
     try:
-        Screen("a.test").feed(data)
+        HostNameFilter("a.test").feed(data)
     except Denied as denied:
         client = h11.Connection(h11.CLIENT)
         client.receive_data(explain.response(denied))

@@ -10,7 +10,7 @@ from qsbx._net.policy import Denied
 from qsbx._net.responses import Responses
 from qsbx._net.secrets import Mask
 from qsbx._net.uplink import Unreachable
-from tests.net.test_screen import splits
+from tests.net.test_host_filter import splits
 
 VALUE = b"deadbeef0123"  # Any part of it could be a chunk's size.
 CHUNKED = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n"

@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 
 from qsbx._model.network import placeholder
 from qsbx._net import secrets
+from qsbx._net.host_filter import MAX_HEAD, Head, HostNameFilter
 from qsbx._net.pace import Bucket
 from qsbx._net.policy import Denied
-from qsbx._net.screen import MAX_HEAD, Head, Screen
 from qsbx_agent import names
 
 GET = b"GET / HTTP/1.1\r\nHost: A.test.:80\r\n\r\n"
@@ -80,16 +80,16 @@ BAD = {
 @pytest.mark.parametrize("case", GOOD)
 def test_traffic_for_the_name_passes_unchanged(case):
     for pieces in splits(GOOD[case]):
-        assert b"".join(map(Screen("a.test").feed, pieces)) == GOOD[case]
+        assert b"".join(map(HostNameFilter("a.test").feed, pieces)) == GOOD[case]
 
 
 @pytest.mark.parametrize("case", BAD)
 def test_a_request_for_another_name_is_never_completed(case):
     for pieces in splits(BAD[case]):
-        screen, passed = Screen("a.test"), b""
+        host_filter, passed = HostNameFilter("a.test"), b""
         with pytest.raises(Denied):
             for piece in pieces:
-                passed += screen.feed(piece)
+                passed += host_filter.feed(piece)
         good = (GET + POST)[: len(passed)] if case == "second request" else b""
         rest = passed.removeprefix(good).removeprefix(UPGRADE)
         assert b"\n" not in rest.lstrip() and not rest.startswith(b"\x16")
@@ -97,24 +97,24 @@ def test_a_request_for_another_name_is_never_completed(case):
 
 def test_a_chunked_body_keeps_its_content_and_http_1_0_gets_a_host():
     head = b"PUT / HTTP/1.1\r\nHost: a.test\r\nTransfer-Encoding: chunked\r\n\r\n"
-    screen = Screen("a.test")
-    assert screen.feed(head + b"2;x=y\r\nhi\r\n0\r\n\r\n") == head + b"2\r\nhi\r\n0\r\n\r\n"
-    assert screen.feed(b"GET / HTTP/1.0\r\n\r\n") == b"GET / HTTP/1.0\r\nHost: a.test\r\n\r\n"
+    host_filter = HostNameFilter("a.test")
+    assert host_filter.feed(head + b"2;x=y\r\nhi\r\n0\r\n\r\n") == head + b"2\r\nhi\r\n0\r\n\r\n"
+    assert host_filter.feed(b"GET / HTTP/1.0\r\n\r\n") == b"GET / HTTP/1.0\r\nHost: a.test\r\n\r\n"
 
 
 @pytest.mark.parametrize("start", [b"GET /", GET[:-2] + b"X: ", b"\x16\x03\x01\0\4\1\xff\xff\xff"])
 def test_what_is_held_back_has_a_limit(start):
-    screen = Screen("a.test")
-    screen.feed(start)
+    host_filter = HostNameFilter("a.test")
+    host_filter.feed(start)
     filler = b"\x16\x03\x01\x01\x00" + bytes(256) if start[0] == 22 else b"x" * 256
     with pytest.raises(Denied):
         for _ in range(MAX_HEAD // 256 + 2):
-            screen.feed(filler)
+            host_filter.feed(filler)
 
 
 @pytest.mark.parametrize("word", [b"x", b"x ", b" "])
 def test_an_endless_first_line_passes_unless_it_ends_as_a_request(word):
-    harmless, request, piece = Screen("a.test"), Screen("a.test"), word * 5000
+    harmless, request, piece = HostNameFilter("a.test"), HostNameFilter("a.test"), word * 5000
     for _ in range(50):
         assert harmless.feed(piece) == request.feed(piece) == piece
     assert harmless.feed(b"end\n") == b"end\n"
@@ -128,7 +128,7 @@ def test_damaged_input_passes_or_is_denied_and_never_crashes(sample, data):
     for at in data.draw(st.lists(st.integers(0, min(len(sample), 200) - 1), max_size=4)):
         damaged[at] = data.draw(st.integers(0, 255))
     with contextlib.suppress(Denied):
-        Screen("a.test").feed(bytes(damaged))
+        HostNameFilter("a.test").feed(bytes(damaged))
 
 
 def test_only_the_placeholders_of_this_host_are_swapped_and_only_in_headers():

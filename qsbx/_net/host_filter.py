@@ -1,6 +1,7 @@
-"""Holding what a guest sends to the name that it connected to. No I/O.
+"""Checking that a guest's traffic is for the host name that it was allowed to reach. No I/O.
 
-Many names can share a server, which then goes by the TLS server name or the HTTP Host header.
+Many names can share one address, and the server then chooses among them by the TLS server name or
+the HTTP Host header.
 """
 
 import enum
@@ -10,6 +11,7 @@ from collections.abc import Callable
 import attrs
 import h11
 
+from .._http import Headers, chunk, header_block, without
 from .._model.errors import InvalidOption
 from .._model.rules import normalise_host, split_port
 from . import hello
@@ -17,8 +19,6 @@ from .policy import Denied
 
 MAX_HEAD = 64 << 10  # Of one HTTP request.
 _MALFORMED = "the HTTP request is malformed, or its head is too long"
-
-Headers = list[tuple[bytes, bytes]]
 
 _TOKEN = rb"[-!#$%&'*+.^_`|~0-9A-Za-z]"
 # Looser than HTTP's grammar: whatever some server might take for a request must be checked as one.
@@ -63,10 +63,10 @@ def _may_be_tls(start: bytes) -> bool:
     return b"\x14" <= start[:1] <= b"\x17"
 
 
-class Screen:
+class HostNameFilter:
     """Passes on a client's bytes, but no TLS hello or HTTP request for another host.
 
-    Requests are written out afresh, so that the server cannot read them otherwise than this did.
+    Each request is serialised again, so that the server cannot parse it differently.
 
     Args:
         rewrite: Changes each request that has passed, or raises Denied.
@@ -80,16 +80,16 @@ class Screen:
         self._host = host
         self._rewrite = rewrite
         self._only_http = only_http
-        self._start = b""
-        self._passed = 0  # Of `_start`.
-        self._open = self._overlong = False
+        self._start = b""  # The first bytes, until they show the protocol.
+        self._passed = 0  # How many of those have been passed on.
+        self._unfiltered = self._overlong = False
         self._parser: h11.Connection | None = None
         self._chunked = self._upgrading = False
 
     def feed(self, data: bytes) -> bytes:
         """Return what can go to the server now, or raise Denied."""
         out = []
-        while data and not self._open:
+        while data and not self._unfiltered:
             step = self._requests if self.protocol is Protocol.HTTP else self._opening
             ready, data = step(data)
             out.append(ready)
@@ -115,9 +115,9 @@ class Screen:
             return b"", b""
         # Part of a first line is passed on too: a client of another protocol may await an answer,
         # and an HTTP server does nothing until the rest comes.
-        self._open = self.protocol is not Protocol.UNKNOWN
+        self._unfiltered = self.protocol is not Protocol.UNKNOWN
         ready = start[self._passed :]
-        if self._open:
+        if self._unfiltered:
             self._start = b""
         elif len(start) > MAX_HEAD:  # Keep just enough to tell how the line ends.
             spaced = len((start + b".").split(None, 1)) > 1
@@ -142,10 +142,10 @@ class Screen:
                 self._passed = 0
             elif isinstance(event, h11.Data) and event.data:
                 piece = bytes(event.data)
-                out.append(b"%x\r\n%s\r\n" % (len(piece), piece) if self._chunked else piece)
+                out.append(chunk(piece) if self._chunked else piece)
             elif isinstance(event, h11.EndOfMessage):
                 if self._chunked:
-                    out.append(b"0\r\n" + _lines([h for h in event.headers if h[0] != b"host"]))
+                    out.append(b"0\r\n" + header_block(without(list(event.headers), b"host")))
                 if self._upgrading:
                     self.protocol = Protocol.UNKNOWN
                 self._parser = None
@@ -177,13 +177,12 @@ class Screen:
         self._upgrading = b"upgrade" in fields
         if self._upgrading and (self._only_http or b"h2" in fields[b"upgrade"].lower()):
             self._upgrading = False
-            headers = [each for each in headers if each[0].lower() != b"upgrade"]
+            headers = without(headers, b"upgrade")
         head = Head(request.method, target, headers)
         head = self._rewrite(head) if self._rewrite else head
         target = prefix + target if head.target == target else head.target
-        return b"%s %s HTTP/%s\r\n" % (head.method, target, request.http_version) + _lines(
-            head.headers
-        )
+        first_line = b"%s %s HTTP/%s\r\n" % (head.method, target, request.http_version)
+        return first_line + header_block(head.headers)
 
     def _require_host(self, claimed: bytes, where: str) -> None:
         text = claimed[:300].decode(errors="replace")
@@ -193,7 +192,3 @@ class Screen:
         except InvalidOption:
             pass
         raise Denied(f"{where} is {text!r}, on a connection to {self._host}")
-
-
-def _lines(headers: Headers) -> bytes:
-    return b"".join(b"%s: %s\r\n" % header for header in headers) + b"\r\n"

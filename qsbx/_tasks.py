@@ -1,8 +1,8 @@
-"""Structured concurrency in which an exception comes out as itself."""
+"""Helpers for trio tasks. Their nurseries raise a plain exception rather than a group."""
 
 import contextlib
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from typing import ParamSpec, TypeVar
 
 import trio
@@ -12,7 +12,7 @@ T = TypeVar("T")
 E = TypeVar("E", bound=BaseException)
 
 Spawn = Callable[[Callable[[], Awaitable[object]]], None]
-"""Starts a job in the background, as a task of whoever gave out this function."""
+"""Starts a background task. Whoever gave out this function owns the task, and ends it."""
 
 _ACCEPT_AGAIN_SECONDS = 0.1
 
@@ -27,7 +27,7 @@ def first_error(group: BaseExceptionGroup[E]) -> E:
 
 @contextlib.asynccontextmanager
 async def open_nursery() -> AsyncIterator[trio.Nursery]:
-    """Like `trio.open_nursery`, but raise the first exception alone. Others are its echoes."""
+    """Like `trio.open_nursery`, but raise only the first exception, and not a group."""
     try:
         async with trio.open_nursery() as nursery:
             yield nursery
@@ -95,13 +95,43 @@ async def open_services() -> AsyncIterator[Spawn]:
             services.cancel_scope.cancel()
 
 
+class StreamGuard:
+    """Lets one task at a time use a stream, and interrupts it when another closes the stream."""
+
+    def __init__(self, noun: str = "stream", verb: str = "using") -> None:
+        self._noun, self._verb = noun, verb
+        self._closed = False
+        self._scope: trio.CancelScope | None = None
+
+    @contextlib.contextmanager
+    def using(self) -> Iterator[None]:
+        if self._scope is not None:
+            raise trio.BusyResourceError(f"another task is {self._verb} this {self._noun}")
+        if self._closed:
+            raise trio.ClosedResourceError(f"the {self._noun} is closed")
+        try:
+            with trio.CancelScope() as self._scope:
+                yield
+            if self._scope.cancelled_caught:
+                raise trio.ClosedResourceError(f"the {self._noun} was closed")
+        finally:
+            self._scope = None
+
+    def close(self) -> bool:
+        """Return whether it was open."""
+        was_open, self._closed = not self._closed, True
+        if self._scope is not None:
+            self._scope.cancel()
+        return was_open
+
+
 async def accept_forever(
     listener: trio.SocketListener,
     handle: Callable[[trio.SocketStream], Awaitable[None]],
     limit: int,
 ) -> None:
     """Handle up to `limit` connections at once, and close each. None can end the others."""
-    room = trio.Semaphore(limit)
+    slots = trio.Semaphore(limit)
 
     async def serve(stream: trio.SocketStream) -> None:
         try:
@@ -111,14 +141,14 @@ async def accept_forever(
         except* Exception:
             _log.exception("a connection failed")
         finally:
-            room.release()
+            slots.release()
             await trio.aclose_forcefully(stream)
 
     async with trio.open_nursery() as nursery:
         while True:
-            await room.acquire()
+            await slots.acquire()
             try:
                 nursery.start_soon(serve, await listener.accept())
             except OSError:  # Out of descriptors, for now.
-                room.release()
+                slots.release()
                 await trio.sleep(_ACCEPT_AGAIN_SECONDS)

@@ -22,6 +22,7 @@ from typing import Any, NamedTuple
 import trio
 
 import qsbx
+from qsbx._api.migrating import BaseHost
 
 PACKAGE = Path(qsbx.__file__).parent
 Function = ast.FunctionDef | ast.AsyncFunctionDef
@@ -83,11 +84,10 @@ def parse(function: Any) -> tuple[Function, types.ModuleType]:
 def evaluate(node: ast.expr, module: types.ModuleType) -> object:
     """Return what a plain or dotted name means in `module`, and None for anything else."""
     if isinstance(node, ast.Name):
-        # A handle that is imported only for the type checker is found among the public names.
-        elsewhere = getattr(builtins, node.id, None) or getattr(qsbx, node.id, None)
-        return vars(module).get(node.id, elsewhere)
+        return vars(module).get(node.id, getattr(builtins, node.id, None))
     if isinstance(node, ast.Attribute):
-        return getattr(evaluate(node.value, module), node.attr, None)
+        found = getattr(evaluate(node.value, module), node.attr, None)
+        return qsbx.Host if found is BaseHost else found  # It stands for its only subclass.
     return None
 
 

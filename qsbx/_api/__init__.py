@@ -1,1 +1,1 @@
-"""The public handles. They are written once, over the seam."""
+"""The public handles, which turn each method into requests on a transport."""

@@ -1,4 +1,4 @@
-"""Moving one file's contents, several chunks at a time."""
+"""Writing and reading one file's contents, several chunks at a time."""
 
 import contextlib
 import functools
@@ -16,13 +16,12 @@ from .._model.errors import ProtocolError
 from .._model.transport import R
 from .link import Link
 from .sources import Chunks, deliver
-from .streams import OneAtATime
 
-_WINDOW = 4
+_WINDOW = 4  # Chunks in flight for one file.
 
 
-async def _bulk(link: Link, request: guest.FileRequest[R]) -> R:
-    async with link.bulk:
+async def _call_with_chunk(link: Link, request: guest.FileRequest[R]) -> R:
+    async with link.chunk_slots:
         return await link.call(request)
 
 
@@ -38,7 +37,7 @@ async def write(
     sent: Callable[[int], object] | None = None,
 ) -> None:
     """Replace a file in one step. If this fails or is cancelled, the old contents stay."""
-    id, first = link.mint(), await source.full(CHUNK)
+    id, first = link.new_resource_id(), await source.full(CHUNK)
     only, offset = source.exhausted, len(first)
     more = functools.partial(
         guest.WriteFile, sandbox=link.sandbox, path=path, user=user, id=id, sync=sync
@@ -57,7 +56,7 @@ async def write(
     window = trio.Semaphore(_WINDOW)
 
     async def send(request: guest.CreateFile | guest.WriteFile) -> None:
-        await _bulk(link, request)
+        await _call_with_chunk(link, request)
         await deliver(sent, len(request.data))
         window.release()
 
@@ -86,12 +85,12 @@ class FileStream(trio.abc.ReceiveStream):
         self._link = link
         self._path = path
         self._user = user
-        self._id = link.mint()
+        self._id = link.new_resource_id()
         self._offset = offset
         self._end = 1 << 62 if length is None else offset + length
         self._ready: deque[bytes] = deque()
-        self._gate = OneAtATime()
-        self._held = False
+        self._guard = _tasks.StreamGuard()
+        self._held = False  # Whether the agent may have the file open.
         self._size = 0
 
     @property
@@ -108,7 +107,7 @@ class FileStream(trio.abc.ReceiveStream):
     async def receive_some(self, max_bytes: int | None = None) -> bytes:
         if max_bytes is not None and operator.index(max_bytes) < 1:
             raise ValueError("max_bytes must be at least 1")
-        with self._gate.using():
+        with self._guard.using():
             await trio.lowlevel.checkpoint()
             if not self._ready and self._offset < self._end:
                 offsets = range(self._offset, self._end, CHUNK)[:_WINDOW]
@@ -121,7 +120,7 @@ class FileStream(trio.abc.ReceiveStream):
         return data[:max_bytes]
 
     async def aclose(self) -> None:
-        if self._gate.close() and self._held:
+        if self._guard.close() and self._held:
             await self._link.release(self._id)
         await trio.lowlevel.checkpoint()
 
@@ -130,7 +129,7 @@ class FileStream(trio.abc.ReceiveStream):
     ) -> guest.FileChunk:
         link, length = self._link, min(CHUNK, self._end - offset)
         at = functools.partial(kind, sandbox=link.sandbox, path=self._path, user=self._user)
-        chunk = await _bulk(link, at(id=self._id, offset=offset, length=length))
+        chunk = await _call_with_chunk(link, at(id=self._id, offset=offset, length=length))
         if len(chunk.data) > length:
             raise ProtocolError("the agent sent more of a file than was asked for")
         return chunk

@@ -61,7 +61,7 @@ async def build(
 
 
 async def _read_ignore_file(context: LocalPath, dockerfile: LocalPath) -> bytes:
-    """The Dockerfile's own takes the place of the context's, even if it is empty."""
+    """Return the Dockerfile's own ignore file, even if it is empty, or else the context's."""
     for path in (Path(f"{os.fspath(dockerfile)}.dockerignore"), Path(context, ".dockerignore")):
         if os.path.isfile(path):
             return await local.on_thread(path, path.read_bytes)
@@ -69,7 +69,7 @@ async def _read_ignore_file(context: LocalPath, dockerfile: LocalPath) -> bytes:
 
 
 def _build_arguments(build_args: Mapping[str, str]) -> tuple[str, dict[str, str]]:
-    """Return words for a shell, and its variables. The audit log has only the former.
+    """Return arguments for a shell, and variables that keep the values out of the audit log.
 
     Under its own name, a build argument such as HOME would also change what the client does.
     """

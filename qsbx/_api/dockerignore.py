@@ -1,4 +1,4 @@
-"""Which files of a build's context stay here, by the rules of `.dockerignore`. No I/O."""
+"""Which files of a build's context are left out, by the rules of `.dockerignore`. No I/O."""
 
 import itertools
 import posixpath
@@ -37,7 +37,7 @@ class Ignored:
             for rule in self._rules
         ):
             return False
-        # As in BuildKit, a rule passes from a folder to its contents only if it changed its fate.
+        # As in BuildKit, a rule that matches a folder covers its contents only if it had an effect.
         ignored, holding = False, set[int]()
         for step in itertools.accumulate(path.split("/"), posixpath.join):
             ignored = False

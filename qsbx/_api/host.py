@@ -15,7 +15,6 @@ from .._model.migration import Drained, SetDraining
 from .._model.names import new_id
 from .._model.options import PoolOptions, SandboxOptions
 from .._model.states import State
-from .._model.transport import Transport
 from .._model.units import Duration, parse_duration, parse_size
 from . import migrating
 from .audit import Audit
@@ -26,10 +25,10 @@ from .stored import Checkpoints, Images, Volumes
 from .tokens import Tokens
 
 
-class Host:
+class Host(migrating.BaseHost):
     """A place where sandboxes run, with their images, checkpoints and volumes."""
 
-    def __init__(self, transport: Transport) -> None:
+    def __init__(self, transport: migrating.HostTransport) -> None:
         self._transport = transport
         self.images: Images = Images(transport)
         self.checkpoints: Checkpoints = Checkpoints(transport)
@@ -42,10 +41,8 @@ class Host:
 
         The first call builds the image, and the first for each size boots a template.
         """
-        checked = read_options(options, SandboxOptions.__annotations__)
-        return Sandbox(
-            self._transport, await self._transport.call(requests.Create(options=checked))
-        )
+        request = requests.Create(options=read_options(options, SandboxOptions.__annotations__))
+        return Sandbox(self._transport, await self._transport.call(request))
 
     @contextlib.asynccontextmanager
     async def pool(self, count: int, **options: Unpack[PoolOptions]) -> AsyncIterator[Pool]:
@@ -116,9 +113,7 @@ class Host:
 
         Calls to it, now and later, raise SandboxGone with `reason`. Other servers' go on.
         """
-        endpoint = str(parse_endpoint(url, "url"))
-        if abandon := getattr(self._transport, "abandon", None):
-            abandon(endpoint, reason)
+        self._transport.abandon(str(parse_endpoint(url, "url")), reason)
 
     @contextlib.asynccontextmanager
     async def events(self, *, sandbox: str | None = None) -> AsyncIterator[AsyncIterator[Event]]:

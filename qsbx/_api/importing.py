@@ -1,4 +1,4 @@
-"""Importing an image. Its source is read here, so the host sees no path, registry or password."""
+"""Imports. The client reads the source, so the host sees no path, registry or password."""
 
 import contextlib
 import errno
@@ -8,7 +8,7 @@ import platform
 import shutil
 import tempfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
 from typing import IO
 
@@ -17,15 +17,14 @@ import trio
 from .._images import oci, skopeo
 from .._machine.builder_vm import MAX_UNPACKED
 from .._machine.capacity import DISK_FLOOR
-from .._model import imaging
-from .._model.errors import CapacityError, InvalidOption
+from .._model import imaging, requests
+from .._model.errors import CapacityError, Error, InvalidOption
 from .._model.info import ImageInfo
-from .._model.names import check_name
+from .._model.names import check_name, new_id
 from .._model.transport import Transport
 from .._model.units import format_size
 from . import local
 from .local import LocalPath
-from .uploads import uploaded
 
 _HEAD_SIZE = 4096
 _GZIP = b"\x1f\x8b"
@@ -37,6 +36,24 @@ def scratch() -> Iterator[Path]:
         folder = tempfile.TemporaryDirectory(prefix="qsbx-")
     with folder as name:
         yield Path(name)
+
+
+@contextlib.asynccontextmanager
+async def uploaded(
+    transport: Transport, file: IO[bytes], shown: object, head: bytes = b""
+) -> AsyncIterator[str]:
+    """Yield the id under which the host holds `head` and the rest of `file` during the block."""
+    id, offset = new_id(), len(head)
+    try:
+        if head:
+            await transport.call(requests.Upload(id=id, offset=0, data=head))
+        async for data in local.Reader(file, shown):
+            await transport.call(requests.Upload(id=id, offset=offset, data=data))
+            offset += len(data)
+        yield id
+    finally:
+        with trio.CancelScope(shield=True), contextlib.suppress(Error):
+            await transport.call(requests.Upload(id=id, offset=0, data=None))
 
 
 async def from_registry(
@@ -96,6 +113,7 @@ async def _from_stream(
 
 
 def _is_foreign_tar(head: bytes) -> bool:
+    """Whether these are the first bytes of a tar archive that is not one of qsbx's exports."""
     if head.startswith(_GZIP):
         try:
             head = zlib.decompressobj(wbits=31).decompress(head, _HEAD_SIZE)
@@ -105,7 +123,7 @@ def _is_foreign_tar(head: bytes) -> bool:
 
 
 async def _copy(source: IO[bytes] | gzip.GzipFile, path: Path, head: bytes) -> None:
-    """A small gzip file can hold any amount, so this has the bounds that the host has."""
+    """Copy to a temporary file within the host's limits, since gzip can expand without bound."""
 
     def step() -> int:
         data = source.read(4 << 20)

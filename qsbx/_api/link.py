@@ -15,18 +15,20 @@ _CHUNKS_IN_FLIGHT = 8  # Of all transfers together, so that a keystroke never qu
 
 
 class Link:
+    """A transport, and the id of the sandbox that requests through it are for."""
+
     def __init__(self, transport: Transport, sandbox: str) -> None:
         self.transport = transport
         self.sandbox = sandbox
         self.call = transport.call
-        self.bulk = trio.Semaphore(_CHUNKS_IN_FLIGHT)
+        self.chunk_slots = trio.Semaphore(_CHUNKS_IN_FLIGHT)
 
-    def mint(self) -> str:
+    def new_resource_id(self) -> str:
         """Return an id for something held open in the guest, which goes when this client does."""
         return f"{self.transport.client}-{new_id()}"
 
     async def post(self, request: GuestRequest[Done]) -> None:
-        """Send a request that tidies up, without waiting. If it cannot be sent, it is moot."""
+        """Send a clean-up request without waiting for the guest, and ignore a failure to send."""
         with trio.CancelScope(shield=True), contextlib.suppress(Error):
             await self.call(request)
 

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import math
 from collections.abc import Sequence
+from typing import Protocol
 
 import trio
 
@@ -17,23 +18,36 @@ from .._model.units import Duration, parse_duration
 
 DEFAULT_TIMEOUT = "10m"
 _WITHDRAW_SECONDS = 2.0
-_LOOK_SECONDS = 0.25
+_POLL_SECONDS = 0.25
 
 
-def transport_of(host: object, option: str) -> Transport:
-    transport: Transport | None = getattr(host, "_transport", None)
-    if transport is None or not hasattr(host, "drain"):
+class HostTransport(Transport, Protocol):
+    """A `Host`'s transport. `route` is how other hosts reach it, or None if it is embedded."""
+
+    route: Route | None
+
+    def abandon(self, url: str, reason: str) -> None: ...
+
+
+class BaseHost:
+    """A `Host`, as a move's destination. `Host` itself imports the handles that take one."""
+
+    _transport: HostTransport
+
+
+def transport_of(host: BaseHost, option: str) -> HostTransport:
+    if not isinstance(host, BaseHost):
         hint = "give the Host from `qsbx.connect(url, token)`"
         raise InvalidOption(f"{option} must be a Host, not {type(host).__name__}", hint=hint)
-    return transport
+    return host._transport
 
 
-async def migrate(source: Transport, id: str, target: Transport, timeout: Duration) -> m.Migration:
+async def migrate(
+    source: Transport, id: str, target: HostTransport, timeout: Duration
+) -> m.Migration:
     seconds = parse_duration(timeout, "timeout")
     invitation = await target.call(m.Invite(id=id))
-    route: Route = getattr(target, "route", None) or Route(
-        url=invitation.url, token="", ca_certs=""
-    )
+    route = target.route or Route(url=invitation.url, token="", ca_certs="")
     request = m.Migrate(
         sandbox=id,
         move=invitation.move,
@@ -53,17 +67,17 @@ async def migrate(source: Transport, id: str, target: Transport, timeout: Durati
 
 
 async def drain(
-    source: Transport, targets: Sequence[Transport], timeout: Duration, wait: Duration | None
+    source: Transport, targets: Sequence[HostTransport], timeout: Duration, wait: Duration | None
 ) -> m.Drained:
     parse_duration(timeout, "timeout")
-    patience = math.inf if wait is None else 0 if wait == 0 else parse_duration(wait, "wait")
+    wait_seconds = math.inf if wait is None else 0 if wait == 0 else parse_duration(wait, "wait")
     if not targets:
         raise InvalidOption("a drain needs at least one host to move to")
     await source.call(m.SetDraining(draining=True))
     moved: list[m.Migration] = []
     failed: dict[str, str] = {}
     load = dict.fromkeys(range(len(targets)), 0)
-    # Again and again, since a create may have been under way.
+    # List again after each round, since a create may have been under way.
     tried: set[str] = set()
     while left := [info for info in await _list(source) if info.id not in tried]:
         tried.update(info.id for info in left)
@@ -88,15 +102,15 @@ async def drain(
         )
         for info in here
     }
-    deadline = trio.current_time() + patience
-    while (duties := await source.call(m.CountRelays())).telling or (
-        duties.relayed and trio.current_time() < deadline
+    deadline = trio.current_time() + wait_seconds
+    while (relays := await source.call(m.CountRelays())).telling or (
+        relays.relayed and trio.current_time() < deadline
     ):
-        await trio.sleep(_LOOK_SECONDS)
+        await trio.sleep(_POLL_SECONDS)
     checkpoints = await source.call(requests.ListCheckpoints(sandbox=None))
     kept = [f"checkpoint {each.name}" for each in checkpoints if each.name]
     kept += [f"volume {each.name}" for each in await source.call(requests.ListVolumes())]
-    return m.Drained(moved=tuple(moved), failed=failed, relayed=duties.relayed, kept=tuple(kept))
+    return m.Drained(moved=tuple(moved), failed=failed, relayed=relays.relayed, kept=tuple(kept))
 
 
 async def _list(source: Transport) -> tuple[SandboxInfo, ...]:

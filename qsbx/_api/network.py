@@ -25,7 +25,7 @@ _log = logging.getLogger("qsbx")
 
 async def open_connection(link: Link, port: int) -> Connection:
     require_range("port", port, 1, 65535)
-    return await stream.connect(link.call, link.sandbox, link.mint(), port)
+    return await stream.connect(link.call, link.sandbox, link.new_resource_id(), port)
 
 
 @contextlib.asynccontextmanager
@@ -37,21 +37,19 @@ async def forward(
     if not isinstance(any_user, bool):
         raise InvalidOption("any_user must be True or False")
     await link.call(requests.Info(sandbox=link.sandbox))  # It may be gone.
-    with trio.socket.socket() as sock:
-        try:
-            sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            await sock.bind((_LOOPBACK, local_port))
-            sock.listen(socket.SOMAXCONN)
-        except OSError as error:
-            kind = AlreadyExists if error.errno == errno.EADDRINUSE else InvalidOption
-            message = f"cannot listen on port {local_port}: {error.strerror}"
-            raise kind(message, hint="with local_port=0, a free one is chosen") from None
+    try:
+        plain = socket.create_server((_LOOPBACK, local_port), backlog=socket.SOMAXCONN)
+    except OSError as error:
+        kind = AlreadyExists if error.errno == errno.EADDRINUSE else InvalidOption
+        message = f"cannot listen on port {local_port}: {os.strerror(error.errno or 0)}"
+        raise kind(message, hint="with local_port=0, a free one is chosen") from None
+    with trio.socket.from_stdlib_socket(plain) as sock:
         if not any_user:
             _require_known_users(sock.getsockname())
         async with _tasks.open_nursery() as nursery:
             listener = trio.SocketListener(sock)
-            carry = functools.partial(_carry, link, port, any_user)
-            nursery.start_soon(_tasks.accept_forever, listener, carry, _MAX_FORWARDED)
+            handle = functools.partial(_forward_connection, link, port, any_user)
+            nursery.start_soon(_tasks.accept_forever, listener, handle, _MAX_FORWARDED)
             yield sock.getsockname()
             nursery.cancel_scope.cancel()
 
@@ -78,7 +76,9 @@ def _admits(client: trio.SocketStream, port: int) -> bool:
     return uid in (0, os.geteuid())
 
 
-async def _carry(link: Link, port: int, any_user: bool, client: trio.SocketStream) -> None:
+async def _forward_connection(
+    link: Link, port: int, any_user: bool, client: trio.SocketStream
+) -> None:
     server = None
     try:
         if not (any_user or _admits(client, port)):

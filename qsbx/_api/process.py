@@ -7,7 +7,7 @@ from .._model import guest
 from .._model.errors import InvalidOption
 from .._model.results import Exit, Output, ProcessInfo
 from .link import Link, require_range
-from .streams import InputStream, OutputStream, read_output
+from .streams import InputStream, OutputStream, ProcessKey, read_output
 
 _STREAMS = ("stdout", "stderr")
 
@@ -31,21 +31,20 @@ class Process:
         self, link: Link, epoch: str, info: ProcessInfo, offsets: tuple[int | None, int | None]
     ) -> None:
         self._link = link
-        self._epoch = epoch
+        self._key = key = ProcessKey(sandbox=link.sandbox, epoch=epoch, id=info.id)
         self.id: str = info.id
         self.name: str | None = info.name
         self.pid: int | None = info.pid
-        self.stdin: InputStream = InputStream(link, epoch, info.id)
-        self.stdout: OutputStream = OutputStream(link, epoch, info.id, 0, offsets[0])
-        self.stderr: OutputStream = OutputStream(link, epoch, info.id, 1, offsets[1])
+        self.stdin: InputStream = InputStream(link, key)
+        self.stdout: OutputStream = OutputStream(link, key, 0, offsets[0])
+        self.stderr: OutputStream = OutputStream(link, key, 1, offsets[1])
 
     def __repr__(self) -> str:
         return f"<qsbx.Process {self.name or self.id}>"
 
     async def wait(self) -> Exit:
         """Wait for it to end, which keeps the sandbox awake. Cancelling this leaves it running."""
-        link = self._link
-        return await link.call(guest.Wait(sandbox=link.sandbox, epoch=self._epoch, id=self.id))
+        return await self._link.call(guest.Wait(**self._key))
 
     async def read(
         self, offset: int = 0, *, stream: Literal["stdout", "stderr"] = "stdout", wait: bool = False
@@ -58,9 +57,7 @@ class Process:
         if stream not in _STREAMS:
             raise InvalidOption(f"stream={stream!r} is not 'stdout' or 'stderr'")
         index = _STREAMS.index(stream)
-        return await read_output(
-            self._link, self._epoch, self.id, index, offset, reader=None, wait=wait
-        )
+        return await read_output(self._link, self._key, index, offset, reader=None, wait=wait)
 
     async def send_signal(self, signal: int | str) -> None:
         """Signal its process group, if it still runs, by number or by a name such as "TERM"."""
@@ -71,27 +68,13 @@ class Process:
             signal = signals.Signals[name]
         number = signal.value if isinstance(signal, signals.Signals) else signal
         require_range("signal", number, 1, 64)
-        link = self._link
-        await link.call(
-            guest.Signal(sandbox=link.sandbox, epoch=self._epoch, id=self.id, number=number)
-        )
+        await self._link.call(guest.Signal(**self._key, number=number))
 
     async def kill(self) -> None:
         """Kill it and every process that it started, and wait until they are gone."""
-        link = self._link
-        await link.call(
-            guest.Kill(sandbox=link.sandbox, epoch=self._epoch, id=self.id, forget=False)
-        )
+        await self._link.call(guest.Kill(**self._key, forget=False))
 
     async def resize(self, rows: int, columns: int) -> None:
         """Change the size of its terminal."""
         checked_size(rows, columns)
-        await self._link.call(
-            guest.Resize(
-                sandbox=self._link.sandbox,
-                epoch=self._epoch,
-                id=self.id,
-                rows=rows,
-                columns=columns,
-            )
-        )
+        await self._link.call(guest.Resize(**self._key, rows=rows, columns=columns))

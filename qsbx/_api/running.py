@@ -40,7 +40,7 @@ def checked_cwd(cwd: GuestPath | None) -> bytes | None:
     return None if cwd is None else guest_bytes(cwd, "cwd")
 
 
-def describe(
+def make_command(
     command: CommandLine,
     *,
     env: Mapping[str, str] | None = None,
@@ -148,7 +148,7 @@ class _Running:
         self._spec = spec
         self._callbacks = callbacks
         self._eager = any(callback is not None for callback in callbacks)
-        self._reader = link.mint()
+        self._reader = link.new_resource_id()
         self._captures = [Capture(limit), Capture(limit)]
         self._offsets = [0, 0]
         self.epoch: str | None = None

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import AsyncIterator, Mapping
-from typing import TYPE_CHECKING, Self, Unpack
+from typing import Self, Unpack
 
 import attrs
 
@@ -28,9 +28,6 @@ from .process import Process, checked_size
 from .running import DEFAULT_MAX_OUTPUT, CommandLine, OutputCallback
 from .shell import Shell
 from .sources import Source
-
-if TYPE_CHECKING:
-    from .host import Host
 
 _DEFAULT_TERMINAL = (24, 80)
 
@@ -90,7 +87,7 @@ class Sandbox:
             on_stdout: Given each piece of stdout as bytes, whatever `max_output` is. It may be
                 async, and the command waits for a slow one.
         """
-        spec = running.describe(
+        spec = running.make_command(
             command,
             env=env,
             cwd=cwd,
@@ -135,7 +132,7 @@ class Sandbox:
                 raise InvalidOption(f"pty={pty!r} is not True or (rows, columns)")
             pty = checked_size(*pty)
         spec = attrs.evolve(
-            running.describe(
+            running.make_command(
                 command,
                 env=env,
                 cwd=cwd,
@@ -189,7 +186,7 @@ class Sandbox:
         """Open a persistent shell. Its background jobs go on after it closes."""
         request = guest.OpenShell(
             sandbox=self.id,
-            id=self._link.mint(),
+            id=self._link.new_resource_id(),
             env=running.checked_env(env),
             cwd=running.checked_cwd(cwd),
             user=running.checked_user(user),
@@ -317,7 +314,7 @@ class Sandbox:
         return [Sandbox(self._link.transport, info) for info in made]
 
     async def migrate(
-        self, other_host: "Host", *, timeout: Duration = migrating.DEFAULT_TIMEOUT
+        self, other_host: migrating.BaseHost, *, timeout: Duration = migrating.DEFAULT_TIMEOUT
     ) -> Migration:
         """Move it to another host as it runs, or as it sleeps. Its handles go on working.
 

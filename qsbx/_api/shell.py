@@ -42,7 +42,7 @@ class Shell:
         """
         if not isinstance(command, str):
             raise InvalidOption("a shell takes a string", hint="shlex.join makes one of a list")
-        spec = running.describe(command, timeout=timeout, merge_stderr=merge_stderr)
+        spec = running.make_command(command, timeout=timeout, merge_stderr=merge_stderr)
         async with self._turn:
             return await running.run(
                 self._link,

@@ -19,7 +19,6 @@ from . import dockerfiles, importing, local
 from .local import LocalPath
 from .options import read_options
 from .running import OutputCallback
-from .uploads import uploaded
 
 T = TypeVar("T")
 Archive = LocalPath | IO[bytes]
@@ -188,5 +187,5 @@ async def _import(
                 if isinstance(source, str | os.PathLike)
                 else source
             )
-        async with uploaded(transport, file, source) as id:
+        async with importing.uploaded(transport, file, source) as id:
             return await transport.call(request(upload=id, name=name))

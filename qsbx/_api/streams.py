@@ -2,7 +2,7 @@
 
 import contextlib
 import operator
-from collections.abc import Iterator
+from typing import TypedDict
 
 import trio
 
@@ -11,48 +11,25 @@ from qsbx_agent.wire import STDIN_CHUNK
 from .._model import guest, requests
 from .._model.errors import Error, OutputLost, ProtocolError
 from .._model.results import Output
+from .._tasks import StreamGuard
 from .link import Link
 from .sources import as_bytes
 
 
-class OneAtATime:
-    """Lets one task use a stream, and interrupts it when another closes the stream."""
+class ProcessKey(TypedDict):
+    """The fields by which a request names a process."""
 
-    def __init__(self) -> None:
-        self.closed = False
-        self._scope: trio.CancelScope | None = None
-
-    @contextlib.contextmanager
-    def using(self) -> Iterator[None]:
-        if self._scope is not None:
-            raise trio.BusyResourceError("another task is using this stream")
-        if self.closed:
-            raise trio.ClosedResourceError("the stream is closed")
-        try:
-            with trio.CancelScope() as self._scope:
-                yield
-            if self._scope.cancelled_caught:
-                raise trio.ClosedResourceError("the stream was closed")
-        finally:
-            self._scope = None
-
-    def close(self) -> bool:
-        """Return whether it was open."""
-        was_open, self.closed = not self.closed, True
-        if self._scope is not None:
-            self._scope.cancel()
-        return was_open
+    sandbox: str
+    epoch: str
+    id: str
 
 
 async def read_output(
-    link: Link, epoch: str, id: str, index: int, offset: int, *, reader: str | None, wait: bool
+    link: Link, process: ProcessKey, index: int, offset: int, *, reader: str | None, wait: bool
 ) -> Output:
+    """Read from stdout, whose `index` is 0, or from stderr. The process waits for a `reader`."""
     offsets = (offset, None) if index == 0 else (None, offset)
-    polled = await link.call(
-        guest.Listen(
-            sandbox=link.sandbox, epoch=epoch, id=id, reader=reader, offsets=offsets, wait=wait
-        )
-    )
+    polled = await link.call(guest.Listen(**process, reader=reader, offsets=offsets, wait=wait))
     if (chunk := polled.chunks[index]) is None:
         raise ProtocolError("the agent did not send the output that was asked for")
     lost = max(0, chunk.offset - offset)
@@ -67,11 +44,11 @@ class OutputStream(trio.abc.ReceiveStream):
     A cancelled read loses nothing.
     """
 
-    def __init__(self, link: Link, epoch: str, id: str, index: int, offset: int | None) -> None:
+    def __init__(self, link: Link, process: ProcessKey, index: int, offset: int | None) -> None:
         self._link = link
-        self._source = (link, epoch, id, index)
+        self._source = (link, process, index)
         self._reader: str | None = None
-        self._gate = OneAtATime()
+        self._guard = StreamGuard()
         self._from_oldest = offset is None
         self._offset = offset or 0
         self._unread = b""
@@ -85,7 +62,7 @@ class OutputStream(trio.abc.ReceiveStream):
     async def receive_some(self, max_bytes: int | None = None) -> bytes:
         if max_bytes is not None and operator.index(max_bytes) < 1:
             raise ValueError("max_bytes must be at least 1")
-        with self._gate.using():
+        with self._guard.using():
             await trio.lowlevel.checkpoint()
             while not self._unread and not self._eof:
                 await self._fetch()
@@ -96,12 +73,12 @@ class OutputStream(trio.abc.ReceiveStream):
 
     async def aclose(self) -> None:
         """Stop reading. The process goes on, and no longer waits for this reader."""
-        if self._gate.close():
+        if self._guard.close():
             await self._detach()
         await trio.lowlevel.checkpoint()
 
     async def _fetch(self) -> None:
-        self._reader = self._reader or self._link.mint()
+        self._reader = self._reader or self._link.new_resource_id()
         chunk = await read_output(*self._source, self._offset, reader=self._reader, wait=True)
         self._offset, self._unread, self._eof = chunk.offset, chunk.data, chunk.eof
         expected, self._from_oldest = self._from_oldest, False
@@ -119,33 +96,30 @@ class OutputStream(trio.abc.ReceiveStream):
 class InputStream(trio.abc.SendStream):
     """A process's stdin. Closing it sends end-of-file, which on a terminal is Ctrl-D."""
 
-    def __init__(self, link: Link, epoch: str, id: str) -> None:
+    def __init__(self, link: Link, process: ProcessKey) -> None:
         self._link = link
-        self._epoch = epoch
-        self._id = id
-        self._gate = OneAtATime()
+        self._process = process
+        self._guard = StreamGuard()
 
     async def send_all(self, data: bytes | bytearray | memoryview) -> None:
         """Wait until the process's pipe has taken `data`. If cancelled, some may yet arrive."""
-        with self._gate.using():
+        with self._guard.using():
             await trio.lowlevel.checkpoint()
             view = as_bytes(data)
             for start in range(0, len(view), STDIN_CHUNK):
                 await self._write(bytes(view[start : start + STDIN_CHUNK]))
 
     async def wait_send_all_might_not_block(self) -> None:
-        with self._gate.using():
+        with self._guard.using():
             await self._write(b"")
 
     async def aclose(self) -> None:
-        link = self._link
-        if self._gate.close():
-            await link.post(guest.CloseStdin(sandbox=link.sandbox, epoch=self._epoch, id=self._id))
+        if self._guard.close():
+            await self._link.post(guest.CloseStdin(**self._process))
             with contextlib.suppress(Error):
-                await link.call(requests.Wake(sandbox=link.sandbox))
+                await self._link.call(requests.Wake(sandbox=self._link.sandbox))
         await trio.lowlevel.checkpoint()
 
     async def _write(self, data: bytes) -> None:
-        write = guest.Write(sandbox=self._link.sandbox, epoch=self._epoch, id=self._id, data=data)
-        if (await self._link.call(write)).broken:
+        if (await self._link.call(guest.Write(**self._process, data=data))).broken:
             raise trio.BrokenResourceError("the process has closed its stdin")

@@ -23,11 +23,12 @@ from .link import Link, guest_text
 from .sources import Chunks, check_callback, deliver
 
 ProgressCallback = Callable[[Transfer], object]
+_Job = Callable[[], Awaitable[None]]
 
 MAX_ENTRIES = 1_000_000  # In one listing or download.
 MAX_PATH_BYTES = 256 * MiB  # Of their whole paths and links' targets together.
 MAX_DEPTH = 128
-_LEAST_PAGE = 100  # Entries that a page counts for if another follows, so that the pages end too.
+_LEAST_PAGE = 100  # A page but the last counts as this many entries, which bounds the pages too.
 _MAX_NAME = 255
 _FILES_AT_ONCE = 8
 
@@ -73,6 +74,8 @@ def _checked_name(name: bytes) -> bytes:
 
 
 class _Tree:
+    """What an upload and a download share: progress, and a limit on files in flight."""
+
     def __init__(self, link: Link, user: str | None, progress: ProgressCallback | None) -> None:
         check_callback("on_progress", progress)
         self._link = link
@@ -93,16 +96,14 @@ class _Tree:
         return attrs.evolve(self._done, skipped=tuple(self._skipped))
 
     @contextlib.asynccontextmanager
-    async def _in_parallel(
-        self,
-    ) -> AsyncIterator[Callable[[Callable[[], Awaitable[None]]], Awaitable[None]]]:
-        async def run(job: Callable[[], Awaitable[None]]) -> None:
+    async def _in_parallel(self) -> AsyncIterator[Callable[[_Job], Awaitable[None]]]:
+        async def run(job: _Job) -> None:
             try:
                 await job()
             finally:
                 self._slots.release()
 
-        async def start(job: Callable[[], Awaitable[None]]) -> None:
+        async def start(job: _Job) -> None:
             await self._slots.acquire()
             nursery.start_soon(run, job)
 
@@ -225,29 +226,23 @@ class Download(_Tree):
         with local.errors(shown):
             fd = _enter_folder(parent, name, mode)
         try:
-            folders = []
+            folders, paths = [], (source, shown, relative)
             async with self._in_parallel() as start:
                 for entry in entries:
-                    here = (os.path.join(source, entry.name), fd, entry.name)
-                    path, inner = (
-                        os.path.join(shown, entry.name),
-                        os.path.join(relative, entry.name),
-                    )
+                    below, path, inner = (os.path.join(p, entry.name) for p in paths)
+                    child = (below, fd, entry.name, path)
                     if entry.kind == "dir":
-                        folders.append(entry)
+                        folders.append((*child, inner, entry.mode))
                     elif entry.kind == "file":
-                        await start(functools.partial(self._file, *here, path, entry.mode))
+                        await start(functools.partial(self._file, *child, entry.mode))
                     elif entry.kind == "symlink" and entry.target and b"\0" not in entry.target:
                         with local.errors(path):
                             _place_symlink(fd, entry.name, entry.target)
                         await self._count(files=1)
                     else:
                         self._skipped.append(guest_text(inner))
-            for entry in folders:
-                below, path, inner = (
-                    os.path.join(p, entry.name) for p in (source, shown, relative)
-                )
-                await self._folder(below, fd, entry.name, path, inner, entry.mode)
+            for folder in folders:
+                await self._folder(*folder)
         finally:
             os.close(fd)
 

@@ -10,6 +10,7 @@ import trio
 from .._model import traffic
 from .._model.errors import Error
 from .._model.guest import GuestRequest
+from .._tasks import StreamGuard
 
 Call = Callable[[GuestRequest[Any]], Awaitable[Any]]
 
@@ -32,16 +33,17 @@ class Connection(trio.abc.HalfCloseableStream):
         self._call = call
         self._id = id
         self._address: dict[str, Any] = {"sandbox": sandbox, "epoch": epoch, "id": id}
-        self._busy: dict[str, trio.CancelScope] = {}
+        self._sending = StreamGuard("connection", "sending on")
+        self._receiving = StreamGuard("connection", "receiving on")
         self._unread = self._unconfirmed = b""
-        self._closed = self._sent_eof = self._got_eof = False
+        self._sent_eof = self._got_eof = False
         self.bytes_sent: int = 0
         self.bytes_received: int = 0
 
     async def receive_some(self, max_bytes: int | None = None) -> bytes:
         if max_bytes is not None and operator.index(max_bytes) < 1:
             raise ValueError("max_bytes must be at least 1")
-        with self._using("receiving"):
+        with _using(self._receiving):
             await trio.lowlevel.checkpoint()
             if not self._unread and not self._got_eof:
                 got = await self._call(traffic.Receive(**self._address, offset=self.bytes_received))
@@ -54,7 +56,7 @@ class Connection(trio.abc.HalfCloseableStream):
         return data
 
     async def send_all(self, data: bytes | bytearray | memoryview) -> None:
-        with self._using("sending"):
+        with _using(self._sending):
             if self._sent_eof:
                 raise trio.ClosedResourceError("end-of-file has been sent")
             await self._finish_cancelled_send()
@@ -63,11 +65,11 @@ class Connection(trio.abc.HalfCloseableStream):
                 await self._send(bytes(view[start : start + CHUNK]))
 
     async def wait_send_all_might_not_block(self) -> None:
-        with self._using("sending"):
+        with _using(self._sending):
             await self._finish_cancelled_send()
 
     async def send_eof(self) -> None:
-        with self._using("sending"):
+        with _using(self._sending):
             await self._finish_cancelled_send()
             if not self._sent_eof:
                 await self._send(b"", eof=True)
@@ -83,10 +85,8 @@ class Connection(trio.abc.HalfCloseableStream):
         await self._close(reset=True)
 
     async def _close(self, *, reset: bool) -> None:
-        if not self._closed:
-            self._closed = True
-            for scope in self._busy.values():
-                scope.cancel()
+        self._sending.close()
+        if self._receiving.close():
             counts: dict[str, Any] = {"sent": self.bytes_received, "received": self.bytes_sent}
             with trio.CancelScope(shield=True), contextlib.suppress(Error):
                 await self._call(traffic.Disconnect(**self._address, reset=reset, **counts))
@@ -105,22 +105,14 @@ class Connection(trio.abc.HalfCloseableStream):
         self._unconfirmed = b""
         self.bytes_sent += len(data)
 
-    @contextlib.contextmanager
-    def _using(self, side: str) -> Iterator[None]:
-        if side in self._busy:
-            raise trio.BusyResourceError(f"another task is {side} on this connection")
-        if self._closed:
-            raise trio.ClosedResourceError("the connection is closed")
-        scope = self._busy[side] = trio.CancelScope()
-        try:
-            with scope:
-                yield
-        except (Error, OSError) as error:
-            raise trio.BrokenResourceError(getattr(error, "message", str(error))) from error
-        finally:
-            del self._busy[side]
-        if scope.cancelled_caught:
-            raise trio.ClosedResourceError("the connection was closed")
+
+@contextlib.contextmanager
+def _using(guard: StreamGuard) -> Iterator[None]:
+    try:
+        with guard.using():
+            yield
+    except (Error, OSError) as error:
+        raise trio.BrokenResourceError(getattr(error, "message", str(error))) from error
 
 
 def put_back(connection: Connection, data: bytes) -> None:

@@ -3,7 +3,7 @@
 import pytest
 
 import qsbx
-from qsbx._api.running import MAX_COMMAND, describe
+from qsbx._api.running import MAX_COMMAND, make_command
 
 
 @pytest.mark.slow
@@ -19,4 +19,4 @@ async def test_the_longest_command_runs_with_variables_and_input(sb):
 )
 def test_a_longer_one_is_refused(command):
     with pytest.raises(qsbx.InvalidOption, match=r"longer than 1\.5 MiB"):
-        describe(command)
+        make_command(command)

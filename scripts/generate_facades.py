@@ -22,7 +22,7 @@ from typing import Any, NamedTuple
 import trio
 
 import qsbx
-from qsbx._api.migrating import BaseHost
+from qsbx._api.migrating import Destination
 
 PACKAGE = Path(qsbx.__file__).parent
 Function = ast.FunctionDef | ast.AsyncFunctionDef
@@ -87,7 +87,7 @@ def evaluate(node: ast.expr, module: types.ModuleType) -> object:
         return vars(module).get(node.id, getattr(builtins, node.id, None))
     if isinstance(node, ast.Attribute):
         found = getattr(evaluate(node.value, module), node.attr, None)
-        return qsbx.Host if found is BaseHost else found  # It stands for its only subclass.
+        return qsbx.Host if found is Destination else found  # Only a Host implements it.
     return None
 
 

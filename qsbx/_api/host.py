@@ -25,7 +25,7 @@ from .stored import Checkpoints, Images, Volumes
 from .tokens import Tokens
 
 
-class Host(migrating.BaseHost):
+class Host:
     """A place where sandboxes run, with their images, checkpoints and volumes."""
 
     def __init__(self, transport: migrating.HostTransport) -> None:

@@ -4,7 +4,7 @@ import collections
 import contextlib
 import math
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import trio
 
@@ -29,14 +29,17 @@ class HostTransport(Transport, Protocol):
     def abandon(self, url: str, reason: str) -> None: ...
 
 
-class BaseHost:
+@runtime_checkable
+class Destination(Protocol):
     """A `Host`, as a move's destination. `Host` itself imports the handles that take one."""
 
     _transport: HostTransport
 
+    async def undrain(self) -> None: ...
 
-def transport_of(host: BaseHost, option: str) -> HostTransport:
-    if not isinstance(host, BaseHost):
+
+def transport_of(host: Destination, option: str) -> HostTransport:
+    if not isinstance(host, Destination):
         hint = "give the Host from `qsbx.connect(url, token)`"
         raise InvalidOption(f"{option} must be a Host, not {type(host).__name__}", hint=hint)
     return host._transport

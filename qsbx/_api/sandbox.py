@@ -314,7 +314,7 @@ class Sandbox:
         return [Sandbox(self._link.transport, info) for info in made]
 
     async def migrate(
-        self, other_host: migrating.BaseHost, *, timeout: Duration = migrating.DEFAULT_TIMEOUT
+        self, other_host: migrating.Destination, *, timeout: Duration = migrating.DEFAULT_TIMEOUT
     ) -> Migration:
         """Move it to another host as it runs, or as it sleeps. Its handles go on working.
 

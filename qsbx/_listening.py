@@ -76,6 +76,6 @@ def client_context(ca_certs: str) -> ssl.SSLContext:
         context = ssl.create_default_context(cadata=ca_certs or None)
     except ssl.SSLError:
         raise InvalidOption("a certificate in ca_certs is damaged") from None
-    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # The server's own will do.
+    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # Trust a server's own certificate too.
     context.verify_flags &= ~ssl.VERIFY_X509_STRICT  # Python 3.13 asks more than OpenSSL does.
     return context

@@ -28,7 +28,7 @@ class Rotation:
 class Chain:
     """One chain's writer. It holds no descriptor between calls, and others may write meanwhile.
 
-    `written` is told of each entry: the chain's id, its new head, and the line.
+    `written` is called for each entry with the chain's id, its new head, and the line.
     """
 
     def __init__(self, path: Path, rotation: Rotation, written: Written) -> None:
@@ -122,7 +122,7 @@ class Chain:
                 (self._path / folder.segment_name(lane, old)).unlink(missing_ok=True)
 
     def _take_over(self, fd: int, stored: bytes) -> None:
-        """Find where each lane ends, and put on record whatever is amiss there."""
+        """Find where each lane ends, and record any damage there."""
         was_written, head_is_whole = self.head.last.seq > 0, True
         try:
             # An older head than this process has seen is one that lags, or was put back.

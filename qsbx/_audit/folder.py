@@ -27,7 +27,7 @@ OWNERS_PREFIX = "host-"  # Of the chain for what concerns no one sandbox.
 
 # One sector, overwritten in place: that needs no free space, and a power cut does not tear it.
 HEAD_BYTES = 512
-# The lock is held for microseconds. One who holds it for this long has been stopped.
+# The lock is held for microseconds. A process that holds it this long has been stopped.
 LOCK_SECONDS = 0.5
 
 _SEGMENT = re.compile(r"(main|guest)-([0-9]{6}|[1-9][0-9]{6,11})\.jsonl")
@@ -44,6 +44,8 @@ class Tip:
 
 @attrs.frozen
 class Head:
+    """The head file: the sandbox's name, and where each lane ends."""
+
     name: str = ""
     main: Tip = Tip()
     guest: Tip = Tip()

@@ -34,7 +34,7 @@ class TooNew(ValueError):
 
 @attrs.frozen(kw_only=True)
 class Entry:
-    """It holds the last hash of each lane, so its own covers both, whichever has rotated."""
+    """A parsed line. It has the previous hash of each lane, so its own hash covers both."""
 
     chain: str
     seq: int

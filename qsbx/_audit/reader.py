@@ -18,7 +18,7 @@ from .._store.home import storage_errors
 from . import folder, lines
 
 POLL_SECONDS = 0.2
-_BATCH = 1000  # Entries for one trip to a thread, which is as long as a cancellation waits.
+_BATCH = 1000  # Entries read in one call on a thread, which a cancellation must wait for.
 _CHUNK = 32 * 1024  # Bytes held for each lane while merging. No descriptor is held.
 
 _Lane = list[tuple[Path, int, int]]  # Each segment, with where to start and stop in it.
@@ -40,10 +40,10 @@ class Reading:
         self._to_skip = 0
 
     async def start(self) -> "Reading":
-        """Fix the line between past entries and those to come. Raise NotFound for a wrong key."""
+        """Note where the past entries end. Raise NotFound for a wrong key."""
         with storage_errors():
             found = await trio.to_thread.run_sync(folder.find, self._root, self._request.key)
-            past = await trio.to_thread.run_sync(self._news, found)
+            past = await trio.to_thread.run_sync(self._added_to, found)
         self._source = None if self._request.last == 0 else _merged(past)
         if self._request.last:
             await self._keep_last(self._request.last, past)
@@ -83,7 +83,7 @@ class Reading:
     def _read_batch(self) -> None:
         if self._source is None:
             began = time.monotonic()
-            self._source = _merged(self._news(folder.matching(self._root, self._request.key)))
+            self._source = _merged(self._added_to(folder.matching(self._root, self._request.key)))
             self._to_skip = 0
             # In a home with very many chains, looking takes a tenth of the time at most.
             self._pause = max(POLL_SECONDS, 10 * (time.monotonic() - began))
@@ -102,16 +102,16 @@ class Reading:
             return True
         return entry.type == "Requested" and str(entry.data.get("operation")) in types
 
-    def _news(self, chains: list[Path]) -> list[_Chain]:
+    def _added_to(self, chains: list[Path]) -> list[_Chain]:
         """Return what has been added to these chains since the last call, up to now."""
         sources = []
         for path in chains:
             if folder.peek_head(path) != self._heads.get(path):
                 with contextlib.suppress(FileNotFoundError):  # Somebody has removed the log.
-                    sources.append(self._news_of(path))
+                    sources.append(self._added_to_one(path))
         return sources
 
-    def _news_of(self, path: Path) -> _Chain:
+    def _added_to_one(self, path: Path) -> _Chain:
         old, spans = self._sizes.get(path, {}), []
         new: dict[str, int] = {}
         with folder.held_still(path) as stored:
@@ -140,7 +140,7 @@ def _entries(spans: _Lane, name: str) -> Iterator[AuditEntry]:
             try:
                 entry = lines.parse(line)
             except ValueError as error:
-                if line == lines.TORN_MARK:  # The rest of a line that has been told of.
+                if line == lines.TORN_MARK:  # The end of a torn line, which is reported already.
                     continue
                 at = time.time() if at is None else at
                 kind, denied = lines.UNREADABLE, False
@@ -162,7 +162,7 @@ def _lines(path: Path, offset: int, end: int) -> Iterator[tuple[int, bytes]]:
             with open(path, "rb") as file:
                 file.seek(offset)
                 chunk = file.readlines(_CHUNK)
-        except FileNotFoundError:  # Rotated away, which a LogRotated entry further on tells.
+        except FileNotFoundError:  # Rotated away, as a later LogRotated entry says.
             return
         if not chunk:
             return

@@ -1,4 +1,4 @@
-"""Checking that a chain is whole, and telling the gaps that it accounts for from the others."""
+"""Checking that a chain is whole, apart from the gaps that its own entries explain."""
 
 import contextlib
 import itertools
@@ -51,8 +51,8 @@ async def verify(root: Path, request: VerifyAudit) -> tuple[AuditReport, ...]:
         return tuple([await trio.to_thread.run_sync(check, each, request.head) for each in chains])
 
 
-def check(path: Path, witnessed: str | None = None) -> AuditReport:
-    """Check the chain in a folder, and that it has the entry `witnessed` ("SEQ:HASH"). Blocks."""
+def check(path: Path, known_head: str | None = None) -> AuditReport:
+    """Check the chain in a folder, and that it has the entry `known_head` ("SEQ:HASH"). Blocks."""
     problems, notes = _Findings(path), _Findings(path)
     lanes = [_Lane(path.name, name, problems, notes) for name in folder.LANES]
     with contextlib.ExitStack() as stack:
@@ -75,8 +75,8 @@ def check(path: Path, witnessed: str | None = None) -> AuditReport:
     links = sorted(link for lane in lanes for link in lane.links)
     if not problems.all:  # Otherwise this would only repeat them.
         _check_across(links, {lane.name: lane.kept_from for lane in lanes}, problems)
-    if witnessed is not None:
-        _check_witnessed(links, witnessed, problems)
+    if known_head is not None:
+        _check_known_head(links, known_head, problems)
     return AuditReport(
         chain=path.name,
         name=head.name,
@@ -181,7 +181,7 @@ def _opens(entry: lines.Entry, segment: int) -> bool:
 
 
 def _is_torn(line: bytes, after: bytes) -> bool:
-    """Whether a line is still unfinished, or is one that the entry after it tells of."""
+    """Whether a line is still unfinished, or is one that the entry after it reports as torn."""
     if not line.endswith(lines.TORN_MARK):
         return not line.endswith(b"\n")
     try:
@@ -208,8 +208,8 @@ def _check_across(links: list[_Link], kept_from: dict[str, int], problems: _Find
             tips[other] = link.across  # So that one fault is reported once.
 
 
-def _check_witnessed(links: list[_Link], witnessed: str, problems: _Findings) -> None:
-    seq, _, hash = witnessed.partition(":")
+def _check_known_head(links: list[_Link], known_head: str, problems: _Findings) -> None:
+    seq, _, hash = known_head.partition(":")
     link = next((link for link in links if str(link.seq) == seq), None)
     if link is None:
         problems.add(folder.HEAD, 0, f"the log has no entry {seq}: it was cut off or rotated out")

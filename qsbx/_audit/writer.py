@@ -43,8 +43,8 @@ class _Bucket:
 
 
 @attrs.define(eq=False)
-class _Account:
-    """A chain, and what has been left out of it that no entry has told of yet."""
+class _ChainState:
+    """A chain, and counts of the events that were left out of it and are not yet on record."""
 
     chain: Chain
     name: str = ""
@@ -56,7 +56,7 @@ class _Account:
 
 
 class Writer:
-    """One owner's way into the audit log in `root`. Run `keep_settled` beside it, and close it."""
+    """Writes one owner's events under `root`. Run `keep_settled` in a task, and close this."""
 
     def __init__(
         self,
@@ -72,38 +72,38 @@ class Writer:
         self._syslog = syslog
         self._rotation = rotation
         self._clock = clock
-        self._accounts: OrderedDict[str, _Account] = OrderedDict()
+        self._states: OrderedDict[str, _ChainState] = OrderedDict()
         self._diverted: dict[str, str] = {}
-        self._owing: set[_Account] = set()
-        self._owed = trio.Event()
+        self._with_gaps: set[_ChainState] = set()
+        self._gap_noted = trio.Event()
 
     def record(self, event: Event) -> None:
         """Write an event's entry before returning, or count it as left out. Never raises."""
         if isinstance(event, UNAUDITED):
             return
-        account = self._account(self._diverted.get(event.sandbox or "", event.sandbox))
+        state = self._state_of(self._diverted.get(event.sandbox or "", event.sandbox))
         kind = type(event).__name__
         lane = GUEST if getattr(event, "from_guest", False) else MAIN
-        if lane == GUEST and not self._admit(account, kind, event):
+        if lane == GUEST and not self._within_rate(state, kind, event):
             return
         if isinstance(event, StateChanged):
-            account.name = _valid(getattr(event, "name", "")) or account.name
+            state.name = _valid_name(getattr(event, "name", "")) or state.name
         data = fields.of_event(event, fields.GUEST if lane == GUEST else fields.CALLER)
-        if self._tell_unwritten(account) and self._append(account, lane, kind, event.at, data):
+        if self._record_unwritten(state) and self._append(state, lane, kind, event.at, data):
             return
-        account.unwritten[lane] += 1
-        self._owe(account)
+        state.unwritten[lane] += 1
+        self._note_gap(state)
         if self._syslog is not None:
             text = lines.to_json({"unwritten": True, "at": event.at, "type": kind, "data": data})
-            self._syslog.send(account.chain.id, account.chain.head.last, text.encode())
+            self._syslog.send(state.chain.id, state.chain.head.last, text.encode())
 
     def divert(self, sandbox: str, chain: str | None) -> None:
         """Put a sandbox's entries in another chain of the same name, or with None in its own."""
         self.settle()
         self._diverted.pop(sandbox, None)
         if chain is not None:
-            own = self._account(sandbox)
-            self._account(chain).name = own.name or own.chain.head.name
+            own = self._state_of(sandbox)
+            self._state_of(chain).name = own.name or own.chain.head.name
             self._diverted[sandbox] = chain
             if len(self._diverted) > _MAX_REMEMBERED:
                 del self._diverted[next(iter(self._diverted))]
@@ -111,84 +111,84 @@ class Writer:
     async def keep_settled(self) -> None:
         """Write the counts of what was left out soon after, even if no event follows."""
         while True:
-            await self._owed.wait()
+            await self._gap_noted.wait()
             await trio.sleep(SETTLE_SECONDS)
-            self._owed = trio.Event()
+            self._gap_noted = trio.Event()
             self.settle()
 
     def settle(self) -> None:
         """Write the counts of what was left out, where that is possible now."""
-        owing, self._owing = self._owing, set()
-        for account in owing:
-            if not (self._tell_unwritten(account) and self._tell_suppressed(account)):
-                self._owe(account)
+        with_gaps, self._with_gaps = self._with_gaps, set()
+        for state in with_gaps:
+            if not (self._record_unwritten(state) and self._record_suppressed(state)):
+                self._note_gap(state)
 
     def close(self) -> None:
         self.settle()
-        for account in self._owing:
-            count = account.unwritten.total() + account.suppressed.total()
+        for state in self._with_gaps:
+            count = state.unwritten.total() + state.suppressed.total()
             _log.warning(
                 "the audit log of %s lacks %d entries, and does not say so: %s",
-                *(account.chain.id, count, account.error),
+                *(state.chain.id, count, state.error),
             )
         if self._syslog is not None:
             self._syslog.close()
 
-    def _account(self, sandbox: str | None) -> _Account:
-        if sandbox is not None and sandbox in self._accounts:
-            self._accounts.move_to_end(sandbox)
-            return self._accounts[sandbox]
-        id = _valid(sandbox) or self._own_chain
-        if id not in self._accounts:
-            if len(self._accounts) >= _MAX_REMEMBERED:
-                self._accounts.popitem(last=False)  # `_owing` keeps it until it is settled.
-            self._accounts[id] = _Account(Chain(self._root / id, self._rotation, self._written))
-        return self._accounts[id]
+    def _state_of(self, sandbox: str | None) -> _ChainState:
+        if sandbox is not None and sandbox in self._states:
+            self._states.move_to_end(sandbox)
+            return self._states[sandbox]
+        id = _valid_name(sandbox) or self._own_chain
+        if id not in self._states:
+            if len(self._states) >= _MAX_REMEMBERED:
+                self._states.popitem(last=False)  # `_with_gaps` keeps it until `settle`.
+            self._states[id] = _ChainState(Chain(self._root / id, self._rotation, self._written))
+        return self._states[id]
 
-    def _admit(self, account: _Account, kind: str, event: Event) -> bool:
+    def _within_rate(self, state: _ChainState, kind: str, event: Event) -> bool:
         verdict = {name: getattr(event, name, None) for name in ("allowed", "denied")}
         denied, now = lines.is_denial(verdict), self._clock()
-        if account.buckets.setdefault((kind, denied), _Bucket(GUEST_BURST, now)).take(now):
+        if state.buckets.setdefault((kind, denied), _Bucket(GUEST_BURST, now)).take(now):
             return True
-        account.suppressed[kind] += 1
-        account.suppressed_denials += denied
-        self._owe(account)
+        state.suppressed[kind] += 1
+        state.suppressed_denials += denied
+        self._note_gap(state)
         return False
 
-    def _owe(self, account: _Account) -> None:
-        self._owing.add(account)
-        self._owed.set()
+    def _note_gap(self, state: _ChainState) -> None:
+        self._with_gaps.add(state)
+        self._gap_noted.set()
 
-    def _tell_unwritten(self, account: _Account) -> bool:
-        for lane, count in list(account.unwritten.items()):
-            data = {"count": count, "error": account.error}
-            if not self._append(account, lane, lines.UNWRITTEN, time.time(), data):
+    def _record_unwritten(self, state: _ChainState) -> bool:
+        for lane, count in list(state.unwritten.items()):
+            data = {"count": count, "error": state.error}
+            if not self._append(state, lane, lines.UNWRITTEN, time.time(), data):
                 return False
-            del account.unwritten[lane]
+            del state.unwritten[lane]
         return True
 
-    def _tell_suppressed(self, account: _Account) -> bool:
-        if counts := account.suppressed:
-            data = {"count": counts.total(), "denied": account.suppressed_denials, "types": counts}
-            if not self._append(account, GUEST, lines.SUPPRESSED, time.time(), data):
+    def _record_suppressed(self, state: _ChainState) -> bool:
+        if counts := state.suppressed:
+            data = {"count": counts.total(), "denied": state.suppressed_denials, "types": counts}
+            if not self._append(state, GUEST, lines.SUPPRESSED, time.time(), data):
                 return False
-            account.suppressed, account.suppressed_denials = Counter(), 0
+            state.suppressed, state.suppressed_denials = Counter(), 0
         return True
 
     def _append(
-        self, account: _Account, lane: str, kind: str, at: float, data: Mapping[str, object]
+        self, state: _ChainState, lane: str, kind: str, at: float, data: Mapping[str, object]
     ) -> bool:
-        chain = account.chain
+        chain = state.chain
         try:
-            chain.append(lane, kind, at, data, name=account.name, wait=not account.error)
+            chain.append(lane, kind, at, data, name=state.name, wait=not state.error)
         except (OSError, lines.TooNew) as error:
             reason = getattr(error, "strerror", None) or str(error)
-            if reason != account.error:
+            if reason != state.error:
                 _log.warning("cannot write the audit log of %s: %s", chain.id, reason)
-            account.error = reason
+            state.error = reason
             return False
-        if not account.unwritten:
-            account.error = ""
+        if not state.unwritten:
+            state.error = ""
         return True
 
     def _written(self, chain: str, head: Tip, line: bytes) -> None:
@@ -196,7 +196,7 @@ class Writer:
             self._syslog.send(chain, head, line.rstrip())
 
 
-def _valid(name: object) -> str:
+def _valid_name(name: object) -> str:
     try:
         return check_name(name, "sandbox")
     except InvalidOption:

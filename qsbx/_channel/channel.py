@@ -26,9 +26,9 @@ _CLOCK_TOLERANCE = 0.5
 _RECEIVE_SIZE = 256 << 10
 _OWNER_RESERVE = 16  # Of the pending calls, for the owner's own: it must be able to sync and stop.
 _MAX_DEFERRED = 4096  # Posts that wait for a place among the pending calls.
-_MAX_UNSENT = 8192  # Frames: twice the pending calls, so at least half are of cancelled ones.
-_UNHURRIED = ("forget",)  # It goes with the next request, which spares the agent a turn.
-_SMALL = 4096
+_MAX_UNSENT = 8192  # Frames: twice the limit on calls, so half or more are for cancelled calls.
+_LAZY_OPS = ("forget",)  # Sent with the next request, which spares the agent a wake-up.
+_COALESCE_BYTES = 4096
 _REFUSALS = {
     "invalid": errors.InvalidOption,
     "missing": errors.NotFound,
@@ -51,10 +51,10 @@ class _Waiter:
 
 
 class Channel:
-    """While it is not attached, a channel holds no task or descriptor, and calls wait.
+    """While attached it has one task, of `spawn`'s. Otherwise it has none, and calls wait.
 
     Attributes:
-        owner: Whom the agent is told that it serves. At a change it resets its connections.
+        owner: The owner's id, as the agent is told it. At a change the agent resets connections.
         last_heard: When the agent last answered, by trio's clock.
         agent: Its newest greeting.
     """
@@ -94,9 +94,9 @@ class Channel:
         self._epoch = epoch
         began = self._attached_at = trio.current_time()
         self._start_session()
-        self._spawn(lambda: self._pump(sock, scope))
+        self._spawn(lambda: self._run_connection(sock, scope))
         try:
-            while (greeting := self._greeting) is None:  # A loss may follow hard on a welcome.
+            while (greeting := self._greeting) is None:  # A new session may have begun meanwhile.
                 await self._welcomed.wait()
         except trio.Cancelled:
             self._clock_is_stale = True
@@ -207,7 +207,7 @@ class Channel:
             self._caller.request(id, op, args)
         except (ValueError, OverflowError) as error:
             raise errors.InvalidOption(f"cannot send the {op} request: {error}") from None
-        if op not in _UNHURRIED:
+        if op not in _LAZY_OPS:
             self._to_send.set()
         return self._waiters.setdefault(id, _Waiter(op, args))
 
@@ -240,7 +240,7 @@ class Channel:
         self._caller.hello(self._session, self._epoch, body)
         self._to_send.set()
 
-    async def _pump(self, sock: trio.socket.SocketType, scope: trio.CancelScope) -> None:
+    async def _run_connection(self, sock: trio.socket.SocketType, scope: trio.CancelScope) -> None:
         try:
             with scope:
                 async with open_nursery() as nursery:
@@ -257,7 +257,7 @@ class Channel:
             while sock is self._socket:
                 if outbox:
                     data = outbox.popleft()
-                    while outbox and len(data) + len(outbox[0]) <= _SMALL:
+                    while outbox and len(data) + len(outbox[0]) <= _COALESCE_BYTES:
                         data += outbox.popleft()
                     unsent = memoryview(data)
                     while unsent:

@@ -1,4 +1,4 @@
-"""How much a guest may send that answers no request, all of which the host must still parse."""
+"""A limit on a guest's waste: bytes that answer no request, which the host must still parse."""
 
 from qsbx_agent import wire
 

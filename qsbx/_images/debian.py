@@ -80,7 +80,7 @@ async def install(recipe: Recipe, tarball: Path, report: Report, *, unshare: boo
 
 async def pack_tarball(tarball: Path, disk: Path) -> None:
     """Make an ext4 filesystem of a tarball, with its owners, modes and attributes."""
-    files.write_new(disk, size=_room_for(tarball.stat().st_size))
+    files.write_new(disk, size=_filesystem_size(tarball.stat().st_size))
     unpack = "mkdir tree && tar -C tree --xattrs --xattrs-include='*' --numeric-owner -xpf \"$0\""
     pack = [*_MKE2FS, "-J", "size=64", "-d", "tree", disk.name]
     await tools.run(
@@ -91,7 +91,7 @@ async def pack_tarball(tarball: Path, disk: Path) -> None:
 async def pack_tree(tree: Path, disk: Path) -> None:
     """Make an ext4 filesystem, for reading only, in which root owns everything in `tree`."""
     size = sum(path.lstat().st_size + 4096 for path in tree.rglob("*"))
-    files.write_new(disk, size=_room_for(size))
+    files.write_new(disk, size=_filesystem_size(size))
     await tools.run(["fakeroot", *_MKE2FS, "-O", "^has_journal", "-d", tree, disk])
 
 
@@ -100,5 +100,5 @@ async def format_empty(disk: Path, size: int, *, journal: int | None = None) -> 
     await tools.run([*_MKE2FS, *(["-J", f"size={journal // MiB}"] if journal else []), disk])
 
 
-def _room_for(size: int) -> int:
+def _filesystem_size(size: int) -> int:
     return (size * 5 // 4 // MiB + 160) * MiB

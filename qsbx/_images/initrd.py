@@ -15,9 +15,8 @@ from .._store import files
 Entry = tuple[str, int, bytes]
 
 _FOLDER, _PROGRAM, _DATA = stat.S_IFDIR | 0o755, stat.S_IFREG | 0o755, stat.S_IFREG | 0o644
-_AGENT_START = re.compile(
-    rb"07070100000001[0-9a-f]{96}init\0"
-)  # An archive that starts with /init.
+# The header of an archive that starts with /init.
+_AGENT_START = re.compile(rb"07070100000001[0-9a-f]{96}init\0")
 
 
 def boot_part(busybox: bytes, modules: list[tuple[str, bytes]]) -> bytes:
@@ -49,7 +48,7 @@ def agent_part() -> bytes:
 
 
 def with_agent(folder: Path, initrd: str) -> str:
-    """Make a whole initramfs in `folder`, of a runtime's or of one with any agent, and name it."""
+    """Copy `initrd` within `folder`, with this release's agent in it, and return the new name."""
     data = (folder / initrd).read_bytes()
     if data.endswith(agent_part()):
         return initrd

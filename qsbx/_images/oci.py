@@ -138,8 +138,8 @@ class Bundle:
         return InvalidOption(f"{self._shown} is not a usable OCI image: {why:.500}")
 
 
-class _Rationed(io.FileIO):
-    """TarFile would load extension headers of any size, and an archive can come from a guest."""
+class _LimitedFile(io.FileIO):
+    """Bounds the reads of tar headers, which TarFile does not. An archive can come from a guest."""
 
     allowance: float = _MAX_HEADERS
     largest: float = _MAX_HEADER
@@ -164,7 +164,7 @@ def open_bundle(path: Path, shown: str) -> Iterator[Bundle]:
         yield Bundle(path, shown, None)
         return
     try:
-        with _Rationed(path) as file:
+        with _LimitedFile(path) as file:
             bundle = _read_headers(file, path, shown)
             file.allowance = file.largest = math.inf
             yield bundle
@@ -172,7 +172,7 @@ def open_bundle(path: Path, shown: str) -> Iterator[Bundle]:
         raise InvalidOption(f"{shown} is not an intact tar archive: {error!s:.500}") from None
 
 
-def _read_headers(file: _Rationed, path: Path, shown: str) -> Bundle:
+def _read_headers(file: _LimitedFile, path: Path, shown: str) -> Bundle:
     try:
         return Bundle(path, shown, tarfile.TarFile(fileobj=file))
     except InvalidOption:

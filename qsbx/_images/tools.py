@@ -9,9 +9,9 @@ import shutil
 import signal
 import subprocess
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import trio
 
@@ -85,47 +85,31 @@ async def run(
     stdout: IO[bytes] | None = None,
     cwd: Path | None = None,
     env: Mapping[str, str] | None = None,
-    stdin: IO[bytes] | None = None,
     hint: str = "run `qsbx doctor`, and check that the Debian mirror can be reached",
 ) -> None:
     """Run a program to its end, reporting each line that it logs, or raise BuildError.
 
     Cancellation stops the program and its children before it returns.
     """
-    program = Path(argv[0]).name
     evidence: collections.deque[str] = collections.deque(maxlen=_EVIDENCE_LINES)
-    await trio.lowlevel.checkpoint()
-    try:
-        with trio.CancelScope(shield=True):
-            process = await trio.lowlevel.open_process(
-                argv,
-                stdin=stdin or subprocess.DEVNULL,
-                stdout=stdout or subprocess.PIPE,
-                stderr=subprocess.PIPE if stdout else subprocess.STDOUT,
-                cwd=cwd,
-                env={**os.environ, "PATH": _search_path(), "LC_ALL": "C.UTF-8", **(env or {})},
-                umask=0o022,
-                start_new_session=True,
-            )
-    except FileNotFoundError:
-        raise _not_installed(program) from None
-    log = process.stderr or process.stdout
-    assert log is not None
-    try:
+    async with _started(
+        argv,
+        stdin=subprocess.DEVNULL,
+        stdout=stdout or subprocess.PIPE,
+        stderr=subprocess.PIPE if stdout else subprocess.STDOUT,
+        cwd=cwd,
+        env={**os.environ, "PATH": _search_path(), "LC_ALL": "C.UTF-8", **(env or {})},
+        umask=0o022,
+    ) as (process, log):
         rest = b""
         async for data in log:
             *lines, rest = (rest[-4096:] + data).split(b"\n")
             for line in filter(None, (raw.decode(errors="replace").strip() for raw in lines)):
                 evidence.append(line)
                 report(line)
-        await process.wait()
-    finally:
-        with trio.CancelScope(shield=True):
-            await _stop(process)
-            await log.aclose()
     if process.returncode:
         raise BuildError(
-            f"{program} exited with status {process.returncode}",
+            f"{Path(argv[0]).name} exited with status {process.returncode}",
             stderr="\n".join(evidence),
             hint=hint,
         )
@@ -133,33 +117,37 @@ async def run(
 
 async def filter_file(argv: Sequence[str], path: Path, take: Callable[[bytes], object]) -> None:
     """Give `take` the output of a program that reads `path`. Raise EOFError if it fails."""
-    if shutil.which(argv[0]) is None:
-        raise _not_installed(argv[0])
-    await trio.lowlevel.checkpoint()
-    with open(path, "rb") as file, trio.CancelScope(shield=True):
-        process = await trio.lowlevel.open_process(
-            argv,
-            stdin=file,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            start_new_session=True,
-        )
-    assert process.stdout is not None
-    try:
-        async for data in process.stdout:
-            take(bytes(data))
-        await process.wait()
-    finally:
-        with trio.CancelScope(shield=True):
-            await _stop(process)
-            await process.stdout.aclose()
+    with open(path, "rb") as file:
+        pipes = {"stdin": file, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+        async with _started(argv, **pipes) as (process, output):
+            async for data in output:
+                take(bytes(data))
     if process.returncode:
         raise EOFError(f"{argv[0]} exited with status {process.returncode}")
 
 
-def _not_installed(program: str) -> BuildError:
-    hint = install_hint([_PACKAGES.get(program, program)])
-    return BuildError(f"{program} is not installed", hint=hint)
+@contextlib.asynccontextmanager
+async def _started(
+    argv: Sequence[str | Path], **options: Any
+) -> AsyncIterator[tuple[trio.Process, trio.abc.ReceiveStream]]:
+    """Yield a program and its one piped output. Then wait for it, or after an error stop it."""
+    await trio.lowlevel.checkpoint()
+    try:
+        with trio.CancelScope(shield=True):
+            process = await trio.lowlevel.open_process(argv, start_new_session=True, **options)
+    except FileNotFoundError:
+        program = Path(argv[0]).name
+        hint = install_hint([_PACKAGES.get(program, program)])
+        raise BuildError(f"{program} is not installed", hint=hint) from None
+    output = process.stderr or process.stdout
+    assert output is not None
+    try:
+        yield process, output
+        await process.wait()
+    finally:
+        with trio.CancelScope(shield=True):
+            await _stop(process)
+            await output.aclose()
 
 
 async def _stop(process: trio.Process) -> None:

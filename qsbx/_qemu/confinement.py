@@ -1,4 +1,4 @@
-"""Finding which layers of confinement this host allows, and which are in force on a QEMU."""
+"""Finding which protections this host allows, and which are in force on a QEMU."""
 
 import os
 import re
@@ -27,7 +27,7 @@ _working: set[tuple[Jail, str]] = set()  # A failure is tried again: the host ma
 
 @attrs.frozen
 class Gap:
-    """Why a layer is missing, and how to get it."""
+    """Why a protection is missing, and how to get it."""
 
     why: str
     fix: str
@@ -35,7 +35,7 @@ class Gap:
 
 @attrs.frozen(kw_only=True)
 class Plan:
-    """How a host's QEMUs are to be started. `gaps` has each layer that they will lack."""
+    """How a host's QEMUs are to be started. `gaps` has each protection that they will lack."""
 
     settings: Settings
     qemu: str
@@ -45,7 +45,7 @@ class Plan:
 
     @property
     def layers(self) -> list[Protection]:
-        """Those that they will have."""
+        """The protections that they will have."""
         unused = [] if self.jail.uses_landlock else [Protection.LANDLOCK]
         return [layer for layer in Protection if layer not in (*self.gaps, *unused)]
 
@@ -71,7 +71,7 @@ class Confiner:
 
 
 async def survey(settings: Settings, home: Path) -> Plan:
-    """Try each layer. Raise BootError if QEMU cannot be jailed, or a named cgroup is no use."""
+    """Try each protection. Raise BootError if QEMU cannot be jailed, or a named cgroup fails."""
     qemu = os.path.realpath((await probe.find()).path)
     if settings.mode == "off":
         lacking = [Protection.UNPRIVILEGED] * _is_root() + [
@@ -95,15 +95,15 @@ async def _choose_jail(qemu: str, home: Path) -> tuple[Jail, dict[Protection, Ga
     jail = attrs.evolve(common, bwrap=shutil.which("bwrap"))
     if jail.bwrap is None:
         gap = Gap("bwrap is not installed", "sudo apt-get install bubblewrap")
-    elif said := await _try(jail, qemu):
-        gap = Gap(f"QEMU does not start under bwrap: {said}", _ALLOW_NAMESPACES)
+    elif output := await _try(jail, qemu):
+        gap = Gap(f"QEMU does not start under bwrap: {output}", _ALLOW_NAMESPACES)
     else:
         return jail, {}
     jail = attrs.evolve(common, uses_landlock=True)
     if not landlock.version():
         why = "this kernel has no Landlock"
-    elif said := await _try(jail, qemu):
-        why = f"it does not start under Landlock: {said}"
+    elif output := await _try(jail, qemu):
+        why = f"it does not start under Landlock: {output}"
     else:
         return jail, {Protection.NAMESPACES: gap}
     raise BootError(
@@ -116,7 +116,7 @@ async def _try_cgroup(parent: Path) -> str | None:
 
 
 def in_force(pid: int) -> set[Protection]:
-    """Return the layers that the kernel reports on a process: all but the disk's throttle."""
+    """Return the protections that the kernel reports on a process: all but the disk's throttle."""
     status, own = _status(pid), _status("self")
     filters = int(status.get("Seccomp_filters", status["Seccomp"]))
     filters -= int(own.get("Seccomp_filters", 0))
@@ -170,8 +170,8 @@ def _stuck_as_root(why: str) -> BootError:
 async def _try(jail: Jail, qemu: str) -> str | None:
     """Return what went wrong in running QEMU that way, if anything did."""
     if (jail, qemu) not in _working:
-        if said := await trio.to_thread.run_sync(_run_once, jail, qemu):
-            return said
+        if output := await trio.to_thread.run_sync(_run_once, jail, qemu):
+            return output
         _working.add((jail, qemu))
     return None
 
@@ -190,5 +190,5 @@ def _run_once(jail: Jail, qemu: str) -> str | None:
         except subprocess.TimeoutExpired:
             process.kill()
             raise BootError(f"QEMU did not start in its jail in {_TRIAL_SECONDS} s") from None
-    said = stderr.decode(errors="replace").strip()[-300:] or f"status {process.returncode}"
-    return said if process.returncode else None
+    output = stderr.decode(errors="replace").strip()[-300:] or f"status {process.returncode}"
+    return output if process.returncode else None

@@ -22,7 +22,7 @@ _CAPABILITIES = {
 async def set_capabilities(monitor: Monitor, *wanted: str) -> None:
     """Turn off all others too, since QEMU keeps them from one migration to the next."""
     on, known = {"events", *wanted}, monitor.capabilities
-    # Only what changes: QEMU takes a turn of its loop for each byte of a command.
+    # Send only what changes: QEMU runs its main loop once for each byte of a command.
     if changes := sorted(_CAPABILITIES if known is None else on ^ known):
         monitor.capabilities = None
         listed = [{"capability": name, "state": name in on} for name in changes]

@@ -47,7 +47,7 @@ class Jail:
     Attributes:
         uses_landlock: Whether Landlock takes the place of bubblewrap.
         system: The files that every QEMU sees.
-        home: Which no QEMU sees, even if it is among those.
+        home: qsbx's home, which is hidden even if it is inside one of those.
         ids: The users to choose from. The first is also the group that they share.
     """
 
@@ -71,8 +71,8 @@ class Jail:
 
         bubblewrap writes the program's pid to `info_fd`.
         """
-        user = self._admit(view)
-        program = [*self._setpriv_words(view, user), *argv]
+        user = self._choose_user(view)
+        program = [*self._setpriv_arguments(view, user), *argv]
         options |= {"env": {}, "stdin": subprocess.DEVNULL}
         if self.bwrap is None:
             return self._start_restricted(view, program, pass_fds=pass_fds, **options)
@@ -81,7 +81,7 @@ class Jail:
             with open(writer, "wb") as pipe:
                 pipe.write(seccomp.for_every_qemu())
             return subprocess.Popen(
-                [self.bwrap, *self._bwrap_words(view, reader, info_fd), *program],
+                [self.bwrap, *self._bwrap_arguments(view, reader, info_fd), *program],
                 pass_fds=[*pass_fds, reader, *([] if info_fd is None else [info_fd])],
                 cwd="/",  # So that a search for the QEMU of a folder passes over bubblewrap.
                 **options,
@@ -92,7 +92,7 @@ class Jail:
     def _start_restricted(
         self, view: View, argv: list[str], **options: Any
     ) -> subprocess.Popen[bytes]:
-        """Landlock and seccomp bind one thread and its children, so this uses up a thread."""
+        """Landlock and seccomp bind one thread and its children, so this uses a new thread."""
 
         def start() -> subprocess.Popen[bytes]:
             seccomp.forbid_new_privileges()
@@ -121,7 +121,7 @@ class Jail:
         yield from ((view.folder / name, landlock.READ) for name in view.readable)
         yield from ((view.folder / name, landlock.WRITE) for name in view.writable)
 
-    def _admit(self, view: View) -> int:
+    def _choose_user(self, view: View) -> int:
         """Return the user that a new QEMU is to be, having let it open its files.
 
         The folders above them stay closed to it, and to everyone else.
@@ -146,7 +146,7 @@ class Jail:
             os.chown(path, 0, self.ids[0])
             path.chmod(wanted)
 
-    def _bwrap_words(self, view: View, filter_fd: int, info_fd: int | None) -> list[str]:
+    def _bwrap_arguments(self, view: View, filter_fd: int, info_fd: int | None) -> list[str]:
         links = [path for path in self.system if path in _SYSTEM and os.path.islink(path)]
         shown = [path for path in self.system if path not in links]
         home = str(self.home)
@@ -168,7 +168,7 @@ class Jail:
         ]
         return [word for option in options for word in option]
 
-    def _setpriv_words(self, view: View, user: int) -> list[str]:
+    def _setpriv_arguments(self, view: View, user: int) -> list[str]:
         if self.setpriv is None:
             return []
         groups = ",".join(str(_group_for(device)) for device in view.devices)

@@ -1,4 +1,4 @@
-"""A script that has a guest write out its caches, when it is to end and has no owner to ask it.
+"""A script that has a guest write out its caches, when it must end and its owner has died.
 
 The watchdog runs it in the VM's folder, bounds its time, and then kills the VM. It leaves the file
 `FLUSHED` there if it has succeeded. Its arguments are the folders to import msgpack and the

@@ -25,7 +25,7 @@ from .jail import Jail, View
 
 QMP_SOCKET, CHANNEL_SOCKET = last_flush.QMP_SOCKET, last_flush.CHANNEL_SOCKET
 _DEADLINE_FIFO = "deadline"
-_LANDMARK = "tunnels"  # An empty folder within a QEMU's, by which even a jailed one is known.
+_MARKER = "tunnels"  # An empty folder in a QEMU's own, which identifies even a jailed one.
 _PYTHON = (sys.executable, "-I", "-S")
 
 _EVIDENCE_BYTES = 2000
@@ -53,8 +53,8 @@ class Process:
         self._pidfd: int | None = None
         self._children = children
         self._info_fd = info_fd
-        self._is_wrapped = info_fd is not None
-        self._doomed = self._flushes = False
+        self._under_bwrap = info_fd is not None
+        self._kill_wanted = self._flushes = False
         self._deadline = deadline
         self._starting, self._waiting = trio.Lock(), trio.Lock()
 
@@ -62,7 +62,7 @@ class Process:
         self.pid, self._pidfd = pid, _linux.pidfd_open(pid)
 
     def kill(self) -> None:
-        self._doomed = True
+        self._kill_wanted = True
         if self._pidfd is not None:
             with contextlib.suppress(ProcessLookupError):
                 _linux.pidfd_send_signal(self._pidfd, signal.SIGKILL)
@@ -84,7 +84,7 @@ class Process:
                     self.pid, self._pidfd = pid, pidfd
                 else:
                     os.close(pidfd)
-            if self._doomed:
+            if self._kill_wanted:
                 self.kill()
 
     async def wait(self) -> None:
@@ -98,13 +98,13 @@ class Process:
             while self._children:
                 status = await _reap(self._children[0])
                 if self.status is None:  # bubblewrap reports a signal as a shell does.
-                    self.status = 128 - status if self._is_wrapped and status > 128 else status
+                    self.status = 128 - status if self._under_bwrap and status > 128 else status
                 del self._children[0]
 
     def kill_group(self) -> None:
-        """End and reap all that was started for it, by the plainest means, once others fail."""
+        """Kill and reap QEMU's whole process group, as a last resort. This blocks."""
         if self._children:
-            with contextlib.suppress(ProcessLookupError):  # Unreaped, it still holds the number.
+            with contextlib.suppress(ProcessLookupError):  # Until reaped, its pid is not reused.
                 os.killpg(self._children[-1].pid, signal.SIGKILL)
         while self._children:
             self._children.pop().wait()
@@ -139,7 +139,7 @@ class Process:
             self.set_deadline(self._deadline)
 
     async def flush_and_kill(self) -> None:
-        """End a QEMU whose owner has died through its watchdog, which may be at that already."""
+        """Have the watchdog flush and end a QEMU whose owner has died, if it is not doing so."""
         self._flushes = True
         self.set_deadline(time.time())
         with trio.move_on_after(watchdog.FLUSH_SECONDS + _FIND_SECONDS):
@@ -174,8 +174,8 @@ def launch(
     The watchdog starts first and QEMU joins its process group, so there is no moment at which this
     process could die and leave a QEMU unwatched. Nothing here yields, so nothing can be cancelled.
     """
-    folder, view = view.folder, attrs.evolve(view, readable=[*view.readable, _LANDMARK])
-    (folder / _LANDMARK).mkdir(0o700, exist_ok=True)
+    folder, view = view.folder, attrs.evolve(view, readable=[*view.readable, _MARKER])
+    (folder / _MARKER).mkdir(0o700, exist_ok=True)
     with contextlib.ExitStack() as stack, contextlib.ExitStack() as on_error:
 
         def held(fd: int) -> int:
@@ -203,7 +203,7 @@ def launch(
         flags = os.O_RDWR | os.O_CREAT | os.O_APPEND
         logs = [held(os.open(fresh(name), flags, 0o600)) for name in watchdog.LOGS]
         watched = [-1 if lifeline is None else lifeline, updates, console_out, stderr_out, *logs]
-        watcher = subprocess.Popen(
+        watchdog_process = subprocess.Popen(
             [
                 *_PYTHON,
                 watchdog.__file__,
@@ -219,7 +219,7 @@ def launch(
             env={name: os.environ[name] for name in os.environ.keys() & {"LD_LIBRARY_PATH"}},
             process_group=0,
         )
-        children = [watcher]
+        children = [watchdog_process]
         process = Process(folder, children, info_out, deadline)
         on_error.callback(process.kill_group)
         child = jail.start(
@@ -229,7 +229,7 @@ def launch(
             pass_fds=[*listeners, *more_fds],
             stdout=console_in,
             stderr=stderr_in,
-            process_group=watcher.pid,
+            process_group=watchdog_process.pid,
         )
         children.insert(0, child)
         if info_out is None:
@@ -249,7 +249,7 @@ def was_flushed(folder: Path) -> bool:
 
 
 def note_flushed(folder: Path) -> None:
-    with contextlib.suppress(OSError):  # On a full disk, a sound volume is then doubted.
+    with contextlib.suppress(OSError):  # On a full disk, its volumes count as not flushed.
         (folder / last_flush.FLUSHED).touch(0o600)
 
 
@@ -284,7 +284,7 @@ def _runs_in(pid: int, folder: Path) -> bool:
         if f"\0-name\0{PROCESS_NAME}\0".encode() not in Path(f"/proc/{pid}/cmdline").read_bytes():
             return False
         try:
-            return os.path.samefile(f"/proc/{pid}/cwd/{_LANDMARK}", folder / _LANDMARK)
+            return os.path.samefile(f"/proc/{pid}/cwd/{_MARKER}", folder / _MARKER)
         except PermissionError:  # Root in a container cannot look into another user's process.
             return os.path.samefile(f"/proc/{_group_of(pid)}/cwd", folder)
     except OSError:

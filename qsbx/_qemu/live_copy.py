@@ -20,7 +20,7 @@ from .qmp import Monitor, QemuError, QmpEvent
 
 RAM_SOCKET, DISKS_SOCKET = TUNNELS
 _MIRROR = "mirror-"
-_LOOK_SECONDS = 0.25
+_POLL_SECONDS = 0.25
 
 # QEMU stops the guest when the rest should cross in this many milliseconds. For a guest that keeps
 # ahead even though it is throttled, the limit doubles every few passes.
@@ -57,7 +57,7 @@ async def finish_receiving(monitor: Monitor) -> None:
 
 
 async def misses_writes(monitor: Monitor, accel: str) -> bool:
-    """Return whether the memory that this QEMU sends must be checked, and mended.
+    """Return whether the memory that this QEMU sends must be checked and corrected.
 
     Before 9.0, an emulated CPU's write to a page that it has just used can escape the dirty log.
     """
@@ -132,7 +132,7 @@ async def send_rest(monitor: Monitor, disks: int) -> None:
     with monitor.events() as events:
         unfinished = {job["device"] for job in await _mirrors(monitor, disks)}
         for name in unfinished:
-            await monitor.execute("block-job-cancel", {"device": name})  # Which ends it in step.
+            await monitor.execute("block-job-cancel", {"device": name})  # A ready mirror completes.
         async for name, data in events:
             if name == "BLOCK_JOB_CANCELLED" or (name == "BLOCK_JOB_COMPLETED" and "error" in data):
                 raise QemuError(f"a disk's mirror failed: {data.get('error', 'it was cancelled')}")
@@ -188,7 +188,7 @@ async def _progress(monitor: Monitor) -> dict[str, Any]:
 
 
 async def _next_event(events: AsyncIterator[QmpEvent]) -> None:
-    with trio.move_on_after(_LOOK_SECONDS):
+    with trio.move_on_after(_POLL_SECONDS):
         async for name, _ in events:
             if name in ("MIGRATION", "MIGRATION_PASS", "BLOCK_JOB_READY", "BLOCK_JOB_COMPLETED"):
                 return

@@ -67,11 +67,13 @@ async def find() -> Binary:
     path = locate()
     key = (path, os.stat(path).st_mtime_ns)
     if key not in _probed:
-        _probed[key] = _parse(path, await _ask(path, "-version"), await _ask(path, "-M", "help"))
+        _probed[key] = _parse(
+            path, await _output_of(path, "-version"), await _output_of(path, "-M", "help")
+        )
     return _probed[key]
 
 
-async def _ask(path: str, *args: str) -> str:
+async def _output_of(path: str, *args: str) -> str:
     try:
         with trio.fail_after(_PROBE_SECONDS):
             done = await trio.run_process(
@@ -122,9 +124,11 @@ async def cpu_problem(model: str, accel: str) -> str | None:
             check=False,
         )
         if done.returncode:
-            said = done.stderr.decode(errors="replace")
-            lacking = re.findall(r"requested feature: \S*\.([\w-]+)", said)
-            why = f"it lacks {', '.join(lacking)}" if lacking else said.strip().rpartition(": ")[2]
+            stderr = done.stderr.decode(errors="replace")
+            lacking = re.findall(r"requested feature: \S*\.([\w-]+)", stderr)
+            why = (
+                f"it lacks {', '.join(lacking)}" if lacking else stderr.strip().rpartition(": ")[2]
+            )
             return f"this host cannot offer the CPU model {model}: {why}"
         _usable_cpus.add(key)
     return None

@@ -1,4 +1,4 @@
-"""How a host is asked to confine its QEMUs, and the names of the layers."""
+"""How a host is asked to confine its QEMUs, and the names of the protections."""
 
 import enum
 import os

@@ -1,4 +1,4 @@
-"""A script that watches over one QEMU, whatever becomes of the process that launched it.
+"""The watchdog: a script that watches one QEMU, even if the process that launched it dies.
 
 It shares QEMU's process group, and kills the group at the deadline or when the lifeline pipe
 closes. If it has been told that the guest has volumes, it first runs a command that flushes them.
@@ -15,8 +15,8 @@ import sys
 import time
 
 LOGS = ("console.log", "qemu.log")
-RELEASE = "release"  # From the lifeline, for good.
-FLUSH = "flush"  # Until an order comes without it.
+RELEASE = "release"  # From now on, ignore the lifeline.
+FLUSH = "flush"  # Flush before the kill, until an order comes without this word.
 FLUSH_SECONDS = 60
 _LOG_LIMIT = 128 << 10  # On reaching this, a log is cut down to its newer half.
 _SIGKILL = 9
@@ -38,7 +38,7 @@ def _watch(deadline: float, lifeline: int, orders: int, logs: dict[int, int]) ->
 
     Return whether the last order was to flush.
     """
-    poller, is_tied, flush = select.poll(), True, False
+    poller, ends_with_owner, flush = select.poll(), True, False
     for fd in {lifeline, orders, *logs} - {-1}:
         poller.register(fd, select.POLLIN)
     # The wall clock can jump, as when the host is suspended, so it is read every few seconds.
@@ -49,9 +49,9 @@ def _watch(deadline: float, lifeline: int, orders: int, logs: dict[int, int]) ->
             if fd == orders:
                 *words, when = data.decode().splitlines()[-1].split()
                 deadline, flush = float(when), FLUSH in words
-                is_tied = is_tied and RELEASE.encode() not in data
+                ends_with_owner = ends_with_owner and RELEASE.encode() not in data
             elif fd == lifeline:
-                deadline = 0 if is_tied else deadline
+                deadline = 0 if ends_with_owner else deadline
                 poller.unregister(fd)
             elif data:
                 _append(logs[fd], data)

@@ -1,1 +1,1 @@
-"""The seam across a WebSocket: to a server, or to the process that owns a sandbox."""
+"""Transports: the WebSocket client and server, and the router that follows redirects."""

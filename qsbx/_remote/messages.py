@@ -94,8 +94,8 @@ def load_error(data: object) -> errors.Error | OSError:
     kind = getattr(errors, name, None) or getattr(transport, name, None)
     if not (isinstance(kind, type) and issubclass(kind, errors.Error)):
         kind = errors.Error
-    told = codec.load(_Error, data)
-    return kind(told.message, hint=told.hint, stderr=told.stderr, console=told.console)
+    fields = codec.load(_Error, data)
+    return kind(fields.message, hint=fields.hint, stderr=fields.stderr, console=fields.console)
 
 
 def dump_warning(warning: Warning) -> dict[str, str]:
@@ -104,7 +104,7 @@ def dump_warning(warning: Warning) -> dict[str, str]:
 
 def load_warning(data: object) -> Warning:
     """Raise ValueError for a wrong one. One of a later release comes out as a `UserWarning`."""
-    told = codec.load(_Warning, data)
-    kind = getattr(errors, told.type, None)
-    text = errors.printable(told.message[:_MAX_WARNING_TEXT])
+    fields = codec.load(_Warning, data)
+    kind = getattr(errors, fields.type, None)
+    text = errors.printable(fields.message[:_MAX_WARNING_TEXT])
     return kind(text) if isinstance(kind, type) and issubclass(kind, Warning) else UserWarning(text)

@@ -24,7 +24,7 @@ from . import messages, tunnel, wire
 from .session import Session
 
 MAX_CONNECTIONS = 4096  # For each listener. More wait in its queue.
-MAX_SESSIONS = 1024  # For each token or user, with those in their time of grace.
+MAX_SESSIONS = 1024  # For each token or user, with those that are waiting for a reconnect.
 _RECHECK_SECONDS = 0.5
 _CLIENT_ID = re.compile(r"[0-9a-f]{16,32}")
 
@@ -50,7 +50,7 @@ class Credentials(Protocol):
         """Raise PermissionDenied if it has expired or been revoked."""
 
     def open(self, client: str, name: str | None) -> AbstractAsyncContextManager[Transport]:
-        """Yield a client's way to the host, and clear up after the client on exit."""
+        """Yield the transport for one client, and clean up after the client on exit."""
 
     def tunnel(self, move: str, name: str) -> trio.abc.Stream:
         """Return a stream to the QEMU that a guest is migrating to."""
@@ -58,15 +58,19 @@ class Credentials(Protocol):
 
 class Authenticator(Protocol):
     def admit(self, caller: Caller) -> Credentials:
-        """Raise PermissionDenied for a stranger."""
+        """Raise PermissionDenied for an unknown caller."""
 
     async def page(self, path: str, caller: Caller) -> str:
         """Return a page's text, or raise Refusal or PermissionDenied."""
 
 
 @attrs.define
-class _Visit:
-    """A session. It is over when `scope` is cancelled, and cleared up when `ended` is set."""
+class _Slot:
+    """A client's place at the server, which lasts from one connection to the next.
+
+    Cancelling `scope` ends it. `ready` is set once `session` has started or has failed to, and
+    `ended` once the server has cleaned up after it.
+    """
 
     scope: trio.CancelScope = attrs.Factory(trio.CancelScope)
     ready: trio.Event = attrs.Factory(trio.Event)
@@ -78,14 +82,14 @@ class _Visit:
 class Server:
     """A session ends `grace` seconds after its last connection, unless another comes."""
 
-    def __init__(self, reception: Authenticator, grace: float) -> None:
-        self._reception = reception
+    def __init__(self, authenticator: Authenticator, grace: float) -> None:
+        self._authenticator = authenticator
         self._grace = grace
-        self._visits: dict[str, dict[str, _Visit]] = {}
+        self._slots: dict[str, dict[str, _Slot]] = {}
 
     @property
     def clients(self) -> int:
-        return sum(map(len, self._visits.values()))
+        return sum(map(len, self._slots.values()))
 
     @contextlib.asynccontextmanager
     async def serving(
@@ -93,7 +97,7 @@ class Server:
         listeners: Sequence[tuple[trio.SocketListener, ssl.SSLContext | None]],
         spawn: _tasks.Spawn,
     ) -> AsyncIterator[None]:
-        """Serve during the block. At its end clients are cut off, and so hear of no failure."""
+        """Serve during the block, in a task of `spawn`'s. At its end, disconnect all clients."""
         scope, stopped = trio.CancelScope(), trio.Event()
 
         async def serve() -> None:
@@ -131,10 +135,10 @@ class Server:
                     raise _http.Refusal(403, "web pages may not call a qsbx server")
                 if not _http.values(request.headers, b"upgrade"):
                     path = request.target.decode().partition("?")[0]
-                    text = await self._reception.page(path, caller)
+                    text = await self._authenticator.page(path, caller)
                     return await _http.answer(stream, 200, text, method=method)
-                admitted = self._reception.admit(caller)
-                target = _tunnel_for(request, admitted)
+                credentials = self._authenticator.admit(caller)
+                target = _tunnel_for(request, credentials)
         except PermissionDenied as denied:
             challenge = [(b"WWW-Authenticate", b"Bearer")]
             return await _http.answer(stream, 401, denied.message, challenge, method=method)
@@ -144,12 +148,14 @@ class Server:
             async with target:
                 return await tunnel.accept_tunnel(stream, target)
         try:
-            await self._converse(sessions, wire.Wire(stream, head), admitted, caller.uid is None)
+            await self._serve_websocket(
+                sessions, wire.Wire(stream, head), credentials, caller.uid is None
+            )
         except* wire.BROKEN:
             pass  # The client has left, or will connect again.
 
-    async def _converse(
-        self, sessions: trio.Nursery, stream: wire.Wire, admitted: Credentials, over_tcp: bool
+    async def _serve_websocket(
+        self, sessions: trio.Nursery, stream: wire.Wire, credentials: Credentials, over_tcp: bool
     ) -> None:
         async with trio.open_nursery() as nursery:
             with trio.fail_after(messages.HANDSHAKE_SECONDS):
@@ -162,7 +168,7 @@ class Server:
             if over_tcp:  # Over a Unix socket a dead client is noticed, and a stopped one is kept.
                 nursery.start_soon(stream.keep_alive, connection)
             try:
-                await self._attend(sessions, connection, admitted, messages.unpack(hello))
+                await self._attach(sessions, connection, credentials, messages.unpack(hello))
             except* Error as group:
                 error = _tasks.first_error(group)
                 with trio.move_on_after(messages.HANDSHAKE_SECONDS):
@@ -171,73 +177,73 @@ class Server:
                     await connection.aclose()
             nursery.cancel_scope.cancel()
 
-    async def _attend(
+    async def _attach(
         self,
         sessions: trio.Nursery,
         connection: trio_websocket.WebSocketConnection,
-        admitted: Credentials,
+        credentials: Credentials,
         hello: Any,
     ) -> None:
         client, waiting, name, takes_warnings = _read_hello(hello)
-        visit = await self._visit(sessions, admitted, client, name)
-        visit.connections += 1
-        visit.scope.deadline = math.inf
+        slot = await self._find_or_start(sessions, credentials, client, name)
+        slot.connections += 1
+        slot.scope.deadline = math.inf
         try:
-            await visit.ready.wait()
-            if visit.session is not None and await visit.session.attach(
+            await slot.ready.wait()
+            if slot.session is not None and await slot.session.attach(
                 connection, waiting, takes_warnings=takes_warnings
             ):
-                visit.scope.cancel()
-                await visit.ended.wait()
+                slot.scope.cancel()
+                await slot.ended.wait()
         finally:
-            visit.connections -= 1
-            if not visit.connections:
-                visit.scope.relative_deadline = self._grace
+            slot.connections -= 1
+            if not slot.connections:
+                slot.scope.relative_deadline = self._grace
 
-    async def _visit(
-        self, sessions: trio.Nursery, admitted: Credentials, client: str, name: str | None
-    ) -> _Visit:
-        while (visit := self._visits.get(admitted.key, {}).get(client)) is not None:
-            if not visit.scope.cancel_called:
-                return visit
-            await visit.ended.wait()
-        visits = self._visits.setdefault(admitted.key, {})
-        if len(visits) >= MAX_SESSIONS:
+    async def _find_or_start(
+        self, sessions: trio.Nursery, credentials: Credentials, client: str, name: str | None
+    ) -> _Slot:
+        while (slot := self._slots.get(credentials.key, {}).get(client)) is not None:
+            if not slot.scope.cancel_called:
+                return slot
+            await slot.ended.wait()
+        slots = self._slots.setdefault(credentials.key, {})
+        if len(slots) >= MAX_SESSIONS:
             raise CapacityError(f"a token or user can have {MAX_SESSIONS} clients at once")
-        visits[client] = visit = _Visit()
-        sessions.start_soon(self._host, visit, admitted, client, name)
-        return visit
+        slots[client] = slot = _Slot()
+        sessions.start_soon(self._run_client, slot, credentials, client, name)
+        return slot
 
-    async def _host(
-        self, visit: _Visit, admitted: Credentials, client: str, name: str | None
+    async def _run_client(
+        self, slot: _Slot, credentials: Credentials, client: str, name: str | None
     ) -> None:
         try:
-            async with admitted.open(client, name) as transport:
-                with visit.scope:
-                    await _run_session(visit, transport, admitted)
+            async with credentials.open(client, name) as transport:
+                with slot.scope:
+                    await _run_session(slot, transport, credentials)
         except Exception:
             _log.exception("clearing up after a client failed")
         finally:
-            visit.scope.cancel()
-            del self._visits[admitted.key][client]
-            if not self._visits[admitted.key]:
-                del self._visits[admitted.key]
-            visit.ready.set()
-            visit.ended.set()
+            slot.scope.cancel()
+            del self._slots[credentials.key][client]
+            if not self._slots[credentials.key]:
+                del self._slots[credentials.key]
+            slot.ready.set()
+            slot.ended.set()
 
 
-async def _run_session(visit: _Visit, transport: Transport, admitted: Credentials) -> None:
+async def _run_session(slot: _Slot, transport: Transport, credentials: Credentials) -> None:
     async with trio.open_nursery() as nursery:
-        visit.session = session = Session(transport, nursery)
-        visit.ready.set()
+        slot.session = session = Session(transport, nursery)
+        slot.ready.set()
         try:
             with contextlib.suppress(PermissionDenied):
                 while True:
                     await trio.sleep(_RECHECK_SECONDS)
-                    admitted.check()
+                    credentials.check()
         finally:
-            visit.scope.cancel()
-            visit.session = None
+            slot.scope.cancel()
+            slot.session = None
             session.detach()
 
 
@@ -257,21 +263,21 @@ async def _read_head(stream: trio.abc.Stream) -> tuple[h11.Request, bytes]:
     return event, head
 
 
-def _tunnel_for(request: h11.Request, admitted: Credentials) -> trio.abc.Stream | None:
+def _tunnel_for(request: h11.Request, credentials: Credentials) -> trio.abc.Stream | None:
     if _http.values(request.headers, b"upgrade") != [tunnel.PROTOCOL]:
         return None
     match request.target.decode().split("/"):
         case ["", "tunnel", move, name]:
             with contextlib.suppress(NotFound, OSError):
-                return admitted.tunnel(move, name)
+                return credentials.tunnel(move, name)
     raise _http.Refusal(404, "there is no such tunnel")
 
 
 def _identify(sock: trio.socket.SocketType, request: h11.Request) -> Caller:
     token = _http.bearer(request.headers)
     if sock.family == socket.AF_UNIX:
-        credentials = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-        pid, uid, _ = struct.unpack("iII", credentials)
+        peer = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+        pid, uid, _ = struct.unpack("iII", peer)
         return Caller(token, uid, f"uid {uid}, pid {pid}")
     try:
         return Caller(token, None, sock.getpeername()[0])

@@ -28,7 +28,7 @@ _log = logging.getLogger("qsbx")
 
 @attrs.define
 class _Stream:
-    """`last` is its newest reply, which is all of it that a client can have missed."""
+    """An open stream. `last` is its newest reply, the only one that a client can have missed."""
 
     items: trio.MemoryReceiveChannel[object]
     failure: Exception | None = None
@@ -36,7 +36,7 @@ class _Stream:
 
 
 class Session:
-    """Its calls run in `nursery`, and go on while no connection is attached."""
+    """Runs one client's calls in `nursery`. They go on while no connection is attached."""
 
     def __init__(self, transport: Transport, nursery: trio.Nursery) -> None:
         self._transport = transport
@@ -87,11 +87,11 @@ class Session:
         kept = {**self._kept, **dict(s.last for s in self._streams.values() if s.last)}
         known = [number for number in waiting if number in self._calls or number in kept]
         body = {"session": self._id, "received": self._received, "known": known}
-        self._post(messages.pack(messages.WELCOME, messages.VERSION, body))
+        self._enqueue(messages.pack(messages.WELCOME, messages.VERSION, body))
         for number in filter(kept.__contains__, known):
-            self._post(kept[number])
+            self._enqueue(kept[number])
         for number in self._streams.keys() & known:
-            self._post(messages.pack(messages.RESULT, number, None))
+            self._enqueue(messages.pack(messages.RESULT, number, None))
 
     async def _handle(self, data: bytes | str, scope: trio.CancelScope) -> bool:
         if scope.cancel_called:
@@ -121,7 +121,7 @@ class Session:
                 return await self._call(number, request)
             return self._begin(number, size, self._open if request.stream else self._call, request)
         except Error as error:
-            return self._post(_failure(number, error))
+            return self._enqueue(_failure(number, error))
 
     def _begin(
         self, number: int, size: int, work: Callable[[int, Any], Awaitable[None]], subject: object
@@ -132,7 +132,7 @@ class Session:
             del self._calls[number]
             self._request_bytes -= size
             if scope.cancelled_caught:
-                self._post(messages.pack(messages.CANCELLED, number))
+                self._enqueue(messages.pack(messages.CANCELLED, number))
 
         self._calls[number] = scope = trio.CancelScope()
         self._request_bytes += size
@@ -141,7 +141,7 @@ class Session:
     async def _call(self, number: int, request: Request[Any]) -> None:
         warned: list[object] = []
         try:
-            with self._collecting(warned):
+            with self._collecting_warnings(warned):
                 result = codec.dump(await self._transport.call(request))
             reply = messages.pack(messages.RESULT, number, result, *warned)
             if len(reply) > messages.MAX_MESSAGE:
@@ -149,8 +149,8 @@ class Session:
         except Exception as error:
             reply = _failure(number, error, *warned)
         if request.audited is not None or not request.repeatable:
-            self._keep(number, reply)
-        self._post(reply)
+            self._keep_for_resume(number, reply)
+        self._enqueue(reply)
 
     async def _open(self, number: int, request: Request[Any]) -> None:
         sender, receiver = trio.open_memory_channel[object](1 if request.reply is bytes else _BATCH)
@@ -158,29 +158,29 @@ class Session:
         try:
             with sender:
                 async with contextlib.AsyncExitStack() as stack:
-                    with self._collecting(warned):
+                    with self._collecting_warnings(warned):
                         opening = self._transport.open_stream(request)
                         items = await stack.enter_async_context(opening)
                     if len(self._streams) >= _MAX_STREAMS:
                         raise CapacityError(f"a client can have {_MAX_STREAMS} streams open")
                     self._streams[number] = stream
-                    self._post(messages.pack(messages.RESULT, number, None, *warned))
+                    self._enqueue(messages.pack(messages.RESULT, number, None, *warned))
                     async for item in items:
                         await sender.send(messages.dump_item(item))
             await trio.sleep_forever()
         except Exception as error:
             if number not in self._streams:
-                return self._post(_failure(number, error, *warned))
+                return self._enqueue(_failure(number, error, *warned))
             stream.failure = error
             await trio.sleep_forever()
         finally:
             self._streams.pop(number, None)
 
     @contextlib.contextmanager
-    def _collecting(self, extra: list[object]) -> Iterator[None]:
+    def _collecting_warnings(self, extra: list[object]) -> Iterator[None]:
         """Add the block's warnings to `extra`, if it has any, as the last item for a reply.
 
-        A client that did not ask for them would refuse that reply, so its warnings stay here.
+        A client that did not ask for warnings would refuse that reply, so they are issued here.
         """
         if not self._takes_warnings:
             yield
@@ -213,15 +213,15 @@ class Session:
             _failure(number, failed) if failed else messages.pack(messages.RESULT, number, batch)
         )
         stream.last = (number, reply)
-        self._post(reply)
+        self._enqueue(reply)
 
-    def _keep(self, number: int, reply: bytes) -> None:
+    def _keep_for_resume(self, number: int, reply: bytes) -> None:
         self._kept_bytes += len(reply) - len(self._kept.get(number, b""))
         self._kept[number] = reply
         while len(self._kept) > _MAX_KEPT or self._kept_bytes > _MAX_KEPT_BYTES:
             self._kept_bytes -= len(self._kept.popitem(last=False)[1])
 
-    def _post(self, message: bytes) -> None:
+    def _enqueue(self, message: bytes) -> None:
         if self._attached is not None:
             self._unsent.append(message)
             self._unsent_bytes += len(message)

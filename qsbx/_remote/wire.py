@@ -1,4 +1,4 @@
-"""The byte stream under a WebSocket, watched for an early end and for silence."""
+"""Dialling a server, and noticing when the stream under a WebSocket ends or falls silent."""
 
 import contextlib
 import re
@@ -21,7 +21,7 @@ PING_SECONDS = 10.0
 _SILENT_PINGS = 3
 _TOKEN = re.compile(r"[!-~]{0,200}")
 
-# All that says no more than that the connection is over.
+# The exceptions that mean only that the connection is over.
 BROKEN = (
     OSError,
     trio.TooSlowError,
@@ -33,9 +33,10 @@ BROKEN = (
 
 
 class Wire(trio.abc.Stream):
-    """Yields `unread` first. Until `opened` is set, the end of the stream is an error.
+    """The stream under a WebSocket. Reads return `unread` first.
 
-    trio-websocket would otherwise wait for ever for a handshake that cannot come.
+    Until `opened` is set, the end of the stream is an error: trio-websocket would otherwise
+    wait for ever for a handshake that cannot come.
     """
 
     def __init__(self, stream: trio.abc.Stream, unread: bytes = b"") -> None:
@@ -94,6 +95,8 @@ class Wire(trio.abc.Stream):
 
 @attrs.frozen
 class Dialler:
+    """Where a server is, and how to authenticate to it."""
+
     endpoint: Endpoint
     token: str = attrs.field(default="", repr=False)
     tls: ssl.SSLContext | None = None
@@ -134,12 +137,8 @@ class Dialler:
     async def connect(self) -> trio.abc.Stream:
         endpoint = self.endpoint
         if endpoint.scheme == "unix":
-            while True:
-                try:
-                    plain = _sockets.connect(Path(endpoint.host))
-                    return trio.SocketStream(trio.socket.from_stdlib_socket(plain))
-                except BlockingIOError:  # Its queue of connections is full.
-                    await trio.sleep(0.02)
+            plain = await _sockets.connect_in_turn(Path(endpoint.host))
+            return trio.SocketStream(trio.socket.from_stdlib_socket(plain))
         stream = await trio.open_tcp_stream(endpoint.host, endpoint.port)
         if self.tls is None:
             return stream

@@ -12,6 +12,7 @@ import trio
 from .._model.errors import InvalidOption
 from .._model.events import UNAUDITED, Event, StateChanged
 from .._model.names import check_name
+from .._net.pace import Bucket
 from . import fields, lines
 from .chain import Chain, Rotation
 from .folder import GUEST, MAIN, OWNERS_PREFIX, Tip
@@ -28,27 +29,13 @@ _MAX_REMEMBERED = 4096  # Chains. One that was forgotten is found again in its f
 _log = logging.getLogger("qsbx")
 
 
-@attrs.define
-class _Bucket:
-    tokens: float
-    at: float
-
-    def take(self, now: float) -> bool:
-        self.tokens = min(GUEST_BURST, self.tokens + (now - self.at) * GUEST_PER_SECOND)
-        self.at = now
-        if self.tokens < 1:
-            return False
-        self.tokens -= 1
-        return True
-
-
 @attrs.define(eq=False)
 class _ChainState:
     """A chain, and counts of the events that were left out of it and are not yet on record."""
 
     chain: Chain
     name: str = ""
-    buckets: dict[tuple[str, bool], _Bucket] = attrs.Factory(dict)
+    buckets: dict[tuple[str, bool], Bucket] = attrs.Factory(dict)
     suppressed: Counter[str] = attrs.Factory(Counter)
     suppressed_denials: int = 0
     unwritten: Counter[str] = attrs.Factory(Counter)  # By lane.
@@ -147,8 +134,10 @@ class Writer:
 
     def _within_rate(self, state: _ChainState, kind: str, event: Event) -> bool:
         verdict = {name: getattr(event, name, None) for name in ("allowed", "denied")}
-        denied, now = lines.is_denial(verdict), self._clock()
-        if state.buckets.setdefault((kind, denied), _Bucket(GUEST_BURST, now)).take(now):
+        key = kind, (denied := lines.is_denial(verdict))
+        if key not in state.buckets:
+            state.buckets[key] = Bucket(GUEST_PER_SECOND, GUEST_BURST, self._clock)
+        if state.buckets[key].take():
             return True
         state.suppressed[kind] += 1
         state.suppressed_denials += denied

@@ -1,15 +1,18 @@
 """A token bucket, for limits on rates."""
 
+from collections.abc import Callable
+
 import trio
 
 
 class Bucket:
-    """Allows `rate` units a second, and one second's worth at once. A rate of 0 is no limit."""
+    """Allows `rate` units a second, and `burst` or else `rate` at once. A rate of 0 is no limit."""
 
-    def __init__(self, rate: int) -> None:
-        self.rate = rate
-        self._level = float(rate)
-        self._filled_at = trio.current_time()
+    def __init__(
+        self, rate: int, burst: int = 0, clock: Callable[[], float] = trio.current_time
+    ) -> None:
+        self.rate, self._burst, self._clock = rate, burst or rate, clock
+        self._level, self._filled_at = float(self._burst), clock()
 
     def take(self) -> bool:
         """Use one unit, if there is one."""
@@ -28,6 +31,6 @@ class Bucket:
                 await trio.sleep(-self._level / self.rate)
 
     def _fill(self) -> None:
-        now = trio.current_time()
-        self._level = min(self.rate, self._level + (now - self._filled_at) * self.rate)
+        now = self._clock()
+        self._level = min(self._burst, self._level + (now - self._filled_at) * self.rate)
         self._filled_at = now

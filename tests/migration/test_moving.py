@@ -286,10 +286,10 @@ async def test_a_revocation_holds_after_a_move_there_and_back(a, b):
             await sb.migrate(target.host)
             await theirs.info()
             routes.append(agent._transport._moved._current[sb.id].route)
-        await a.host.tokens.revoke("narrow")
-        with pytest.raises(qsbx.PermissionDenied):
-            await theirs.run("true")
         async with qsbx.connect(routes[0].url, routes[0].token) as stale:
+            await a.host.tokens.revoke("narrow")
+            with pytest.raises(qsbx.PermissionDenied):
+                await theirs.run("true")
             with pytest.raises(qsbx.PermissionDenied):
                 await qsbx.Sandbox(stale._transport, await sb.info()).run("true")
 

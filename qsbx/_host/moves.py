@@ -107,4 +107,4 @@ class Moves:
     async def before_adopting(self, machine: Machine) -> None:
         await blocking(arrival.complete, self._home, machine.manifest)
         if machine.manifest.leaving is not None:
-            machine.spawn(lambda: self.departures.keep_asking(machine))
+            machine.context.spawn(lambda: self.departures.keep_asking(machine))

@@ -215,4 +215,7 @@ class _Pool:
 async def _end(spare: Spare) -> None:
     with trio.CancelScope(shield=True):
         async with spare.lent:
+            spare.machine.end("its pool no longer needs it")
+            if spare.machine.vm is not None:
+                spare.machine.vm.abort()  # Which also ends a start that is under way.
             await spare.machine.transition(Transition.drop_vm, final=True)

@@ -118,7 +118,7 @@ class Departures:
                     return taken
                 await trio.sleep(_FIRST_RETRY)
         await power.hold(t)
-        machine.spawn(functools.partial(self.keep_asking, machine))
+        machine.context.spawn(functools.partial(self.keep_asking, machine))
         raise machine.refusal()
 
     async def _conclude_later(self, machine: Machine, leaving: Leaving, taken: bool) -> None:

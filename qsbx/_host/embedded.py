@@ -128,4 +128,4 @@ class _OtherOwner:
         return self.host.services.moves.arrivals.connect(move, name)
 
     def open(self, client: str, name: str | None) -> AbstractAsyncContextManager[Transport]:
-        return contextlib.aclosing(Local(self._host, Principal(name or self.key, client)))
+        return contextlib.aclosing(Local(self.host, Principal(name or self.key, client)))

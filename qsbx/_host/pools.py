@@ -183,7 +183,7 @@ class _Pool:
                 stack.push_async_callback(_end, spare)
                 try:
                     await machine.transition(
-                        lambda t: snapshots.start(t, snapshot, source, consume=False), wait_out=True
+                        lambda t: snapshots.start(t, snapshot, source, consume=False)
                     )
                 except power.MemoryUnusable:
                     await self._templates.discard(snapshot)

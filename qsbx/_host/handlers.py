@@ -14,13 +14,12 @@ import trio
 from .._audit.reader import Reading
 from .._audit.verify import verify
 from .._images.catalogue import Catalogue
-from .._machine import lifecycle, volumes, watching
+from .._machine import lifecycle, stats, volumes
 from .._machine.context import Context
 from .._machine.machine import Machine
-from .._model import audit, exposure, imaging
+from .._model import audit, exposure, imaging, watching
 from .._model import migration as m
 from .._model import requests as r
-from .._model import watching as looks
 from .._model.errors import SandboxGone
 from .._model.info import Removal, checkpoint_info, image_info
 from .._model.tokens import CreateToken, ListTokens, NewToken, RevokeToken
@@ -144,9 +143,9 @@ _sandbox(r.Reboot, lambda h, sb, q: lifecycle.reboot(sb))
 _sandbox(r.Update, lambda h, sb, q: lifecycle.update(sb, q.options))
 _sandbox(r.Fork, _fork)
 _sandbox(r.Destroy, _destroy)
-_sandbox(looks.ReadStats, lambda h, sb, q: watching.stats(sb))
-_sandbox(looks.TakePeek, lambda h, sb, q: watching.peek(sb))
-_sandbox(looks.ReadConsole, lambda h, sb, q: watching.console(sb))
+_sandbox(watching.ReadStats, lambda h, sb, q: stats.stats(sb))
+_sandbox(watching.TakePeek, lambda h, sb, q: stats.peek(sb))
+_sandbox(watching.ReadConsole, lambda h, sb, q: stats.console(sb))
 _sandbox(exposure.Expose, lambda h, sb, q: exposures.expose(sb, q))
 _sandbox(exposure.ListExposures, lambda h, sb, q: tuple(e.exposure for e in exposures.live(sb)))
 _sandbox(exposure.Unexpose, lambda h, sb, q: exposures.unexpose(sb, q.key))

@@ -9,46 +9,23 @@ import time
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-_CALLS = {
-    "x86_64": {
-        0: "read",
-        19: "read",
-        43: "read",
-        45: "read",
-        47: "read",
-        288: "read",
-        7: "poll",
-        271: "ppoll",
-        23: "select",
-        270: "select",
-        232: "epoll",
-        281: "epoll",
-        35: "nanosleep",
-        230: "clock_nanosleep",
-        202: "futex",
-        128: "sigtimedwait",
-        34: "pause",
-        130: "pause",
-        219: "timed",
-    },
-    "aarch64": {
-        63: "read",
-        65: "read",
-        202: "read",
-        207: "read",
-        212: "read",
-        242: "read",
-        73: "ppoll",
-        72: "select",
-        22: "epoll",
-        101: "nanosleep",
-        115: "clock_nanosleep",
-        98: "futex",
-        137: "sigtimedwait",
-        133: "pause",
-        128: "timed",
-    },
-}[os.uname().machine] | {426: "timed", 441: "epoll_pwait2"}
+# The system calls that make each kind of wait: their numbers on x86-64, and on aarch64.
+_NUMBERS = {
+    "read": ((0, 19, 43, 45, 47, 288), (63, 65, 202, 207, 212, 242)),
+    "poll": ((7,), ()),
+    "ppoll": ((271,), (73,)),
+    "select": ((23, 270), (72,)),
+    "epoll": ((232, 281), (22,)),
+    "epoll_pwait2": ((441,), (441,)),
+    "nanosleep": ((35,), (101,)),
+    "clock_nanosleep": ((230,), (115,)),
+    "futex": ((202,), (98,)),
+    "sigtimedwait": ((128,), (137,)),
+    "pause": ((34, 130), (133,)),
+    "timed": ((219, 426), (128, 426)),
+}
+_COLUMN = ("x86_64", "aarch64").index(os.uname().machine)
+_CALLS = {number: call for call, row in _NUMBERS.items() for number in row[_COLUMN]}
 _FOR_EVER = 365 * 86400  # Seconds. `sleep infinity` and its like ask for more than this.
 _MAX_WATCHED = 4096
 _ABSOLUTE = 1

@@ -41,11 +41,8 @@ def wait_for_size(slot: int, size: int) -> None:
 
 
 def grow(path: str, size: int) -> None:
-    fd = os.open(path, os.O_RDONLY)
-    try:
+    with linux.closing(os.open(path, os.O_RDONLY)) as fd:
         fcntl.ioctl(fd, _EXT4_IOC_RESIZE_FS, struct.pack("Q", size // _BLOCK))
-    finally:
-        os.close(fd)
 
 
 def freeze(slot: int, path: str) -> int | None:
@@ -67,7 +64,5 @@ def freeze(slot: int, path: str) -> int | None:
 
 
 def thaw(fd: int) -> None:
-    try:
+    with linux.closing(fd):
         fcntl.ioctl(fd, _FITHAW, 0)
-    finally:
-        os.close(fd)

@@ -1,7 +1,9 @@
 """The system calls that Python lacks, or makes for a whole process when a thread is meant."""
 
+import contextlib
 import ctypes
 import os
+from collections.abc import Iterator
 
 libc = ctypes.CDLL(None, use_errno=True)
 
@@ -20,6 +22,14 @@ def _check(result: int, subject: str | None = None) -> None:
     if result < 0:
         code = ctypes.get_errno()
         raise OSError(code, os.strerror(code), subject)
+
+
+@contextlib.contextmanager
+def closing(fd: int) -> Iterator[int]:
+    try:
+        yield fd
+    finally:
+        os.close(fd)
 
 
 def mount(source: str, target: str, kind: str = "", flags: int = 0, options: str = "") -> None:

@@ -241,11 +241,9 @@ class Shell:
 
     def _place(self, name: str, data: bytes) -> None:
         fd = self._create(self._vacated(name), os.O_WRONLY | os.O_CREAT | os.O_EXCL)
-        try:
+        with linux.closing(fd):
             while data:
                 data = data[os.write(fd, data) :]
-        finally:
-            os.close(fd)
 
     def _fifo(self, name: str, opened: contextlib.ExitStack) -> int:
         os.mkfifo(path := self._vacated(name), 0o600)

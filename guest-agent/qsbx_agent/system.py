@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from . import cgroups, disks, init, launch, trust, users
+from . import cgroups, disks, init, launch, linux, trust, users
 from .calls import Call, Refusal
 from .cgroups import Cgroups
 from .launch import Defaults
@@ -226,11 +226,8 @@ def hosts_file(text: str, hostname: str) -> str:
 def _replace_text(path: str, text: str) -> bool:
     """Overwrite a small file in place, which needs no free block. Return whether it differed."""
     data = os.fsencode(text)
-    fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NONBLOCK, 0o644)
-    try:
+    with linux.closing(os.open(path, os.O_RDWR | os.O_CREAT | os.O_NONBLOCK, 0o644)) as fd:
         if os.pread(fd, len(data) + 1, 0) == data:
             return False
         os.ftruncate(fd, os.pwrite(fd, data, 0))
         return True
-    finally:
-        os.close(fd)

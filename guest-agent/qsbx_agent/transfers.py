@@ -143,14 +143,10 @@ class Writing(_OpenFile):
         _aligned.buffer[:] = data
         try:
             fd = os.open(f"/proc/self/fd/{self._fd}", os.O_WRONLY | os.O_DIRECT)
-        except OSError:
-            return 0
-        try:
-            return os.pwrite(fd, _aligned.buffer, offset)
+            with linux.closing(fd):
+                return os.pwrite(fd, _aligned.buffer, offset)
         except OSError:  # If direct I/O is not the cause, the buffered write fails too.
             return 0
-        finally:
-            os.close(fd)
 
     def _install(self, folder: int) -> None:
         temporary = temporary_name()

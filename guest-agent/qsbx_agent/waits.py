@@ -9,6 +9,8 @@ import time
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from . import linux
+
 # The system calls that make each kind of wait: their numbers on x86-64, and on aarch64.
 _NUMBERS = {
     "read": ((0, 19, 43, 45, 47, 288), (63, 65, 202, 207, 212, 242)),
@@ -51,16 +53,13 @@ class Inspected:
         self.pid = pid
 
     def read(self, name: str, limit: int = 1 << 20, offset: int = 0) -> bytes:
-        fd = os.open(f"{self.pid}/{name}", os.O_RDONLY, dir_fd=self._proc)
-        try:
+        with self._open(name) as fd:
             data = b""
             while len(data) < limit and (
                 more := os.pread(fd, min(limit - len(data), 1 << 16), offset + len(data))
             ):
                 data += more
             return data
-        finally:
-            os.close(fd)
 
     def link(self, name: str) -> str:
         return os.readlink(f"{self.pid}/{name}", dir_fd=self._proc)
@@ -81,12 +80,12 @@ class Inspected:
             else:
                 yield self._wait(_CALLS.get(int(words[0]), ""), [int(w, 16) for w in words[1:7]])
 
+    def _open(self, name: str) -> contextlib.AbstractContextManager[int]:
+        return linux.closing(os.open(f"{self.pid}/{name}", os.O_RDONLY, dir_fd=self._proc))
+
     def _list(self, name: str) -> list[str]:
-        fd = os.open(f"{self.pid}/{name}", os.O_RDONLY, dir_fd=self._proc)
-        try:
+        with self._open(name) as fd:
             return os.listdir(fd)
-        finally:
-            os.close(fd)
 
     def _wait(self, call: str, args: list[int]) -> Wait:
         match call:

@@ -9,11 +9,11 @@ from collections.abc import Callable
 from . import users
 from .calls import Call
 from .system import System
+from .waits import KERNEL_THREAD, Inspected
 from .workers import Workers
 
 _MAX_LISTED = 256  # Those with the most memory.
 _MAX_COMMAND = 256
-_KERNEL_THREAD = 0x00200000
 _TICKS, _PAGE = os.sysconf("SC_CLK_TCK"), os.sysconf("SC_PAGE_SIZE")
 
 
@@ -37,16 +37,16 @@ class Census:
         began, found = time.thread_time(), []
         for pid in filter(str.isdecimal, os.listdir(self._proc)):
             with contextlib.suppress(OSError, IndexError):
-                name, _, rest = self._read(f"{pid}/stat", 1024).partition(b"(")[2].rpartition(b")")
-                fields = rest.split()
-                if not int(fields[6]) & _KERNEL_THREAD:
+                name, fields = Inspected(self._proc, int(pid)).stat()
+                if not int(fields[6]) & KERNEL_THREAD:
                     found.append((int(fields[21]) * _PAGE, pid, name, fields))
         found.sort(reverse=True)
         listed: list[dict[str, object]] = []
         names = functools.cache(_user_name)
         for memory, pid, name, fields in found[:_MAX_LISTED]:
             with contextlib.suppress(OSError):
-                words = self._read(f"{pid}/cmdline", _MAX_COMMAND).replace(b"\0", b" ").strip()
+                cmdline = Inspected(self._proc, int(pid)).read("cmdline", _MAX_COMMAND)
+                words = cmdline.replace(b"\0", b" ").strip()
                 listed.append(
                     {
                         "pid": int(pid),
@@ -58,13 +58,6 @@ class Census:
                 )
         self._system.watching_seconds += time.thread_time() - began
         return listed
-
-    def _read(self, path: str, limit: int) -> bytes:
-        fd = os.open(path, os.O_RDONLY, dir_fd=self._proc)
-        try:
-            return os.read(fd, limit)
-        finally:
-            os.close(fd)
 
 
 def _user_name(uid: int) -> str:

@@ -28,6 +28,7 @@ _NUMBERS = {
 }
 _COLUMN = ("x86_64", "aarch64").index(os.uname().machine)
 _CALLS = {number: call for call, row in _NUMBERS.items() for number in row[_COLUMN]}
+KERNEL_THREAD = 0x00200000  # Among the flags in /proc/PID/stat.
 _FOR_EVER = 365 * 86400  # Seconds. `sleep infinity` and its like ask for more than this.
 _MAX_WATCHED = 4096
 _ABSOLUTE = 1
@@ -60,6 +61,11 @@ class Inspected:
             ):
                 data += more
             return data
+
+    def stat(self) -> tuple[bytes, list[bytes]]:
+        """Return its name, and the fields that follow that in /proc/PID/stat."""
+        name, _, rest = self.read("stat").partition(b"(")[2].rpartition(b")")
+        return name, rest.split()
 
     def link(self, name: str) -> str:
         return os.readlink(f"{self.pid}/{name}", dir_fd=self._proc)

@@ -16,12 +16,12 @@ from typing import NamedTuple
 
 from .calls import Call
 from .system import System
-from .waits import Inspected, Wait
+from .waits import KERNEL_THREAD, Inspected, Wait
 from .workers import Workers
 
 _MAX_LISTED = 8
 _TICK_SECONDS = 2  # A program that waits for its input no longer than this is only polling.
-_KERNEL_THREAD, _FORKED_ONLY = 0x00200000, 0x40
+_FORKED_ONLY = 0x40
 _OURS = re.compile(rb"/|/qsbx-agent|/init\.scope")
 _SERVICE = re.compile(rb".*/(?!run-)[^/]*\.service(/[^/.]*)?")  # `systemd-run` makes jobs.
 _TCP_LISTENING, _TCP_CONNECTED = b"0A", (b"01", b"08")
@@ -116,10 +116,9 @@ class _Sockets(NamedTuple):
 
 def _inspect(process: Inspected, is_service: bool, known: dict[str, _Sockets]) -> list[Process]:
     """Describe a process, unless it is stopped or dead. `known` is by network namespace."""
-    name, _, rest = process.read("stat").partition(b"(")[2].rpartition(b")")
-    fields = rest.split()
+    name, fields = process.stat()
     state, parent, flags, threads = fields[0], int(fields[1]), int(fields[6]), int(fields[17])
-    if state in b"Tt" or (state == b"Z" and threads == 1) or flags & _KERNEL_THREAD:
+    if state in b"Tt" or (state == b"Z" and threads == 1) or flags & KERNEL_THREAD:
         return []
     files, sockets = process.files(), _Sockets(set(), set(), set())
     if any(file.startswith("socket:") for file in files):

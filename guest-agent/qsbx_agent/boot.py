@@ -33,7 +33,7 @@ def _start_agent(gate: init.Gate | None) -> int:
             parent.close()
             with child:
                 linux.unshare(linux.CLONE_NEWNS)
-                linux.detach(_ROOT)
+                linux.unmount(_ROOT, linux.MNT_DETACH)
                 child.send(b".")
                 child.recv(1)
             if gate is not None and (agent := os.fork()):  # The image's init will not watch it.

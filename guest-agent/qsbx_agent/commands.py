@@ -136,11 +136,11 @@ class Commands:
             for p in found
         ]
 
-    def open_shell(self, call: Call, id: str, **options: Any) -> None:
+    def open_shell(self, call: Call, id: str, login: bool, **setting: Any) -> None:
         if len(self._shells) >= _MAX_SHELLS:
             raise Refusal("capacity", f"a sandbox takes at most {_MAX_SHELLS} open shells")
         self._shells[id] = shell = shells.Shell(
-            id, shells.Options(**options), self._loop, self._workers, self._launcher, self._cgroups
+            id, login, self._loop, self._workers, self._launcher, self._cgroups
         )
 
         def opened(_: object, error: Exception | None) -> None:
@@ -148,7 +148,7 @@ class Commands:
                 self._shells.pop(id, None)
             call.settle(None, error)
 
-        self._workers.submit(lambda: shell.open(self._system.defaults), opened)
+        self._workers.submit(lambda: shell.open(self._system.defaults, **setting), opened)
 
     def new_epoch(self) -> None:
         """Detach the readers in a clone, where nobody holds the original's handles."""

@@ -134,10 +134,8 @@ def list_folder(path: bytes, after: bytes) -> object:
     page = names[start : start + _PAGE_ENTRIES]
     entries = []
     for name in page:
-        try:
+        with contextlib.suppress(FileNotFoundError):
             entries.append(describe(os.path.join(path, name), follow=False))
-        except FileNotFoundError:
-            continue
     return {"entries": entries, "next": page[-1] if start + len(page) < len(names) else None}
 
 
@@ -236,7 +234,3 @@ def symlink(path: bytes, target: bytes, replace: bool) -> None:
         os.symlink(target, path)
     except OSError as error:
         raise OSError(error.errno, error.strerror, path) from None
-
-
-def chmod(path: bytes, mode: int) -> None:
-    os.chmod(path, mode)

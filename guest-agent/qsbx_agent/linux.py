@@ -10,10 +10,10 @@ libc = ctypes.CDLL(None, use_errno=True)
 CLONE_FS, CLONE_NEWNS = 0x200, 0x20000
 MS_RDONLY, MS_NOSUID, MS_NODEV, MS_NOATIME = 1, 2, 4, 0x400
 MS_BIND, MS_MOVE = 0x1000, 0x2000
+MNT_DETACH = 2
 
-# setresuid, setresgid, setgroups
 _ID_CALLS = {"x86_64": (117, 119, 116), "aarch64": (147, 149, 159)}
-_MNT_DETACH = 2
+_SETRESUID, _SETRESGID, _SETGROUPS = _ID_CALLS[os.uname().machine]
 _PR_SET_NAME = 15
 _POWER_OFF = 0x4321FEDC
 
@@ -38,12 +38,8 @@ def mount(source: str, target: str, kind: str = "", flags: int = 0, options: str
     _check(libc.mount(*names, ctypes.c_ulong(flags), options.encode()), target)
 
 
-def detach(target: str) -> None:
-    _check(libc.umount2(os.fsencode(target), _MNT_DETACH), target)
-
-
-def unmount(target: str) -> None:
-    _check(libc.umount2(os.fsencode(target), 0), target)
+def unmount(target: str, flags: int = 0) -> None:
+    _check(libc.umount2(os.fsencode(target), flags), target)
 
 
 def unshare(flags: int) -> None:
@@ -68,15 +64,12 @@ def power_off() -> None:
 
 def set_thread_uid(real: int, effective: int) -> None:
     """Change this thread's user. The saved id stays root's, so that it can change back."""
-    _check(libc.syscall(_id_calls[0], real, effective, -1))
+    _check(libc.syscall(_SETRESUID, real, effective, -1))
 
 
 def set_thread_gid(real: int, effective: int) -> None:
-    _check(libc.syscall(_id_calls[1], real, effective, -1))
+    _check(libc.syscall(_SETRESGID, real, effective, -1))
 
 
 def set_thread_groups(groups: tuple[int, ...]) -> None:
-    _check(libc.syscall(_id_calls[2], len(groups), (ctypes.c_uint * len(groups))(*groups)))
-
-
-_id_calls = _ID_CALLS[os.uname().machine]
+    _check(libc.syscall(_SETGROUPS, len(groups), (ctypes.c_uint * len(groups))(*groups)))

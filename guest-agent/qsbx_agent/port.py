@@ -1,5 +1,6 @@
 """The virtio-serial port that leads to the host."""
 
+import contextlib
 import os
 import time
 from collections import deque
@@ -20,12 +21,10 @@ def _find() -> str:
     """Return the port's device, which appears a moment after its driver loads."""
     while True:
         for port in os.listdir(_PORTS):
-            try:
-                with open(f"{_PORTS}/{port}/name", "rb") as file:
-                    if file.read() == _NAME:
-                        return f"/dev/{port}"
-            except FileNotFoundError:
-                continue
+            name = f"{_PORTS}/{port}/name"
+            with contextlib.suppress(FileNotFoundError), open(name, "rb") as file:
+                if file.read() == _NAME:
+                    return f"/dev/{port}"
         time.sleep(0.01)
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import os
 import resource
 from collections.abc import Callable
 
@@ -73,7 +74,7 @@ class Server:
             "remove": as_user(files.remove),
             "move": as_user(files.move),
             "copy": as_user(files.copy),
-            "chmod": as_user(files.chmod),
+            "chmod": as_user(os.chmod),
             "symlink": as_user(files.symlink),
             "unpack": functools.partial(imaging.unpack, loop),
         }

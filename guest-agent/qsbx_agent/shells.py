@@ -37,13 +37,6 @@ _OWN_VARIABLES = re.compile(
 _ENV = {"PAGER": "cat", "GIT_PAGER": "cat"}
 
 
-class Options(NamedTuple):
-    env: dict[str, str]
-    cwd: bytes | None
-    user: str | None
-    login: bool
-
-
 class _Bash(NamedTuple):
     pid: int
     commands: int
@@ -56,14 +49,14 @@ class Shell:
     def __init__(
         self,
         id: str,
-        options: Options,
+        login: bool,
         loop: Loop,
         workers: Workers,
         launcher: Launcher,
         cgroups: Cgroups,
     ) -> None:
         self._folder = f"{_FOLDERS}/{id}"
-        self._options = options
+        self._login = login
         self._loop = loop
         self._workers = workers
         self._launcher = launcher
@@ -75,14 +68,14 @@ class Shell:
         self._state = b""
         self._closed = False
 
-    def open(self, defaults: Defaults) -> None:
+    def open(
+        self, defaults: Defaults, user: str | None, cwd: bytes | None, env: dict[str, str]
+    ) -> None:
         """Check the options. For a worker thread."""
         if launch.find_bash() is None:
             raise Refusal("invalid", "a persistent shell needs bash, which this image lacks")
-        user, cwd, env = self._options.user, self._options.cwd, self._options.env
-        self._setting = launch.resolve(
-            defaults._replace(env={**_ENV, **defaults.env}), user, cwd, env
-        )
+        defaults = defaults._replace(env={**_ENV, **defaults.env})
+        self._setting = launch.resolve(defaults, user, cwd, env)
         launch.check_cwd(self._setting)
 
     def run(self, process: Process, spec: Spec) -> None:
@@ -213,7 +206,7 @@ class Shell:
 
     def _start_bash(self, setting: Setting, cgroup: Cgroup) -> _Bash:
         self._place("restore", _OWN_VARIABLES.sub(b"", self._state))
-        login = [b"-l"] if self._options.login and not self._state else []
+        login = [b"-l"] if self._login and not self._state else []
         argv = [launch.find_bash() or b"bash", *login, b"-c", _DRIVER, b"bash"]
         if self._state:
             setting = setting._replace(cwd=b"/")  # The saved state has the directory.

@@ -1,9 +1,11 @@
 """System calls that Python lacks, or that builds for an old C library (conda's, uv's) leave out."""
 
+import contextlib
 import ctypes
 import functools
 import os
 import platform
+from collections.abc import Iterator
 
 _PIDFD_SEND_SIGNAL, _PIDFD_OPEN = 424, 434  # From 424 on, all architectures agree.
 _MEMFD_CREATE = {"x86_64": 319, "aarch64": 279}
@@ -33,3 +35,11 @@ def memfd_create(name: str) -> int:
 @functools.cache
 def _libc() -> ctypes.CDLL:
     return ctypes.CDLL(None, use_errno=True)
+
+
+@contextlib.contextmanager
+def closing(fd: int) -> Iterator[int]:
+    try:
+        yield fd
+    finally:
+        os.close(fd)

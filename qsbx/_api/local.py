@@ -8,6 +8,7 @@ from typing import IO, TypeVar
 
 import trio
 
+from .._linux import closing
 from .._model.errors import CapacityError, InvalidOption
 from .._model.names import new_id
 
@@ -70,10 +71,8 @@ def parent_of(path: LocalPath | bytes) -> Iterator[tuple[int, bytes]]:
     with errors(path):
         os.makedirs(parent, exist_ok=True)
         fd = os.open(parent, os.O_PATH | os.O_DIRECTORY)
-    try:
+    with closing(fd):
         yield fd, name or b"."
-    finally:
-        os.close(fd)
 
 
 def write_all(file: IO[bytes], data: bytes) -> None:

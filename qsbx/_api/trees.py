@@ -13,7 +13,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 import attrs
 import trio
 
-from .. import _tasks
+from .. import _linux, _tasks
 from .._model import guest
 from .._model.errors import InvalidOption, LimitExceeded, ProtocolError
 from .._model.results import Transfer
@@ -225,7 +225,7 @@ class Download(_Tree):
         entries = await self._lister.entries(source)
         with local.errors(shown):
             fd = _enter_folder(parent, name, mode)
-        try:
+        with _linux.closing(fd):
             folders, paths = [], (source, shown, relative)
             async with self._in_parallel() as start:
                 for entry in entries:
@@ -243,8 +243,6 @@ class Download(_Tree):
                         self._skipped.append(guest_text(inner))
             for folder in folders:
                 await self._folder(*folder)
-        finally:
-            os.close(fd)
 
     async def _file(self, source: bytes, parent: int, name: bytes, shown: bytes, mode: int) -> None:
         async with contents.reading(self._link, source, self._user) as stream:

@@ -17,6 +17,7 @@ from typing import Any
 
 import attrs
 
+from .._linux import closing
 from .._model.errors import BootError
 from . import landlock, seccomp
 
@@ -77,7 +78,7 @@ class Jail:
         if self.bwrap is None:
             return self._start_restricted(view, program, pass_fds=pass_fds, **options)
         reader, writer = os.pipe()
-        try:
+        with closing(reader):
             with open(writer, "wb") as pipe:
                 pipe.write(seccomp.for_every_qemu())
             return subprocess.Popen(
@@ -86,8 +87,6 @@ class Jail:
                 cwd="/",  # So that a search for the QEMU of a folder passes over bubblewrap.
                 **options,
             )
-        finally:
-            os.close(reader)
 
     def _start_restricted(
         self, view: View, argv: list[str], **options: Any

@@ -6,7 +6,7 @@ import struct
 from collections.abc import Iterable
 from pathlib import Path
 
-from .._linux import syscall
+from .._linux import closing, syscall
 
 _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
 _ASK_VERSION = _PATH_BENEATH = 1
@@ -37,20 +37,14 @@ def restrict_thread(rules: Iterable[tuple[str | Path, int]]) -> None:
     handled = struct.pack(
         "QQQ", known, _TCP * (found >= _TCP_VERSION), _SCOPES * (found >= _SCOPES_VERSION)
     )
-    ruleset = syscall(_CREATE_RULESET, handled, len(handled), 0)
-    try:
+    with closing(syscall(_CREATE_RULESET, handled, len(handled), 0)) as ruleset:
         for path, rights in rules:
             _allow(ruleset, path, rights & known)
         syscall(_RESTRICT_SELF, ruleset, 0)
-    finally:
-        os.close(ruleset)
 
 
 def _allow(ruleset: int, path: str | Path, rights: int) -> None:
-    fd = os.open(path, os.O_PATH)
-    try:
+    with closing(os.open(path, os.O_PATH)) as fd:
         if not stat.S_ISDIR(os.fstat(fd).st_mode):
             rights &= ~_READ_DIR
         syscall(_ADD_RULE, ruleset, _PATH_BENEATH, struct.pack("=Qi", rights, fd), 0)
-    finally:
-        os.close(fd)

@@ -300,9 +300,6 @@ def _group_of(pid: int) -> int | None:
 
 async def _reap(child: subprocess.Popen[bytes]) -> int:
     if child.poll() is None:
-        pidfd = _linux.pidfd_open(child.pid)
-        try:
+        with _linux.closing(_linux.pidfd_open(child.pid)) as pidfd:
             await trio.lowlevel.wait_readable(pidfd)
-        finally:
-            os.close(pidfd)
     return child.wait()

@@ -154,14 +154,13 @@ async def stop(home: Path) -> bool:
     """End the home's server if a command started it, and return whether there was one."""
     if (pid_file := _read_pid_file(home)) is None:
         return False
-    with contextlib.suppress(ProcessLookupError):
-        process = _linux.pidfd_open(pid_file[0])
-        try:
-            if _read_pid_file(home) == pid_file:  # So the pid had not passed to another process.
-                _linux.pidfd_send_signal(process, signal.SIGTERM)
-                await trio.lowlevel.wait_readable(process)
-        finally:
-            os.close(process)
+    with (
+        contextlib.suppress(ProcessLookupError),
+        _linux.closing(_linux.pidfd_open(pid_file[0])) as process,
+    ):
+        if _read_pid_file(home) == pid_file:  # So the pid had not passed to another process.
+            _linux.pidfd_send_signal(process, signal.SIGTERM)
+            await trio.lowlevel.wait_readable(process)
     return True
 
 

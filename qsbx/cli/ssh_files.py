@@ -13,6 +13,7 @@ import trio
 
 import qsbx
 
+from .._linux import closing
 from .._text import without_bom
 
 SUFFIX = ".qsbx"
@@ -106,11 +107,8 @@ def own_key(folder: Path) -> str:
 def pin(folder: Path, host: str, key: str) -> None:
     """Make `key` the only one that ssh takes from `host`."""
     path, start = folder / "known_hosts", f"{host.lower()} "
-    lock = os.open(folder, os.O_RDONLY)
-    try:
+    with closing(os.open(folder, os.O_RDONLY)) as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         lines = path.read_text(errors="replace").splitlines() if path.exists() else []
         kept = [line for line in lines if not line.startswith(start)][1 - _MAX_PINNED :]
         replace(path, "".join(f"{line}\n" for line in (*kept, start + key)).encode())
-    finally:
-        os.close(lock)

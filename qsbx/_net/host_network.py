@@ -7,6 +7,8 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import attrs
+
 from .._model import traffic
 from .._model.errors import Error, InvalidOption, PermissionDenied
 from .._model.guest import GuestRequest
@@ -29,18 +31,12 @@ class Peers(NamedTuple):
     transport: Transport
 
 
+@attrs.define(eq=False, slots=False)
 class HostNetwork:
-    def __init__(
-        self,
-        authority_file: Path,
-        proxy: Proxy | None,
-        bridges: Collection[str] = (),
-        peers: Peers | None = None,
-    ) -> None:
-        self._authority_file = authority_file
-        self._bridges = bridges
-        self._peers = peers
-        self.proxy = proxy
+    _authority_file: Path
+    proxy: Proxy | None
+    _bridges: Collection[str] = ()
+    _peers: Peers | None = None
 
     def require_permitted(self, bridge: str) -> None:
         if bridge not in self._bridges:

@@ -7,7 +7,6 @@ from collections.abc import AsyncIterator, Iterable
 from datetime import datetime, timedelta
 
 from .._model.audit import AuditEntry, AuditReport, ReadAudit, VerifyAudit
-from .._model.checks import check_range
 from .._model.errors import InvalidOption
 from .._model.names import split_key
 from .._model.transport import Transport
@@ -88,7 +87,6 @@ class Audit:
 def _request(
     sandbox: str | None, types: object, since: object, denied: bool, last: int | None, follow: bool
 ) -> ReadAudit:
-    check_range("last", last, 0, 1 << 31)
     return ReadAudit(
         key=_key(sandbox),
         types=_types(types),

@@ -5,11 +5,12 @@ import functools
 import hashlib
 import ipaddress
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import attrs
 
+from .checks import as_dict
 from .errors import InvalidOption, quoted
 from .rules import EVERYTHING, MAX_RULES, normalise_name, parse_address, parse_rule, parse_rules
 from .units import Duration, KiB, parse_duration, parse_size
@@ -176,12 +177,10 @@ def placeholder(name: str) -> str:
     return f"qsbx_secret_{hashlib.sha256(name.encode()).hexdigest()[:24]}"
 
 
-def _mapping(value: object, option: str, limit: int) -> Mapping[Any, Any]:
-    if not isinstance(value, Mapping):
-        raise InvalidOption(f"{option} must be a mapping, not {type(value).__name__}")
-    if len(value) > limit:
+def _mapping(value: object, option: str, limit: int) -> dict[Any, Any]:
+    if len(mapping := as_dict(value, option)) > limit:
         raise InvalidOption(f"{option} has more than {limit} entries")
-    return value
+    return mapping
 
 
 def _parse_extra_hosts(value: object, option: str) -> dict[str, str]:
@@ -198,7 +197,7 @@ def _parse_extra_hosts(value: object, option: str) -> dict[str, str]:
 
 
 def _parse_secrets(value: object, option: str) -> dict[str, Secret]:
-    secrets = dict(_mapping(value, option, MAX_SECRETS))
+    secrets = _mapping(value, option, MAX_SECRETS)
     for name, secret in secrets.items():
         if not isinstance(name, str) or not _VARIABLE.fullmatch(name):
             raise InvalidOption(

@@ -5,7 +5,6 @@ import os
 import platform
 import time
 from collections.abc import Iterator
-from pathlib import Path
 
 from qsbx_images import RECIPES, Recipe
 
@@ -130,7 +129,8 @@ class Catalogue:
             await debian.install(recipe, work.file("root.tar"), report, unshare=unshare)
             report("packing the filesystem")
             await debian.pack_tarball(work.file("root.tar"), work.file("disk"))
-            await blocking(_copy_compact, work.file("disk"), staging.file("disk"))
+            source, target = work.file("disk"), staging.file("disk")
+            await blocking(lambda: files.copy_sparse(source, target, skip_zeros=True))
             image = Image(
                 name=name,
                 arch=platform.machine(),
@@ -175,10 +175,6 @@ def _recipe_key(recipe: Recipe) -> str:
 def _is_current(image: Image) -> bool:
     recipe = RECIPES.get(image.name)
     return image.recipe is None or recipe is None or image.recipe == _recipe_key(recipe)
-
-
-def _copy_compact(source: Path, target: Path) -> None:
-    files.copy_sparse(source, target, skip_zeros=True)
 
 
 def _store(staging: Folder, record: Record, folder: Folder) -> None:

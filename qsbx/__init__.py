@@ -13,8 +13,9 @@ else:
     def __getattr__(name):
         is_module = name in ("aio", "cli", "fleet", "integrations", "sync", "tofu")
         if name == "__all__" or not (is_module or name.startswith("_")):
-            public = _importlib.import_module("._public", __name__)
-            globals().update({key: getattr(public, key) for key in ("__all__", *public.__all__)})
+            public = vars(_importlib.import_module("._public", __name__))
+            exports = {key: value for key, value in public.items() if not key.startswith("_")}
+            globals().update(exports, __all__=sorted(exports))
         if name not in globals():
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         return globals()[name]

@@ -1,191 +1,117 @@
-"""The names that `qsbx` exports."""
+"""The names that `qsbx` exports. `X as X` tells type checkers that an import is one."""
 
-from ._api.audit import Audit
-from ._api.contents import FileStream
-from ._api.files import Files
-from ._api.host import Host
-from ._api.pool import Pool
-from ._api.process import Process
-from ._api.sandbox import Sandbox
-from ._api.shell import Shell
-from ._api.stored import Checkpoints, Images, Volumes
-from ._api.streams import InputStream, OutputStream
-from ._api.tokens import Tokens
-from ._model.audit import AuditEntry, AuditFinding, AuditReport
+from ._api.audit import Audit as Audit
+from ._api.contents import FileStream as FileStream
+from ._api.files import Files as Files
+from ._api.host import Host as Host
+from ._api.pool import Pool as Pool
+from ._api.process import Process as Process
+from ._api.sandbox import Sandbox as Sandbox
+from ._api.shell import Shell as Shell
+from ._api.stored import Checkpoints as Checkpoints, Images as Images, Volumes as Volumes
+from ._api.streams import InputStream as InputStream, OutputStream as OutputStream
+from ._api.tokens import Tokens as Tokens
+from ._model.audit import (
+    AuditEntry as AuditEntry,
+    AuditFinding as AuditFinding,
+    AuditReport as AuditReport,
+)
 from ._model.errors import (
-    AlreadyExists,
-    BootError,
-    BuildError,
-    CapacityError,
-    CommandFailed,
-    ConnectionRefused,
-    EmulationWarning,
-    Error,
-    HostUnreachable,
-    InUse,
-    InvalidOption,
-    LimitExceeded,
-    MigrationFailed,
-    NotFound,
-    NotRunning,
-    OutcomeUnknown,
-    OutputLost,
-    PermissionDenied,
-    ProtocolError,
-    SandboxGone,
-    StaleHandle,
-    StorageError,
-    UnflushedVolumeWarning,
-    printable,
+    AlreadyExists as AlreadyExists,
+    BootError as BootError,
+    BuildError as BuildError,
+    CapacityError as CapacityError,
+    CommandFailed as CommandFailed,
+    ConnectionRefused as ConnectionRefused,
+    EmulationWarning as EmulationWarning,
+    Error as Error,
+    HostUnreachable as HostUnreachable,
+    InUse as InUse,
+    InvalidOption as InvalidOption,
+    LimitExceeded as LimitExceeded,
+    MigrationFailed as MigrationFailed,
+    NotFound as NotFound,
+    NotRunning as NotRunning,
+    OutcomeUnknown as OutcomeUnknown,
+    OutputLost as OutputLost,
+    PermissionDenied as PermissionDenied,
+    ProtocolError as ProtocolError,
+    SandboxGone as SandboxGone,
+    StaleHandle as StaleHandle,
+    StorageError as StorageError,
+    UnflushedVolumeWarning as UnflushedVolumeWarning,
+    printable as printable,
 )
 from ._model.events import (
-    Arrived,
-    CommandEnded,
-    ConnectionClosed,
-    ConnectionDenied,
-    ConnectionEvent,
-    ConnectionFailed,
-    ConnectionOpened,
-    Departed,
-    Event,
-    EventsLost,
-    Lookup,
-    PolicyChanged,
-    Progress,
-    RequestDenied,
-    Requested,
-    RequestFailed,
-    SecretUsed,
-    StateChanged,
-    Timed,
+    Arrived as Arrived,
+    CommandEnded as CommandEnded,
+    ConnectionClosed as ConnectionClosed,
+    ConnectionDenied as ConnectionDenied,
+    ConnectionEvent as ConnectionEvent,
+    ConnectionFailed as ConnectionFailed,
+    ConnectionOpened as ConnectionOpened,
+    Departed as Departed,
+    Event as Event,
+    EventsLost as EventsLost,
+    Lookup as Lookup,
+    PolicyChanged as PolicyChanged,
+    Progress as Progress,
+    RequestDenied as RequestDenied,
+    Requested as Requested,
+    RequestFailed as RequestFailed,
+    SecretUsed as SecretUsed,
+    StateChanged as StateChanged,
+    Timed as Timed,
 )
-from ._model.info import Check, Checkpoint, ImageInfo, MountInfo, Removal, SandboxInfo, VolumeInfo
-from ._model.migration import Drained, Migration
-from ._model.network import Bridge, Secret
+from ._model.info import (
+    Check as Check,
+    Checkpoint as Checkpoint,
+    ImageInfo as ImageInfo,
+    MountInfo as MountInfo,
+    Removal as Removal,
+    SandboxInfo as SandboxInfo,
+    VolumeInfo as VolumeInfo,
+)
+from ._model.migration import Drained as Drained, Migration as Migration
+from ._model.network import Bridge as Bridge, Secret as Secret
 from ._model.options import (
-    ForkOptions,
-    Mount,
-    PoolOptions,
-    SandboxOptions,
-    ShapeOptions,
-    UpdateOptions,
+    ForkOptions as ForkOptions,
+    Mount as Mount,
+    PoolOptions as PoolOptions,
+    SandboxOptions as SandboxOptions,
+    ShapeOptions as ShapeOptions,
+    UpdateOptions as UpdateOptions,
 )
-from ._model.records import Exposure
-from ._model.results import Exit, FileInfo, Output, ProcessInfo, Result, Transfer
-from ._model.states import State
-from ._model.tokens import NewToken, Quota, TokenInfo
-from ._model.transport import Scope
-from ._model.units import format_size, parse_duration, parse_size
-from ._model.watching import GuestProcess, OpenConnection, Peek, RunningCommand, Stats
-from ._net.stream import Connection
-from ._open import check_options, connect, diagnose, open_host, open_sandbox
-from ._serve import Server, local_url, open_server
-
-__all__ = [
-    "AlreadyExists",
-    "Arrived",
-    "Audit",
-    "AuditEntry",
-    "AuditFinding",
-    "AuditReport",
-    "BootError",
-    "Bridge",
-    "BuildError",
-    "CapacityError",
-    "Check",
-    "Checkpoint",
-    "Checkpoints",
-    "CommandEnded",
-    "CommandFailed",
-    "Connection",
-    "ConnectionClosed",
-    "ConnectionDenied",
-    "ConnectionEvent",
-    "ConnectionFailed",
-    "ConnectionOpened",
-    "ConnectionRefused",
-    "Departed",
-    "Drained",
-    "EmulationWarning",
-    "Error",
-    "Event",
-    "EventsLost",
-    "Exit",
-    "Exposure",
-    "FileInfo",
-    "FileStream",
-    "Files",
-    "ForkOptions",
-    "GuestProcess",
-    "Host",
-    "HostUnreachable",
-    "ImageInfo",
-    "Images",
-    "InUse",
-    "InputStream",
-    "InvalidOption",
-    "LimitExceeded",
-    "Lookup",
-    "Migration",
-    "MigrationFailed",
-    "Mount",
-    "MountInfo",
-    "NewToken",
-    "NotFound",
-    "NotRunning",
-    "OpenConnection",
-    "OutcomeUnknown",
-    "Output",
-    "OutputLost",
-    "OutputStream",
-    "Peek",
-    "PermissionDenied",
-    "PolicyChanged",
-    "Pool",
-    "PoolOptions",
-    "Process",
-    "ProcessInfo",
-    "Progress",
-    "ProtocolError",
-    "Quota",
-    "Removal",
-    "RequestDenied",
-    "RequestFailed",
-    "Requested",
-    "Result",
-    "RunningCommand",
-    "Sandbox",
-    "SandboxGone",
-    "SandboxInfo",
-    "SandboxOptions",
-    "Scope",
-    "Secret",
-    "SecretUsed",
-    "Server",
-    "ShapeOptions",
-    "Shell",
-    "StaleHandle",
-    "State",
-    "StateChanged",
-    "Stats",
-    "StorageError",
-    "Timed",
-    "TokenInfo",
-    "Tokens",
-    "Transfer",
-    "UnflushedVolumeWarning",
-    "UpdateOptions",
-    "VolumeInfo",
-    "Volumes",
-    "check_options",
-    "connect",
-    "diagnose",
-    "format_size",
-    "local_url",
-    "open_host",
-    "open_sandbox",
-    "open_server",
-    "parse_duration",
-    "parse_size",
-    "printable",
-]
+from ._model.records import Exposure as Exposure
+from ._model.results import (
+    Exit as Exit,
+    FileInfo as FileInfo,
+    Output as Output,
+    ProcessInfo as ProcessInfo,
+    Result as Result,
+    Transfer as Transfer,
+)
+from ._model.states import State as State
+from ._model.tokens import NewToken as NewToken, Quota as Quota, TokenInfo as TokenInfo
+from ._model.transport import Scope as Scope
+from ._model.units import (
+    format_size as format_size,
+    parse_duration as parse_duration,
+    parse_size as parse_size,
+)
+from ._model.watching import (
+    GuestProcess as GuestProcess,
+    OpenConnection as OpenConnection,
+    Peek as Peek,
+    RunningCommand as RunningCommand,
+    Stats as Stats,
+)
+from ._net.stream import Connection as Connection
+from ._open import (
+    check_options as check_options,
+    connect as connect,
+    diagnose as diagnose,
+    open_host as open_host,
+    open_sandbox as open_sandbox,
+)
+from ._serve import Server as Server, local_url as local_url, open_server as open_server

@@ -325,7 +325,8 @@ async def test_a_revocation_reaches_a_host_that_the_sandbox_came_back_from(
     sb = await travel(a, b)
     token = await follow(a, sb)
     if only_the_departure:  # As in a home from before `routes` was kept.
-        shutil.rmtree(a.home / "routes", ignore_errors=True)
+        for route in a.home.glob("routes/*"):
+            shutil.rmtree(route)
     await sb.migrate(a.host)
     assert stands_in(b.home, token)
     await a.own.tokens.revoke(token.id)

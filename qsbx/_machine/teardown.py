@@ -37,10 +37,11 @@ async def destroy(machine: Machine, why: str, *, unfinished: bool = False) -> Re
         answers = keeps_data and await power.flush(t)
         trashed = home.trash.add(machine.folder, unfinished=unfinished)
         if keeps_data and machine.vm is not None:
-            flushed = answers and await machine.vm.flush("shut_down")
-            await machine.vm.quit()
-            if flushed:
-                launcher.note_flushed(trashed.folder.path)
+            if answers and await machine.vm.flush("shut_down"):
+                # Noted while QEMU lives, since after a crash nobody could ask the guest again.
+                await machine.vm.quit(lambda: launcher.note_flushed(trashed.folder.path))
+            else:
+                await machine.vm.quit()
         await t.drop_vm()
         t.mark_destroyed()
         return await finish(home, trashed, had_process)

@@ -315,10 +315,11 @@ class Vm:
                 return True
         return False
 
-    async def quit(self) -> None:
-        """End QEMU, giving it a moment to write out its own caches."""
+    async def quit(self, once_written: Callable[[], None] = lambda: None) -> None:
+        """End QEMU, giving it a moment to write out its own caches. If it does, say so first."""
         with trio.move_on_after(_EXIT_SECONDS, shield=True), contextlib.suppress(QemuError):
             await self.monitor.execute("stop")
+            once_written()
         await self.kill()
 
     def abort(self, cause: str = "") -> None:

@@ -122,6 +122,7 @@ class Vm:
 
         def argv(qmp_fd: int, channel_fd: int) -> list[str]:
             options: dict[str, Any] = {"qmp_fd": qmp_fd, "channel_fd": channel_fd, "tap_fd": tap}
+            options["qemu"] = plan.release
             return [
                 plan.qemu,
                 *command.arguments(

@@ -66,6 +66,14 @@ def kernel_options(arch: Architecture, accel: str, qemu: tuple[int, int]) -> str
     )
 
 
+def accelerator(accel: str, qemu: tuple[int, int]) -> str:
+    if accel == "kvm":
+        return accel
+    # With a thread each, an older emulator's CPU can go on running code that another has changed.
+    # A kernel patches itself through a breakpoint, and dies if it meets one that is gone.
+    return "tcg,tb-size=256" + ",thread=single" * (qemu < (8, 1))
+
+
 def cpu(arch: Architecture, model: str, *, nested: bool = False) -> str:
     own = {"host": "host", "emulated": arch.emulated_cpu}
     base = own.get(model, model + arch.named_cpu_options)
@@ -101,6 +109,7 @@ def arguments(
     disks: Sequence[Disk],
     memory: str,
     *,
+    qemu: tuple[int, int],
     durable: bool,
     incoming: bool,
     qmp_fd: int,
@@ -121,7 +130,7 @@ def arguments(
         ("-display", "none"),
         ("-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny"),
         ("-machine", f"{machine},memory-backend=ram"),
-        ("-accel", "kvm" if hardware.accel == "kvm" else "tcg,tb-size=256"),
+        ("-accel", accelerator(hardware.accel, qemu)),
         ("-cpu", cpu(arch, hardware.cpu_model, nested=hardware.nested)),
         ("-smp", str(hardware.cpus)),
         ("-m", f"{hardware.memory}B"),

@@ -1,5 +1,6 @@
 """Finding which protections this host allows, and which are in force on a QEMU."""
 
+import functools
 import os
 import re
 import shutil
@@ -39,6 +40,7 @@ class Plan:
 
     settings: Settings
     qemu: str
+    release: tuple[int, int]
     jail: Jail
     cgroup: Path | None
     gaps: dict[Protection, Gap]
@@ -72,7 +74,9 @@ class Confiner:
 
 async def survey(settings: Settings, home: Path) -> Plan:
     """Try each protection. Raise BootError if QEMU cannot be jailed, or a named cgroup fails."""
-    qemu = os.path.realpath((await probe.find()).path)
+    binary = await probe.find()
+    qemu = os.path.realpath(binary.path)
+    plan = functools.partial(Plan, settings=settings, qemu=qemu, release=binary.release)
     if settings.mode == "off":
         lacking = [Protection.UNPRIVILEGED] * _is_root() + [
             Protection.NAMESPACES,
@@ -80,14 +84,14 @@ async def survey(settings: Settings, home: Path) -> Plan:
             Protection.DISK_THROTTLE,
         ]
         gaps = dict.fromkeys(lacking, Gap("confinement is off", "set it to auto or strict"))
-        return Plan(settings=settings, qemu=qemu, jail=Jail(), cgroup=None, gaps=gaps)
+        return plan(jail=Jail(), cgroup=None, gaps=gaps)
     jail, gaps = await _choose_jail(qemu, home)
     cgroup = settings.cgroup or cgroups.delegated()
     if why := "no cgroup is delegated" if cgroup is None else await _try_cgroup(cgroup):
         if settings.cgroup is not None:
             raise BootError(f"cannot use the cgroup: {why}", hint=_DELEGATE)
         gaps[Protection.CGROUP], cgroup = Gap(why, _DELEGATE), None
-    return Plan(settings=settings, qemu=qemu, jail=jail, cgroup=cgroup, gaps=gaps)
+    return plan(jail=jail, cgroup=cgroup, gaps=gaps)
 
 
 async def _choose_jail(qemu: str, home: Path) -> tuple[Jail, dict[Protection, Gap]]:

@@ -23,3 +23,20 @@ async def test_the_kernel_uses_cmpxchg16b_only_where_it_leaves_the_flags_whole(s
     spoils_flags = int(await output(sb, ["python3", "-c", FLAGS])) >> 16 == 0x1234
     assert ("cx16" not in (await output(sb, "cat /proc/cpuinfo")).split()) == spoils_flags
     assert "x86-64-v2 (supported" in await output(sb, "ld.so --help")  # Programs still have it.
+
+
+# Each write has the kernel patch its scheduler, which the other CPU is running.
+PATCHING = """
+(while :; do /bin/true; done) >&- 2>&- & first=$!
+(while :; do sleep 0.001; done) >&- 2>&- & second=$!
+for i in $(seq 500); do
+    echo 1 >/proc/sys/kernel/sched_schedstats
+    echo 0 >/proc/sys/kernel/sched_schedstats
+done
+kill $first $second && nproc
+"""
+
+
+async def test_a_kernel_can_patch_code_that_another_cpu_is_running(host):
+    sb = await host.create(cpus=2, memory="512M")
+    assert (await sb.run(PATCHING, user="root", check=True)).stdout == "2\n"

@@ -51,7 +51,8 @@ def test_under_kvm_an_arm_guest_gets_the_hosts_interrupt_controller(accel, versi
     saved = records.manifest()
     arm = attrs.evolve(saved.hardware, arch="aarch64", machine_type="virt-7.2", accel=accel)
     fds = {"qmp_fd": 3, "channel_fd": 4}
-    argv = command.arguments(arm, saved.disks, "memory", durable=False, incoming=False, **fds)
+    options = {"qemu": (7, 2), "durable": False, "incoming": False}
+    argv = command.arguments(arm, saved.disks, "memory", **options, **fds)
     assert f"gic-version={version}" in argv[argv.index("-machine") + 1].split(",")
 
 

@@ -9,6 +9,8 @@ import stat
 from importlib import resources
 from pathlib import Path
 
+import trio
+
 import qsbx
 from qsbx._model.records import Manifest
 from qsbx._qemu import command, probe
@@ -25,7 +27,8 @@ class Files:
         manifest = Folder(sandbox).read(Manifest)
         if manifest is None or manifest.memory is None:
             raise qsbx.StorageError(f"{sandbox} does not hold a sleeping sandbox")
-        self._manifest, self._memory, self._qemu = manifest, manifest.memory, probe.locate()
+        self._manifest, self._memory = manifest, manifest.memory
+        self._qemu = trio.from_thread.run(probe.find)
         self.folder = folder = sandbox / "floor"
         folder.mkdir(0o700)
         for name in set(manifest.files()):
@@ -42,12 +45,13 @@ class Files:
     def argv(self, qmp_fd: int, channel_fd: int, *, incoming: bool) -> list[str]:
         arguments = command.arguments(
             *(self._manifest.hardware, self._manifest.disks, self._memory),
+            qemu=self._qemu.release,
             durable=False,
             incoming=incoming,
             qmp_fd=qmp_fd,
             channel_fd=channel_fd,
         )
-        return [self._qemu, *arguments]
+        return [self._qemu.path, *arguments]
 
 
 def _echo_part() -> bytes:

@@ -14,7 +14,7 @@ from .. import _tasks
 from .._model import guest
 from .._model.errors import ProtocolError
 from .._model.transport import R
-from .link import Link
+from .link import FileKey, Link
 from .sources import Chunks, deliver
 
 _WINDOW = 4  # Chunks in flight for one file.
@@ -27,10 +27,9 @@ async def _call_with_chunk(link: Link, request: guest.FileRequest[R]) -> R:
 
 async def write(
     link: Link,
-    path: bytes,
+    file: FileKey,
     source: Chunks,
     *,
-    user: str | None,
     mode: int | None,
     sync: bool,
     replace: bool = False,
@@ -39,19 +38,9 @@ async def write(
     """Replace a file in one step. If this fails or is cancelled, the old contents stay."""
     id, first = link.new_resource_id(), await source.full(CHUNK)
     only, offset = source.exhausted, len(first)
-    more = functools.partial(
-        guest.WriteFile, sandbox=link.sandbox, path=path, user=user, id=id, sync=sync
-    )
+    more = functools.partial(guest.WriteFile, **file, id=id, sync=sync)
     create = guest.CreateFile(
-        sandbox=link.sandbox,
-        path=path,
-        user=user,
-        id=id,
-        data=first,
-        mode=mode,
-        last=only,
-        sync=sync,
-        replace=replace,
+        **file, id=id, data=first, mode=mode, last=only, sync=sync, replace=replace
     )
     window = trio.Semaphore(_WINDOW)
 
@@ -79,12 +68,9 @@ async def write(
 class FileStream(trio.abc.ReceiveStream):
     """A guest file's contents. It reads the file that was opened, even if that is replaced."""
 
-    def __init__(
-        self, link: Link, path: bytes, user: str | None, offset: int, length: int | None
-    ) -> None:
+    def __init__(self, link: Link, file: FileKey, offset: int, length: int | None) -> None:
         self._link = link
-        self._path = path
-        self._user = user
+        self._file = file
         self._id = link.new_resource_id()
         self._offset = offset
         self._end = 1 << 62 if length is None else offset + length
@@ -127,9 +113,9 @@ class FileStream(trio.abc.ReceiveStream):
     async def _request(
         self, kind: type[guest.OpenFile | guest.ReadFile], offset: int
     ) -> guest.FileChunk:
-        link, length = self._link, min(CHUNK, self._end - offset)
-        at = functools.partial(kind, sandbox=link.sandbox, path=self._path, user=self._user)
-        chunk = await _call_with_chunk(link, at(id=self._id, offset=offset, length=length))
+        length = min(CHUNK, self._end - offset)
+        request = kind(**self._file, id=self._id, offset=offset, length=length)
+        chunk = await _call_with_chunk(self._link, request)
         if len(chunk.data) > length:
             raise ProtocolError("the agent sent more of a file than was asked for")
         return chunk
@@ -144,8 +130,8 @@ class FileStream(trio.abc.ReceiveStream):
 
 @contextlib.asynccontextmanager
 async def reading(
-    link: Link, path: bytes, user: str | None, offset: int = 0, length: int | None = None
+    link: Link, file: FileKey, offset: int = 0, length: int | None = None
 ) -> AsyncIterator[FileStream]:
-    async with FileStream(link, path, user, offset, length) as stream:
+    async with FileStream(link, file, offset, length) as stream:
         await stream._open()
         yield stream

@@ -47,8 +47,8 @@ async def build(
         options = attrs.evolve(options, image="full")
     with importing.scratch() as folder:
         async with Sandbox(transport, await transport.call(requests.Create(options=options))) as sb:
-            upload = trees.Upload(sb._link, "root", None, ignored.leaves_out)
-            await upload.run(bytes(Path(context).resolve()), f"{_WORK}/context".encode())
+            paths = bytes(Path(context).resolve()), f"{_WORK}/context".encode()
+            await trees.Upload(sb._link, "root", None).run(*paths, ignored.leaves_out)
             await sb.files.write(f"{_WORK}/Dockerfile.dockerignore", rules, user="root")
             await sb.files.upload(Path(dockerfile).resolve(), f"{_WORK}/Dockerfile", user="root")
             await _docker(sb, "build", *_build_arguments(build_args), on_output)

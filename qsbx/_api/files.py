@@ -3,7 +3,6 @@
 import builtins
 import contextlib
 from collections.abc import AsyncIterator
-from typing import Any
 
 import attrs
 
@@ -14,7 +13,7 @@ from .._model.results import FileInfo, GuestPath, Transfer
 from .._model.units import format_size, parse_size
 from . import contents, trees
 from .contents import FileStream
-from .link import Link, guest_bytes, guest_text, require_range
+from .link import FileKey, Link, guest_bytes, guest_text, require_range
 from .local import LocalPath
 from .running import checked_user
 from .sources import Chunks, Source
@@ -41,9 +40,7 @@ class Files:
         If this fails or is cancelled, it keeps its old contents.
         """
         check_range("mode", mode, 0, 0o7777)
-        await contents.write(
-            self._link, _path(path), Chunks(data), user=checked_user(user), mode=mode, sync=True
-        )
+        await contents.write(self._link, self._at(path, user), Chunks(data), mode=mode, sync=True)
 
     @contextlib.asynccontextmanager
     async def read_stream(
@@ -57,8 +54,7 @@ class Files:
         """Open a regular file, or `length` bytes of it from `offset`, as a stream."""
         require_range("offset", offset, 0, 1 << 61)
         check_range("length", length, 0, 1 << 61)
-        user = checked_user(user)
-        async with contents.reading(self._link, _path(path), user, offset, length) as stream:
+        async with contents.reading(self._link, self._at(path, user), offset, length) as stream:
             yield stream
 
     async def read_bytes(
@@ -206,8 +202,8 @@ class Files:
         request = guest.Symlink(**self._at(path, user), target=_path(target), replace=False)
         await self._link.call(request)
 
-    def _at(self, path: GuestPath, user: str | None) -> dict[str, Any]:
-        return {"sandbox": self._link.sandbox, "path": _path(path), "user": checked_user(user)}
+    def _at(self, path: GuestPath, user: str | None) -> FileKey:
+        return self._link.file(_path(path), checked_user(user))
 
 
 def _path(path: object) -> bytes:

@@ -47,7 +47,7 @@ async def uploaded(
     try:
         if head:
             await transport.call(requests.Upload(id=id, offset=0, data=head))
-        async for data in local.Reader(file, shown):
+        async for data in local.pieces(file, shown):
             await transport.call(requests.Upload(id=id, offset=offset, data=data))
             offset += len(data)
         yield id
@@ -56,25 +56,25 @@ async def uploaded(
             await transport.call(requests.Upload(id=id, offset=0, data=None))
 
 
-async def from_registry(
+async def import_image(
     transport: Transport,
-    reference: str,
+    source: LocalPath | IO[bytes],
     name: str | None,
     credentials: tuple[str, str] | None,
     insecure: bool,
 ) -> ImageInfo:
-    skopeo.check_reference(reference)
-    name = _choose_name(name, reference)
-    await transport.call(imaging.PlanImage(name=name, diff_ids=()))  # Before a long download.
-    with scratch() as folder:
-        layout = await skopeo.pull(reference, folder, credentials, insecure)
-        return await from_bundle(transport, layout, reference, name)
-
-
-async def from_file(
-    transport: Transport, source: LocalPath | IO[bytes], name: str | None
-) -> ImageInfo:
-    """Import an export, an OCI layout or an archive, whichever `source` is."""
+    """Import a registry's image, an export, an OCI layout or an archive, whichever `source` is."""
+    if name is not None:
+        check_name(name, "image")
+    if isinstance(source, str) and source.startswith(skopeo.PREFIX):
+        skopeo.check_reference(source)
+        name = _choose_name(name, source)
+        await transport.call(imaging.PlanImage(name=name, diff_ids=()))  # Before a long download.
+        with scratch() as folder:
+            layout = await skopeo.pull(source, folder, credentials, insecure)
+            return await from_bundle(transport, layout, source, name)
+    if credentials is not None or insecure:
+        raise InvalidOption(f"credentials and insecure are only for {skopeo.PREFIX} references")
     if not isinstance(source, str | os.PathLike):
         return await _from_stream(transport, source, "the archive", name, None)
     if os.path.isdir(source):
@@ -84,9 +84,7 @@ async def from_file(
             f"cannot use the local path {source!r}: {os.strerror(errno.ENOENT)}",
             hint=f"an image in a registry is named like {skopeo.PREFIX}REGISTRY/NAME:TAG",
         )
-    with contextlib.ExitStack() as stack:
-        with local.errors(source):
-            file = stack.enter_context(open(source, "rb"))
+    with local.open_to_read(source) as file:
         path = Path(source) if os.path.isfile(source) else None
         return await _from_stream(transport, file, os.fspath(source), name, path)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from typing import TypedDict
 
 import trio
 
@@ -12,6 +13,22 @@ from .._model.names import new_id
 from .._model.transport import Done, Transport
 
 _CHUNKS_IN_FLIGHT = 8  # Of all transfers together, so that a keystroke never queues behind more.
+
+
+class FileKey(TypedDict):
+    """The fields by which a request names a file, and the user whose permissions apply."""
+
+    sandbox: str
+    path: bytes
+    user: str | None
+
+
+class ProcessKey(TypedDict):
+    """The fields by which a request names a process."""
+
+    sandbox: str
+    epoch: str | None
+    id: str
 
 
 class Link:
@@ -26,6 +43,9 @@ class Link:
     def new_resource_id(self) -> str:
         """Return an id for something held open in the guest, which goes when this client does."""
         return f"{self.transport.client}-{new_id()}"
+
+    def file(self, path: bytes, user: str | None) -> FileKey:
+        return FileKey(sandbox=self.sandbox, path=path, user=user)
 
     async def post(self, request: GuestRequest[Done]) -> None:
         """Send a clean-up request without waiting for the guest, and ignore a failure to send."""

@@ -11,6 +11,7 @@ import trio
 from .._linux import closing
 from .._model.errors import CapacityError, InvalidOption
 from .._model.names import new_id
+from .._model.transport import Items
 
 T = TypeVar("T")
 LocalPath = str | os.PathLike[str]
@@ -31,20 +32,20 @@ async def on_thread(path: object, function: Callable[..., T], *args: object) -> 
         return await trio.to_thread.run_sync(function, *args)
 
 
-class Reader:
-    """An open file as an async iterable."""
+def open_to_read(path: LocalPath | bytes, buffering: int = -1) -> IO[bytes]:
+    with errors(path):
+        return open(path, "rb", buffering)
 
-    def __init__(self, file: IO[bytes], path: object) -> None:
-        self._file = file
-        self._path = path
 
-    def __aiter__(self) -> "Reader":
-        return self
+def pieces(file: IO[bytes], path: object) -> Items[bytes]:
+    """Return an open file as an async iterable."""
 
-    async def __anext__(self) -> bytes:
-        if not (data := await on_thread(self._path, self._file.read, 1 << 20)):
+    async def read() -> bytes:
+        if not (data := await on_thread(path, file.read, 1 << 20)):
             raise StopAsyncIteration
         return data
+
+    return Items(read)
 
 
 @contextlib.contextmanager

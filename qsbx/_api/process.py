@@ -6,8 +6,8 @@ from typing import Literal
 from .._model import guest
 from .._model.errors import InvalidOption
 from .._model.results import Exit, Output, ProcessInfo
-from .link import Link, require_range
-from .streams import InputStream, OutputStream, ProcessKey, read_output
+from .link import Link, ProcessKey, require_range
+from .streams import InputStream, OutputStream, read_output
 
 _STREAMS = ("stdout", "stderr")
 

@@ -15,7 +15,7 @@ from .._model.errors import CommandFailed, Error, InvalidOption, ProtocolError
 from .._model.names import new_id
 from .._model.results import GuestPath, Result
 from .._model.units import Duration, MiB, format_size, parse_duration, parse_size
-from .link import Link, guest_bytes
+from .link import Link, ProcessKey, guest_bytes
 from .sources import Chunks, Source, check_callback, deliver
 
 CommandLine = str | Sequence[GuestPath]
@@ -112,13 +112,14 @@ async def run(
     check_callback("on_stderr", on_stderr)
     source = Chunks(b"" if stdin is None else stdin)
     spec = attrs.evolve(spec, stdin=source.take_ready(STDIN_CHUNK), stdin_open=not source.exhausted)
-    running = _Running(link, spec, parse_size(max_output, "max_output"), (on_stdout, on_stderr))
+    key = ProcessKey(sandbox=link.sandbox, epoch=None, id=spec.id)
+    running = _Running(link, key, parse_size(max_output, "max_output"), (on_stdout, on_stderr))
     try:
-        result = await running.to_end(source, epoch)
+        result = await running.to_end(spec, source, epoch)
     except BaseException as error:
-        await kill(link, spec.id, running.epoch, wait=not isinstance(error, Error))
+        await kill(link, key, error)
         raise
-    await link.post(guest.Forget(sandbox=link.sandbox, epoch=running.epoch, id=spec.id))
+    await link.post(guest.Forget(**key))
     if check and not result.ok:
         evidence = result.stdout if spec.merge_stderr else result.stderr
         failed = CommandFailed(f"{str(spec)[:200]!r} {result.describe()}", stderr=evidence[-2000:])
@@ -127,41 +128,36 @@ async def run(
     return result
 
 
-async def kill(link: Link, id: str, epoch: str | None, *, wait: bool) -> None:
+async def kill(link: Link, key: ProcessKey, cause: BaseException) -> None:
     """End a command that its caller has given up on, now or as soon as the guest runs again."""
-    if wait:
+    if not isinstance(cause, Error):
         with trio.move_on_after(_KILL_SECONDS, shield=True), contextlib.suppress(Error):
-            await link.call(guest.Kill(sandbox=link.sandbox, epoch=epoch, id=id, forget=True))
+            await link.call(guest.Kill(**key, forget=True))
             return
-    await link.post(guest.Abandon(sandbox=link.sandbox, epoch=epoch, id=id))
+    await link.post(guest.Abandon(**key))
 
 
 class _Running:
+    """One command. It fills in the epoch of `key` once the guest has started it."""
+
     def __init__(
-        self,
-        link: Link,
-        spec: guest.Command,
-        limit: int,
-        callbacks: Sequence[OutputCallback | None],
+        self, link: Link, key: ProcessKey, limit: int, callbacks: Sequence[OutputCallback | None]
     ) -> None:
         self._link = link
-        self._spec = spec
+        self._key = key
         self._callbacks = callbacks
         self._eager = any(callback is not None for callback in callbacks)
         self._reader = link.new_resource_id()
         self._captures = [Capture(limit), Capture(limit)]
         self._offsets = [0, 0]
-        self.epoch: str | None = None
 
-    async def to_end(self, source: Chunks, epoch: str | None) -> Result:
-        link, eager = self._link, self._eager
+    async def to_end(self, spec: guest.Command, source: Chunks, epoch: str | None) -> Result:
+        link, reader, eager = self._link, self._reader, self._eager
         first = await link.call(
-            guest.Run(
-                sandbox=link.sandbox, epoch=epoch, spec=self._spec, reader=self._reader, eager=eager
-            )
+            guest.Run(sandbox=link.sandbox, epoch=epoch, spec=spec, reader=reader, eager=eager)
         )
-        self.epoch = first.epoch
-        if not self._spec.stdin_open:
+        self._key["epoch"] = first.epoch
+        if not spec.stdin_open:
             return await self._collect(first)
         async with _tasks.open_nursery() as nursery:
             nursery.start_soon(self._feed, source)
@@ -171,15 +167,10 @@ class _Running:
 
     async def _collect(self, polled: guest.Polled) -> Result:
         while not await self._take(polled) or polled.exit is None:
+            reader, offsets = self._reader, tuple(self._offsets)
             polled = await self._link.call(
                 guest.Poll(
-                    sandbox=self._link.sandbox,
-                    epoch=self.epoch,
-                    id=self._spec.id,
-                    reader=self._reader,
-                    offsets=tuple(self._offsets),
-                    wait=True,
-                    eager=self._eager,
+                    **self._key, reader=reader, offsets=offsets, wait=True, eager=self._eager
                 )
             )
         stdout, stderr = self._captures
@@ -203,9 +194,7 @@ class _Running:
         return all(chunk and chunk.eof for chunk in polled.chunks)
 
     async def _feed(self, source: Chunks) -> None:
-        sandbox, id = self._link.sandbox, self._spec.id
         while data := await source.some(STDIN_CHUNK):
-            write = guest.Write(sandbox=sandbox, epoch=self.epoch, id=id, data=data)
-            if (await self._link.call(write)).broken:
+            if (await self._link.call(guest.Write(**self._key, data=data))).broken:
                 return
-        await self._link.call(guest.CloseStdin(sandbox=sandbox, epoch=self.epoch, id=id))
+        await self._link.call(guest.CloseStdin(**self._key))

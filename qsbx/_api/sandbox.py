@@ -9,7 +9,7 @@ import attrs
 from .. import _tasks
 from .._model import exposure, guest, imaging, requests, watching
 from .._model.checks import check_range, check_text
-from .._model.errors import Error, InvalidOption, NotFound
+from .._model.errors import InvalidOption, NotFound
 from .._model.info import Checkpoint, ImageInfo, Removal, SandboxInfo
 from .._model.migration import Migration, Reclaim
 from .._model.names import check_name
@@ -22,7 +22,7 @@ from .._model.watching import Peek, Stats
 from .._net.stream import Connection
 from . import migrating, network, running
 from .files import Files
-from .link import Link
+from .link import Link, ProcessKey
 from .options import read_options
 from .process import Process, checked_size
 from .running import DEFAULT_MAX_OUTPUT, CommandLine, OutputCallback
@@ -149,7 +149,8 @@ class Sandbox:
         try:
             spawned = await self._link.call(guest.Spawn(sandbox=self.id, spec=spec))
         except BaseException as error:
-            await running.kill(self._link, spec.id, None, wait=not isinstance(error, Error))
+            key = ProcessKey(sandbox=self.id, epoch=None, id=spec.id)
+            await running.kill(self._link, key, error)
             raise
         return Process(self._link, spawned.epoch, spawned, (0, 0))
 

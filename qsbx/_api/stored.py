@@ -7,10 +7,8 @@ import os
 from collections.abc import Callable, Mapping
 from typing import IO, TypeVar, Unpack
 
-from .._images import skopeo
 from .._model import imaging, requests
 from .._model.checks import parse_whole_mib
-from .._model.errors import InvalidOption
 from .._model.info import Checkpoint, ImageInfo, VolumeInfo
 from .._model.names import check_name
 from .._model.options import DEFAULT_IMAGE, SandboxOptions, ShapeOptions, parse_options
@@ -90,15 +88,7 @@ class Images:
             credentials: The registry's user and password. By default, those of `docker login`.
             insecure: Reach the registry without TLS, or without checking its certificate.
         """
-        if name is not None:
-            check_name(name, "image")
-        if isinstance(source, str) and source.startswith(skopeo.PREFIX):
-            return await importing.from_registry(
-                self._transport, source, name, credentials, insecure
-            )
-        if credentials is not None or insecure:
-            raise InvalidOption(f"credentials and insecure are only for {skopeo.PREFIX} references")
-        return await importing.from_file(self._transport, source, name)
+        return await importing.import_image(self._transport, source, name, credentials, insecure)
 
 
 class Checkpoints:
@@ -181,11 +171,8 @@ async def _import(
     if name is not None:
         check_name(name, kind)
     with contextlib.ExitStack() as stack:
-        with local.errors(source):
-            file: IO[bytes] = (
-                stack.enter_context(open(source, "rb"))
-                if isinstance(source, str | os.PathLike)
-                else source
-            )
+        file = source
+        if isinstance(file, str | os.PathLike):
+            file = stack.enter_context(local.open_to_read(file))
         async with importing.uploaded(transport, file, source) as id:
             return await transport.call(request(upload=id, name=name))

@@ -2,7 +2,6 @@
 
 import contextlib
 import operator
-from typing import TypedDict
 
 import trio
 
@@ -12,16 +11,8 @@ from .._model import guest, requests
 from .._model.errors import Error, OutputLost, ProtocolError
 from .._model.results import Output
 from .._tasks import StreamGuard
-from .link import Link
+from .link import Link, ProcessKey
 from .sources import as_bytes
-
-
-class ProcessKey(TypedDict):
-    """The fields by which a request names a process."""
-
-    sandbox: str
-    epoch: str
-    id: str
 
 
 async def read_output(

@@ -19,7 +19,7 @@ from .._model.errors import InvalidOption, LimitExceeded, ProtocolError
 from .._model.results import Transfer
 from .._model.units import MiB, format_size
 from . import contents, local
-from .link import Link, guest_text
+from .link import FileKey, Link, guest_text
 from .sources import Chunks, check_callback, deliver
 
 ProgressCallback = Callable[[Transfer], object]
@@ -45,10 +45,7 @@ class Lister:
         link, found = self._link, list[guest.Entry]()
         after: bytes | None = b""
         while after is not None:
-            request = guest.ListFolder(
-                sandbox=link.sandbox, path=path, user=self._user, after=after
-            )
-            page = await link.call(request)
+            page = await link.call(guest.ListFolder(**link.file(path, self._user), after=after))
             self._count(path, page)
             if page.next is not None and _checked_name(page.next) <= after:
                 raise ProtocolError("the agent's listing does not advance")
@@ -86,6 +83,9 @@ class _Tree:
         self._done = Transfer()
         self._skipped: list[str] = []
 
+    def _at(self, path: bytes) -> FileKey:
+        return self._link.file(path, self._user)
+
     async def _count(self, size: int = 0, *, files: int = 0) -> None:
         self._done = Transfer(files=self._done.files + files, bytes=self._done.bytes + size)
         if self._progress is not None:
@@ -112,19 +112,14 @@ class _Tree:
 
 
 class Upload(_Tree):
-    """`leave_out` is given each path from the top of the tree, and whether it is a folder."""
-
-    def __init__(
+    async def run(
         self,
-        link: Link,
-        user: str | None,
-        progress: ProgressCallback | None,
+        source: bytes,
+        destination: bytes,
         leave_out: Callable[[str, bool], bool] = lambda path, is_folder: False,
-    ) -> None:
-        super().__init__(link, user, progress)
+    ) -> Transfer:
+        """`leave_out` is given each path from the top of the tree, and whether it is a folder."""
         self._leave_out = leave_out
-
-    async def run(self, source: bytes, destination: bytes) -> Transfer:
         with local.errors(source):
             mode = os.stat(source).st_mode
         if stat.S_ISDIR(mode):
@@ -139,12 +134,10 @@ class Upload(_Tree):
         return self._result()
 
     async def _folder(self, source: bytes, target: bytes, relative: bytes, mode: int) -> None:
-        link, user, mode = self._link, self._user, mode & 0o777
-        make = functools.partial(guest.MakeFolder, sandbox=link.sandbox, user=user, path=target)
-        chmod = functools.partial(guest.Chmod, sandbox=link.sandbox, user=user, path=target)
-        await link.call(make(mode=mode | 0o700, parents=True, exist_ok=True))
-        if locked := mode != mode | 0o700:
-            await link.call(chmod(mode=mode | 0o700))  # An earlier upload may have made it.
+        link, at, mode = self._link, self._at(target), mode & 0o777
+        await link.call(guest.MakeFolder(**at, mode=mode | 0o700, parents=True, exist_ok=True))
+        if locked := mode != mode | 0o700:  # An earlier upload may have made it.
+            await link.call(guest.Chmod(**at, mode=mode | 0o700))
         folders = []
         async with self._in_parallel() as start:
             for name in await local.on_thread(source, lambda: sorted(os.listdir(source))):
@@ -164,25 +157,20 @@ class Upload(_Tree):
         for folder in folders:
             await self._folder(*folder)
         if locked:
-            await link.call(chmod(mode=mode))
+            await link.call(guest.Chmod(**at, mode=mode))
 
     async def _symlink(self, source: bytes, path: bytes) -> None:
         with local.errors(source):
             target = os.readlink(source)
-        await self._link.call(
-            guest.Symlink(
-                sandbox=self._link.sandbox, user=self._user, path=path, target=target, replace=True
-            )
-        )
+        await self._link.call(guest.Symlink(**self._at(path), target=target, replace=True))
         await self._count(files=1)
 
     async def _file(self, source: bytes, path: bytes, mode: int, *, replace: bool = False) -> None:
-        with local.errors(source):
-            file = open(source, "rb", buffering=0)  # noqa: SIM115
-        with file:
+        with local.open_to_read(source, buffering=0) as file:
             await contents.write(
-                *(self._link, path, Chunks(local.Reader(file, source))),
-                user=self._user,
+                self._link,
+                self._at(path),
+                Chunks(local.pieces(file, source)),
                 mode=mode & 0o777,
                 sync=False,
                 replace=replace,
@@ -192,17 +180,9 @@ class Upload(_Tree):
 
 
 class Download(_Tree):
-    _limit = 0
-
-    def __init__(self, link: Link, user: str | None, progress: ProgressCallback | None) -> None:
-        super().__init__(link, user, progress)
-        self._lister = Lister(link, user)
-
     async def run(self, source: bytes, destination: bytes, limit: int) -> Transfer:
-        self._limit = limit
-        top = await self._link.call(
-            guest.Stat(sandbox=self._link.sandbox, path=source, user=self._user, follow=True)
-        )
+        self._limit, self._lister = limit, Lister(self._link, self._user)
+        top = await self._link.call(guest.Stat(**self._at(source), follow=True))
         if top.kind != "dir" and destination.endswith(b"/"):
             destination += os.path.basename(source)
         if top.kind == "dir" and os.path.islink(destination.rstrip(b"/")):
@@ -245,7 +225,7 @@ class Download(_Tree):
                 await self._folder(*folder)
 
     async def _file(self, source: bytes, parent: int, name: bytes, shown: bytes, mode: int) -> None:
-        async with contents.reading(self._link, source, self._user) as stream:
+        async with contents.reading(self._link, self._at(source)) as stream:
             self._require_room(stream.size)
             with local.replacing(parent, name, _safe(mode), shown) as file:
                 async for data in stream:

@@ -70,9 +70,6 @@ class PendingCalls:
             call.outcome = outcome
             call.done.set()
 
-    def cancel(self, number: int) -> None:
-        self.outbox.append(messages.pack(messages.CANCEL, number))
-
     def give_up(self, why: str, *, began_before: float) -> None:
         """Fail the calls that have waited since before that time."""
         for call in [call for call in self.waiting.values() if call.began <= began_before]:

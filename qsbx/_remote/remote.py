@@ -2,11 +2,13 @@
 
 import contextlib
 import copy
+import functools
 import math
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any
 
+import attrs
 import trio
 import trio_websocket
 
@@ -24,13 +26,24 @@ from .._model.errors import (
 from .._model.guest import FileRequest
 from .._model.names import new_id
 from .._model.records import Route
-from .._model.transport import R, Request, Use
+from .._model.transport import Items, R, Request, Use
 from . import messages, wire
 from .pending import Call, Disconnected, PendingCalls
 
 _LEAVE_SECONDS = 120  # The server first destroys the client's sandboxes.
 _CANCEL_SECONDS = 60  # For the server to undo what a cancelled call had begun.
 _FIRST_RETRY, _LONGEST_RETRY = 0.02, 1.0
+
+
+@attrs.define
+class _Stream:
+    """An open stream. A cancelled read loses no item: its request stays out, as `asking`."""
+
+    number: int
+    request: Request[Any]
+    ready: deque[Any] = attrs.Factory(deque)
+    ended: bool = False
+    asking: Call | None = None
 
 
 class Remote:
@@ -94,7 +107,8 @@ class Remote:
             if call.repeatable or not await self._succeeded_despite_cancel(call):
                 raise
         finally:
-            self._drop(call)
+            if self._pending.waiting.pop(call.number, None) is not None:
+                self._cancel(call)
         is_file_request = isinstance(request, FileRequest)
         return _value(call, lambda data: codec.load(request.reply, data), is_file_request)  # type: ignore[no-any-return]
 
@@ -102,16 +116,16 @@ class Remote:
     async def open_stream(self, request: Request[R]) -> AsyncIterator[AsyncIterator[R]]:
         with self._translating(request.op):
             opening = self._submit(request.op, codec.dump(request), repeatable=True)
-        items = _Items(self, opening.number, request)
+        stream = _Stream(opening.number, request)
         try:
             self._pending.streams.add(opening.number)
             await opening.done.wait()
             with self._translating(request.op):
                 _value(opening, lambda _: None)
-            yield items
+            yield Items(functools.partial(self._next_item, stream))
         finally:
             self._pending.streams.discard(opening.number)
-            for call in filter(None, [items.asking, opening]):
+            for call in filter(None, [stream.asking, opening]):
                 self._pending.waiting.pop(call.number, None)
                 self._cancel(call)
 
@@ -165,6 +179,20 @@ class Remote:
             self._pending.give_up(str(why), began_before=math.inf)
             self._tried.set()
             self._ended.set()
+
+    async def _next_item(self, stream: _Stream) -> Any:
+        await trio.lowlevel.checkpoint()
+        if not stream.ready and not stream.ended:
+            args, kind = {"stream": stream.number}, stream.request.reply
+            with self._translating(stream.request.op):
+                stream.asking = stream.asking or self._submit(messages.NEXT, args, repeatable=False)
+                await (call := stream.asking).done.wait()
+                stream.asking = None
+                stream.ready += _value(call, lambda got: [messages.load_item(kind, x) for x in got])
+            stream.ended = not stream.ready
+        if stream.ended:
+            raise StopAsyncIteration
+        return stream.ready.popleft()
 
     async def _keep_connected(self) -> Error | str:
         lost_at, delay = 0.0, _FIRST_RETRY
@@ -261,44 +289,10 @@ class Remote:
                 await call.done.wait()
         return isinstance(call.outcome, list) and call.outcome[0] == messages.RESULT
 
-    def _drop(self, call: Call) -> None:
-        if self._pending.waiting.pop(call.number, None) is not None:
-            self._cancel(call)
-
     def _cancel(self, call: Call) -> None:
         if call.sent:
-            self._pending.cancel(call.number)
+            self._pending.outbox.append(messages.pack(messages.CANCEL, call.number))
             self._to_send.set()
-
-
-class _Items:
-    """A stream's items. A cancelled read loses none: its request stays out, as `asking`."""
-
-    def __init__(self, remote: Remote, number: int, request: Request[Any]) -> None:
-        self._remote, self._number, self._request = remote, number, request
-        self._ready: deque[Any] = deque()
-        self._ended = False
-        self.asking: Call | None = None
-
-    def __aiter__(self) -> "_Items":
-        return self
-
-    async def __anext__(self) -> Any:
-        await trio.lowlevel.checkpoint()
-        if not self._ready and not self._ended:
-            with self._remote._translating(self._request.op):
-                self._ready += await self._next_batch()
-            self._ended = not self._ready
-        if self._ended:
-            raise StopAsyncIteration
-        return self._ready.popleft()
-
-    async def _next_batch(self) -> Any:
-        args, kind = {"stream": self._number}, self._request.reply
-        self.asking = self.asking or self._remote._submit(messages.NEXT, args, repeatable=False)
-        await (call := self.asking).done.wait()
-        self.asking = None
-        return _value(call, lambda items: [messages.load_item(kind, item) for item in items])
 
 
 @contextlib.asynccontextmanager

@@ -4,17 +4,17 @@ import contextlib
 import fcntl
 import os
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 import attrs
 
+from .._linux import closing
 from .._model.units import MiB
 from .._store import files
 from . import folder, lines
 from .folder import Head, Tip
-
-Written = Callable[[str, Tip, bytes], None]
+from .syslog import Syslog
 
 
 @attrs.frozen
@@ -26,18 +26,15 @@ class Rotation:
 
 
 class Chain:
-    """One chain's writer. It holds no descriptor between calls, and others may write meanwhile.
+    """One chain's writer. It holds no descriptor between calls, and others may write meanwhile."""
 
-    `written` is called for each entry with the chain's id, its new head, and the line.
-    """
-
-    def __init__(self, path: Path, rotation: Rotation, written: Written) -> None:
+    def __init__(self, path: Path, rotation: Rotation, syslog: Syslog | None) -> None:
         self.id = path.name
         self.head = Head()
         self._path = path
         self._prefix = f"{path}/"
         self._rotation = rotation
-        self._written = written
+        self._syslog = syslog
         self._stored: bytes | None = None  # The head as this left it; None to look afresh.
         self._sizes = dict.fromkeys(folder.LANES, 0)
 
@@ -50,22 +47,19 @@ class Chain:
             name: The sandbox's name, or "" to keep the one it has.
             wait: Whether to wait a moment for another process that holds the lock.
         """
-        fd = self._open_head()
-        try:
-            with folder.locked(fd, fcntl.LOCK_EX, folder.LOCK_SECONDS if wait else 0):
-                stored = os.pread(fd, folder.HEAD_BYTES, 0)
-                known, self._stored = self._stored, None
-                if stored != known or self._size(lane) != self._sizes[lane]:
-                    self._take_over(fd, stored)
-                if name and name != self.head.name:
-                    self.head = attrs.evolve(self.head, name=name)
-                if self._sizes[lane] >= self._rotation.segment_bytes:
-                    self._rotate(fd, lane)
-                self._add(lane, type, at, data)
-                with contextlib.suppress(OSError):  # The entry stands: a head may lag.
-                    self._stored = self._save_head(fd)
-        finally:
-            os.close(fd)
+        seconds = folder.LOCK_SECONDS if wait else 0
+        with closing(self._open_head()) as fd, folder.locked(fd, fcntl.LOCK_EX, seconds):
+            stored = os.pread(fd, folder.HEAD_BYTES, 0)
+            known, self._stored = self._stored, None
+            if stored != known or self._size(lane) != self._sizes[lane]:
+                self._take_over(fd, stored)
+            if name and name != self.head.name:
+                self.head = attrs.evolve(self.head, name=name)
+            if self._sizes[lane] >= self._rotation.segment_bytes:
+                self._rotate(fd, lane)
+            self._add(lane, type, at, data)
+            with contextlib.suppress(OSError):  # The entry stands: a head may lag.
+                self._stored = self._save_head(fd)
 
     def _open_head(self) -> int:
         try:
@@ -96,17 +90,16 @@ class Chain:
             {"chain": self.id, "seq": last.seq + 1, "at": float(at), "type": type, "data": data}
             | {"prev_main": self.head.main.hash, "prev_guest": self.head.guest.hash}
         )
-        fd = os.open(self._segment(lane), os.O_WRONLY | os.O_CREAT, 0o600)
-        try:
-            files.write_at(fd, before + line, self._sizes[lane])
-        except OSError:
-            os.ftruncate(fd, self._sizes[lane])
-            raise
-        finally:
-            os.close(fd)
+        with closing(os.open(self._segment(lane), os.O_WRONLY | os.O_CREAT, 0o600)) as fd:
+            try:
+                files.write_at(fd, before + line, self._sizes[lane])
+            except OSError:
+                os.ftruncate(fd, self._sizes[lane])
+                raise
         self._sizes[lane] += len(before) + len(line)
         self.head = self.head.moved(lane, Tip(tip.segment, last.seq + 1, hash))
-        self._written(self.id, self.head.last, line)
+        if self._syslog is not None:
+            self._syslog.send(self.id, self.head.last, line.rstrip())
 
     def _rotate(self, fd: int, lane: str) -> None:
         tip = self.head.tip(lane)

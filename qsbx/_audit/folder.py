@@ -16,6 +16,7 @@ from pathlib import Path
 
 import attrs
 
+from .._linux import closing
 from .._model import codec
 from .._model.errors import NotFound
 from .._model.names import check_name
@@ -54,20 +55,14 @@ class Head:
         return self.guest if lane == GUEST else self.main
 
     def moved(self, lane: str, tip: Tip) -> "Head":
-        return (
-            Head(self.name, self.main, tip) if lane == GUEST else Head(self.name, tip, self.guest)
-        )
+        return attrs.evolve(self, guest=tip) if lane == GUEST else attrs.evolve(self, main=tip)
 
     @property
     def last(self) -> Tip:
         return self.guest if self.guest.seq > self.main.seq else self.main
 
     def to_bytes(self) -> bytes:
-        tips = {
-            lane: {"segment": tip.segment, "seq": tip.seq, "hash": tip.hash}
-            for lane, tip in ((MAIN, self.main), (GUEST, self.guest))
-        }
-        return lines.seal({"name": self.name, **tips})[0].ljust(HEAD_BYTES)
+        return lines.seal(attrs.asdict(self))[0].ljust(HEAD_BYTES)
 
 
 def parse_head(stored: bytes) -> Head:
@@ -119,18 +114,15 @@ def locked(fd: int, mode: int, seconds: float = LOCK_SECONDS) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def held_still(folder: Path) -> Iterator[bytes]:
+def without_writers(folder: Path) -> Iterator[bytes]:
     """Keep writers out during a short block, and yield the stored head."""
-    with contextlib.ExitStack() as stack:
-        try:
-            fd = os.open(folder / HEAD, os.O_RDONLY)
-        except FileNotFoundError:
-            stored = b""
-        else:
-            stack.callback(os.close, fd)
-            stack.enter_context(locked(fd, fcntl.LOCK_SH))
-            stored = os.pread(fd, HEAD_BYTES + 1, 0)
-        yield stored
+    try:
+        fd = os.open(folder / HEAD, os.O_RDONLY)
+    except FileNotFoundError:
+        yield b""
+        return
+    with closing(fd), locked(fd, fcntl.LOCK_SH):
+        yield os.pread(fd, HEAD_BYTES + 1, 0)
 
 
 def matching(root: Path, key: str | None) -> list[Path]:

@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, get_origin
 
 import attrs
 
@@ -49,8 +49,7 @@ class Entry:
         return self.prev_guest if lane == "guest" else self.prev_main
 
 
-_KINDS = {"chain": str, "seq": int, "at": float, "type": str, "data": dict}
-_KINDS |= {"prev_main": str, "prev_guest": str, "hash": str}
+_KINDS = {each.name: get_origin(each.type) or each.type for each in attrs.fields(Entry)}
 
 
 def digest(data: bytes) -> str:

@@ -41,7 +41,7 @@ class Log:
 
     def more(self) -> tuple[tuple[Piece, ...], bool]:
         """Return what has been added, up to a limit, and whether that is all."""
-        with audit.held_still(self._folder) as head:
+        with audit.without_writers(self._folder) as head:
             if not head:
                 return (), True
             pieces, room = [Piece(name=audit.HEAD, offset=0, data=head)], 4 * _BATCH

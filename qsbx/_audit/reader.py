@@ -114,7 +114,7 @@ class Reading:
     def _added_to_one(self, path: Path) -> _Chain:
         old, spans = self._sizes.get(path, {}), []
         new: dict[str, int] = {}
-        with folder.held_still(path) as stored:
+        with folder.without_writers(path) as stored:
             for lane in folder.LANES:
                 names = [folder.segment_name(lane, n) for n in folder.segments(path, lane)]
                 new |= {name: (path / name).stat().st_size for name in names}

@@ -57,7 +57,7 @@ def check(path: Path, known_head: str | None = None) -> AuditReport:
     lanes = [_Lane(path.name, name, problems, notes) for name in folder.LANES]
     with contextlib.ExitStack() as stack:
         opened = []
-        with folder.held_still(path) as stored:
+        with folder.without_writers(path) as stored:
             for lane in lanes:
                 for number in folder.segments(path, lane.name):
                     file = stack.enter_context(open(path / lane.file(number), "rb"))

@@ -15,7 +15,7 @@ from .._model.names import check_name
 from .._net.pace import Bucket
 from . import fields, lines
 from .chain import Chain, Rotation
-from .folder import GUEST, MAIN, OWNERS_PREFIX, Tip
+from .folder import GUEST, MAIN, OWNERS_PREFIX
 from .syslog import Syslog
 
 # For each sandbox, type of event and verdict, so that a flood of one kind hides no other kind.
@@ -129,7 +129,7 @@ class Writer:
         if id not in self._states:
             if len(self._states) >= _MAX_REMEMBERED:
                 self._states.popitem(last=False)  # `_with_gaps` keeps it until `settle`.
-            self._states[id] = _ChainState(Chain(self._root / id, self._rotation, self._written))
+            self._states[id] = _ChainState(Chain(self._root / id, self._rotation, self._syslog))
         return self._states[id]
 
     def _within_rate(self, state: _ChainState, kind: str, event: Event) -> bool:
@@ -179,10 +179,6 @@ class Writer:
         if not state.unwritten:
             state.error = ""
         return True
-
-    def _written(self, chain: str, head: Tip, line: bytes) -> None:
-        if self._syslog is not None:
-            self._syslog.send(chain, head, line.rstrip())
 
 
 def _valid_name(name: object) -> str:

@@ -50,28 +50,14 @@ def require_tools() -> None:
 async def require_builder(image: str) -> bool:
     """Raise BuildError unless an image can be built. Return whether namespaces are available."""
     require_tools()
-    unshare = await _can_unshare()
-    if not unshare and os.geteuid() != 0:
-        raise _namespace_error(image)
-    return unshare
-
-
-async def _can_unshare() -> bool:
-    """Whether mmdebstrap can get namespaces of its own, and mount in them."""
-    if os.geteuid() == 0:
-        probe = ["unshare", "--mount", "true"]
-    else:
-        probe = ["mmdebstrap", "--unshare-helper", "unshare", "--mount", "true"]
-    try:
-        await run(probe)
-    except BuildError:
+    is_root, qsbx = os.geteuid() == 0, f"{shlex.quote(sys.executable)} -m qsbx"
+    helper = [] if is_root else ["mmdebstrap", "--unshare-helper"]
+    with contextlib.suppress(BuildError):
+        await run([*helper, "unshare", "--mount", "true"])  # As mmdebstrap must, to mount.
+        return True
+    if is_root:
         return False
-    return True
-
-
-def _namespace_error(image: str) -> BuildError:
-    qsbx = f"{shlex.quote(sys.executable)} -m qsbx"
-    return BuildError(
+    raise BuildError(
         f"{getpass.getuser()} may not use user namespaces with subordinate ids here, "
         "which a build without root needs",
         hint=f"build it once with sudo: sudo {qsbx} image export {image} - | {qsbx} image import -",

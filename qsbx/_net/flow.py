@@ -145,9 +145,7 @@ class Flow:
 
     async def _open(self) -> None:
         gate = self._gate
-        if peer := await gate.host_network.find_peer(
-            gate.sandbox, gate.network.private_network, self._host
-        ):
+        if peer := gate.host_network.find_peer(gate.sandbox, gate.network, self._host):
             self._route = "private"
             self._server = await gate.host_network.connect_peer(peer, self._port)
         else:

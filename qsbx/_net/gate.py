@@ -170,9 +170,7 @@ class Gate:
             return "missing"
         note = functools.partial(self._note_lookup, name)
         try:
-            if not await self.host_network.find_peer(
-                self.sandbox, self.network.private_network, name
-            ):
+            if not self.host_network.find_peer(self.sandbox, self.network, name):
                 self.policy.check_name(name, None)
                 if self.host_network.proxy is None:
                     await self.resolve(name, counted=True)

@@ -13,6 +13,7 @@ from .._model import traffic
 from .._model.errors import Error, InvalidOption, PermissionDenied
 from .._model.guest import GuestRequest
 from .._model.names import new_id
+from .._model.network import Network
 from .._model.transport import Transport
 from . import stream
 from .stream import Connection
@@ -66,14 +67,15 @@ class HostNetwork:
             return self.authority.pem
         return ""
 
-    async def find_peer(self, asker: str, network: str | None, host: str) -> str | None:
+    def find_peer(self, asker: str, network: Network, host: str) -> str | None:
         """Return the id of the sandbox on a private network that `host` names.
 
         Each tenant has its own networks, whatever their names.
         """
-        if network is None or self._peers is None or not host.endswith(PRIVATE_SUFFIX):
+        name = network.private_network
+        if name is None or self._peers is None or not host.endswith(PRIVATE_SUFFIX):
             return None
-        return self._peers.find(asker, network, host.removesuffix(PRIVATE_SUFFIX))
+        return self._peers.find(asker, name, host.removesuffix(PRIVATE_SUFFIX))
 
     async def connect_peer(self, id: str, port: int) -> Connection:
         assert self._peers is not None

@@ -1,10 +1,10 @@
 """From options to a sandbox's network record, and from that to what its guest is told."""
 
-import ssl
 import time
 
 import attrs
 
+from .. import _listening
 from .._model.errors import InvalidOption
 from .._model.network import Grant, Network, placeholder
 from .._model.options import Options
@@ -46,10 +46,7 @@ def changed(network: Network, options: Options, host_network: HostNetwork) -> Ne
         _check_secrets(network, options)
         _ = host_network.authority  # If there can be none, say so before anything has changed.
     if options.ca_certs:
-        try:
-            ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(cadata=options.ca_certs)
-        except ssl.SSLError:
-            raise InvalidOption("a certificate in ca_certs is damaged") from None
+        _listening.client_context(options.ca_certs)  # It refuses a damaged certificate.
     return network
 
 

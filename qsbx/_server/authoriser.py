@@ -57,10 +57,8 @@ class Credentials:
             raise PermissionDenied("the token is not that move's invitation")
         return self.host.services.moves.arrivals.connect(move, name)
 
-    @contextlib.asynccontextmanager
-    async def open(self, client: str, name: str | None) -> AsyncIterator["Authoriser"]:
-        async with contextlib.aclosing(Authoriser(self, client)) as authoriser:
-            yield authoriser
+    def open(self, client: str, name: str | None) -> "contextlib.aclosing[Authoriser]":
+        return contextlib.aclosing(Authoriser(self, client))
 
 
 class Authoriser:

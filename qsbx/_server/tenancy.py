@@ -1,7 +1,6 @@
 """A tenant's limits: the options and egress that it may ask for, and its quota."""
 
 import contextlib
-import ipaddress
 import time
 import weakref
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
@@ -17,7 +16,7 @@ from .._model.migration import Offer
 from .._model.network import Network
 from .._model.options import Options
 from .._model.records import Manifest
-from .._model.rules import EVERYTHING, Address, Rule, Subnet, parse_rule
+from .._model.rules import EVERYTHING, Address, Rule, parse_rule
 from .._model.tokens import Quota
 from .._model.transport import Transport
 from .._model.units import format_size
@@ -106,12 +105,8 @@ def _covers(granted: Rule, wanted: Rule, policy: Policy) -> bool:
         return granted.hosts == EVERYTHING and not opens
     if closed is not None and opens and granted.hosts.prefixlen < closed[0].prefixlen:
         return False
-    return _inside(wanted.hosts, granted.hosts)
-
-
-def _inside(inner: Subnet, outer: Subnet) -> bool:
-    same_kind = isinstance(inner, ipaddress.IPv4Network) == isinstance(outer, ipaddress.IPv4Network)
-    return same_kind and inner.prefixlen >= outer.prefixlen and inner.network_address in outer
+    inner, outer = wanted.hosts, granted.hosts  # No address is in a subnet of the other version.
+    return inner.prefixlen >= outer.prefixlen and inner.network_address in outer
 
 
 def _total(parts: Iterable[Usage]) -> Usage:

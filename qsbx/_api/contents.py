@@ -4,7 +4,7 @@ import contextlib
 import functools
 import operator
 from collections import deque
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 
 import trio
 
@@ -18,6 +18,27 @@ from .link import FileKey, Link
 from .sources import Chunks, deliver
 
 _WINDOW = 4  # Chunks in flight for one file.
+
+_Job = Callable[[], Awaitable[None]]
+
+
+@contextlib.asynccontextmanager
+async def in_parallel(limit: int) -> AsyncIterator[Callable[[_Job], Awaitable[None]]]:
+    """Yield a function that starts a job once fewer than `limit` run. The block waits for all."""
+    slots = trio.Semaphore(limit)
+
+    async def run(job: _Job) -> None:
+        try:
+            await job()
+        finally:
+            slots.release()
+
+    async def start(job: _Job) -> None:
+        await slots.acquire()
+        nursery.start_soon(run, job)
+
+    async with _tasks.open_nursery() as nursery:
+        yield start
 
 
 async def _call_with_chunk(link: Link, request: guest.FileRequest[R]) -> R:
@@ -42,22 +63,18 @@ async def write(
     create = guest.CreateFile(
         **file, id=id, data=first, mode=mode, last=only, sync=sync, replace=replace
     )
-    window = trio.Semaphore(_WINDOW)
 
     async def send(request: guest.CreateFile | guest.WriteFile) -> None:
         await _call_with_chunk(link, request)
         await deliver(sent, len(request.data))
-        window.release()
 
     try:
-        await window.acquire()
         await send(create)
         if only:
             return
-        async with _tasks.open_nursery() as nursery:
+        async with in_parallel(_WINDOW) as start:
             while data := await source.full(CHUNK):
-                await window.acquire()
-                nursery.start_soon(send, more(offset=offset, data=data, last=False))
+                await start(functools.partial(send, more(offset=offset, data=data, last=False)))
                 offset += len(data)
         await link.call(more(offset=offset, data=b"", last=True))
     except BaseException:

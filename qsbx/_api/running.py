@@ -97,37 +97,6 @@ class Capture:
         return b"".join((self._head, self._tail))
 
 
-async def run(
-    link: Link,
-    spec: guest.Command,
-    *,
-    stdin: Source | None = None,
-    check: bool,
-    max_output: str,
-    on_stdout: OutputCallback | None,
-    on_stderr: OutputCallback | None,
-    epoch: str | None = None,
-) -> Result:
-    check_callback("on_stdout", on_stdout)
-    check_callback("on_stderr", on_stderr)
-    source = Chunks(b"" if stdin is None else stdin)
-    spec = attrs.evolve(spec, stdin=source.take_ready(STDIN_CHUNK), stdin_open=not source.exhausted)
-    key = ProcessKey(sandbox=link.sandbox, epoch=None, id=spec.id)
-    running = _Running(link, key, parse_size(max_output, "max_output"), (on_stdout, on_stderr))
-    try:
-        result = await running.to_end(spec, source, epoch)
-    except BaseException as error:
-        await kill(link, key, error)
-        raise
-    await link.post(guest.Forget(**key))
-    if check and not result.ok:
-        evidence = result.stdout if spec.merge_stderr else result.stderr
-        failed = CommandFailed(f"{str(spec)[:200]!r} {result.describe()}", stderr=evidence[-2000:])
-        failed.result = result
-        raise failed
-    return result
-
-
 async def kill(link: Link, key: ProcessKey, cause: BaseException) -> None:
     """End a command that its caller has given up on, now or as soon as the guest runs again."""
     if not isinstance(cause, Error):
@@ -137,22 +106,51 @@ async def kill(link: Link, key: ProcessKey, cause: BaseException) -> None:
     await link.post(guest.Abandon(**key))
 
 
-class _Running:
-    """One command. It fills in the epoch of `key` once the guest has started it."""
+class Running:
+    """One command's run, with the caller's options for its output and its result."""
 
     def __init__(
-        self, link: Link, key: ProcessKey, limit: int, callbacks: Sequence[OutputCallback | None]
+        self,
+        link: Link,
+        spec: guest.Command,
+        max_output: str,
+        on_stdout: OutputCallback | None,
+        on_stderr: OutputCallback | None,
     ) -> None:
+        check_callback("on_stdout", on_stdout)
+        check_callback("on_stderr", on_stderr)
+        limit = parse_size(max_output, "max_output")
         self._link = link
-        self._key = key
-        self._callbacks = callbacks
-        self._eager = any(callback is not None for callback in callbacks)
+        self._spec = spec
+        self._key = ProcessKey(sandbox=link.sandbox, epoch=None, id=spec.id)
+        self._callbacks = (on_stdout, on_stderr)
+        self._eager = on_stdout is not None or on_stderr is not None
         self._reader = link.new_resource_id()
         self._captures = [Capture(limit), Capture(limit)]
         self._offsets = [0, 0]
 
-    async def to_end(self, spec: guest.Command, source: Chunks, epoch: str | None) -> Result:
+    async def to_end(
+        self, stdin: Source | None, *, check: bool, epoch: str | None = None
+    ) -> Result:
+        source = Chunks(b"" if stdin is None else stdin)
+        try:
+            result = await self._run(source, epoch)
+        except BaseException as error:
+            await kill(self._link, self._key, error)
+            raise
+        await self._link.post(guest.Forget(**self._key))
+        if check and not result.ok:
+            message = f"{str(self._spec)[:200]!r} {result.describe()}"
+            evidence = result.stdout if self._spec.merge_stderr else result.stderr
+            failed = CommandFailed(message, stderr=evidence[-2000:])
+            failed.result = result
+            raise failed
+        return result
+
+    async def _run(self, source: Chunks, epoch: str | None) -> Result:
         link, reader, eager = self._link, self._reader, self._eager
+        ready = source.take_ready(STDIN_CHUNK)
+        spec = attrs.evolve(self._spec, stdin=ready, stdin_open=not source.exhausted)
         first = await link.call(
             guest.Run(sandbox=link.sandbox, epoch=epoch, spec=spec, reader=reader, eager=eager)
         )

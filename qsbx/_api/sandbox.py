@@ -96,15 +96,8 @@ class Sandbox:
             login=login,
             merge_stderr=merge_stderr,
         )
-        return await running.run(
-            self._link,
-            spec,
-            stdin=stdin,
-            check=check,
-            max_output=max_output,
-            on_stdout=on_stdout,
-            on_stderr=on_stderr,
-        )
+        run = running.Running(self._link, spec, max_output, on_stdout, on_stderr)
+        return await run.to_end(stdin, check=check)
 
     async def spawn(
         self,

@@ -43,13 +43,7 @@ class Shell:
         if not isinstance(command, str):
             raise InvalidOption("a shell takes a string", hint="shlex.join makes one of a list")
         spec = running.make_command(command, timeout=timeout, merge_stderr=merge_stderr)
+        spec = attrs.evolve(spec, shell=self._id)
         async with self._turn:
-            return await running.run(
-                self._link,
-                attrs.evolve(spec, shell=self._id),
-                epoch=self._epoch,
-                check=check,
-                max_output=max_output,
-                on_stdout=on_stdout,
-                on_stderr=on_stderr,
-            )
+            run = running.Running(self._link, spec, max_output, on_stdout, on_stderr)
+            return await run.to_end(None, check=check, epoch=self._epoch)

@@ -8,12 +8,12 @@ import contextlib
 import functools
 import os
 import stat
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import Callable
 
 import attrs
 import trio
 
-from .. import _linux, _tasks
+from .. import _linux
 from .._model import guest
 from .._model.errors import InvalidOption, LimitExceeded, ProtocolError
 from .._model.results import Transfer
@@ -23,7 +23,6 @@ from .link import FileKey, Link, guest_text
 from .sources import Chunks, check_callback, deliver
 
 ProgressCallback = Callable[[Transfer], object]
-_Job = Callable[[], Awaitable[None]]
 
 MAX_ENTRIES = 1_000_000  # In one listing or download.
 MAX_PATH_BYTES = 256 * MiB  # Of their whole paths and links' targets together.
@@ -71,14 +70,13 @@ def _checked_name(name: bytes) -> bytes:
 
 
 class _Tree:
-    """What an upload and a download share: progress, and a limit on files in flight."""
+    """What an upload and a download share: the user, and their progress."""
 
     def __init__(self, link: Link, user: str | None, progress: ProgressCallback | None) -> None:
         check_callback("on_progress", progress)
         self._link = link
         self._user = user
         self._progress = progress
-        self._slots = trio.Semaphore(_FILES_AT_ONCE)
         self._reporting = trio.Lock()
         self._done = Transfer()
         self._skipped: list[str] = []
@@ -94,21 +92,6 @@ class _Tree:
 
     def _result(self) -> Transfer:
         return attrs.evolve(self._done, skipped=tuple(self._skipped))
-
-    @contextlib.asynccontextmanager
-    async def _in_parallel(self) -> AsyncIterator[Callable[[_Job], Awaitable[None]]]:
-        async def run(job: _Job) -> None:
-            try:
-                await job()
-            finally:
-                self._slots.release()
-
-        async def start(job: _Job) -> None:
-            await self._slots.acquire()
-            nursery.start_soon(run, job)
-
-        async with _tasks.open_nursery() as nursery:
-            yield start
 
 
 class Upload(_Tree):
@@ -139,7 +122,7 @@ class Upload(_Tree):
         if locked := mode != mode | 0o700:  # An earlier upload may have made it.
             await link.call(guest.Chmod(**at, mode=mode | 0o700))
         folders = []
-        async with self._in_parallel() as start:
+        async with contents.in_parallel(_FILES_AT_ONCE) as start:
             for name in await local.on_thread(source, lambda: sorted(os.listdir(source))):
                 paths = os.path.join(source, name), os.path.join(target, name)
                 with local.errors(paths[0]):
@@ -207,7 +190,7 @@ class Download(_Tree):
             fd = _enter_folder(parent, name, mode)
         with _linux.closing(fd):
             folders, paths = [], (source, shown, relative)
-            async with self._in_parallel() as start:
+            async with contents.in_parallel(_FILES_AT_ONCE) as start:
                 for entry in entries:
                     below, path, inner = (os.path.join(p, entry.name) for p in paths)
                     child = (below, fd, entry.name, path)

@@ -42,27 +42,19 @@ class _ChainState:
     error: str = ""  # Why writing fails, until it works again.
 
 
+@attrs.define(eq=False, slots=False)
 class Writer:
     """Writes one owner's events under `root`. Run `keep_settled` in a task, and close this."""
 
-    def __init__(
-        self,
-        root: Path,
-        owner: str,
-        syslog: Syslog | None = None,
-        *,
-        rotation: Rotation = Rotation(),  # noqa: B008 - it is frozen
-        clock: Callable[[], float] = time.monotonic,
-    ) -> None:
-        self._root = root
-        self._own_chain = OWNERS_PREFIX + owner
-        self._syslog = syslog
-        self._rotation = rotation
-        self._clock = clock
-        self._states: OrderedDict[str, _ChainState] = OrderedDict()
-        self._diverted: dict[str, str] = {}
-        self._with_gaps: set[_ChainState] = set()
-        self._gap_noted = trio.Event()
+    _root: Path
+    _owner: str
+    _syslog: Syslog | None = None
+    _rotation: Rotation = attrs.Factory(Rotation)
+    _clock: Callable[[], float] = time.monotonic
+    _states: OrderedDict[str, _ChainState] = attrs.Factory(OrderedDict)
+    _diverted: dict[str, str] = attrs.Factory(dict)
+    _with_gaps: set[_ChainState] = attrs.Factory(set)
+    _gap_noted: trio.Event = attrs.Factory(trio.Event)
 
     def record(self, event: Event) -> None:
         """Write an event's entry before returning, or count it as left out. Never raises."""
@@ -125,7 +117,7 @@ class Writer:
         if sandbox is not None and sandbox in self._states:
             self._states.move_to_end(sandbox)
             return self._states[sandbox]
-        id = _valid_name(sandbox) or self._own_chain
+        id = _valid_name(sandbox) or OWNERS_PREFIX + self._owner
         if id not in self._states:
             if len(self._states) >= _MAX_REMEMBERED:
                 self._states.popitem(last=False)  # `_with_gaps` keeps it until `settle`.

@@ -43,7 +43,7 @@ async def _serve(args: argparse.Namespace) -> None:
 
     async with open_host(args) as host:
         state = session.Session(host, args.max_sandboxes, args.max_checkpoints)
-        await server.serve(state, settings, _lines(), lambda data: stdio.write(1, data))
+        await server.serve(state, settings, _lines())
 
 
 async def _lines() -> AsyncIterator[str]:

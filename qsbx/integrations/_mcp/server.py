@@ -3,6 +3,7 @@
 import inspect
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable
+from types import SimpleNamespace
 from typing import Any, cast
 
 import pydantic
@@ -12,6 +13,7 @@ from mcp.server.lowlevel import Server
 from mcp.server.stdio import stdio_server
 
 import qsbx
+from qsbx.cli import stdio
 
 from .._output import with_note
 from .commands import CommandTools
@@ -19,7 +21,6 @@ from .files import FileTools
 from .session import MAX_OUTPUT, Session
 
 Tool = Callable[..., Awaitable[str]]
-Write = Callable[[bytes], Awaitable[None]]
 
 _READ_ONLY = ("read_process", "list_processes", "read_file", "status")
 _MAX_REPLY = MAX_OUTPUT + 200  # Characters. A tool that pages its output adds a note to it.
@@ -30,14 +31,16 @@ _INSTRUCTIONS = (
 )
 
 
-async def serve(
-    session: Session, options: dict[str, Any], lines: AsyncIterator[str], write: Write
-) -> None:
+async def serve(session: Session, options: dict[str, Any], lines: AsyncIterator[str]) -> None:
     """Answer until `lines` ends. The handshake does not wait for the sandbox, but tools do."""
     server = _build(session)
+    # The part of a text file's interface that the SDK writes to.
+    output = SimpleNamespace(
+        write=lambda text: stdio.write(1, text.encode()), flush=trio.lowlevel.checkpoint
+    )
     async with trio.open_nursery() as nursery:
         nursery.start_soon(session.start, options)
-        async with stdio_server(cast(Any, lines), cast(Any, _Output(write))) as (read, send):
+        async with stdio_server(cast(Any, lines), cast(Any, output)) as (read, send):
             await server.run(read, send, server.create_initialization_options())
         nursery.cancel_scope.cancel()
 
@@ -117,16 +120,3 @@ def _reply(text: str, *, failed: bool) -> types.CallToolResult:
         text = with_note(text[:_MAX_REPLY], f"truncated: {excess} more characters")
     text = text.encode(errors="backslashreplace").decode()  # A guest's names need not be UTF-8.
     return types.CallToolResult(content=[types.TextContent(text=text)], is_error=failed)
-
-
-class _Output:
-    """The part of a text file's interface that the SDK writes to."""
-
-    def __init__(self, write: Write) -> None:
-        self._write = write
-
-    async def write(self, text: str) -> None:
-        await self._write(text.encode())
-
-    async def flush(self) -> None:
-        pass

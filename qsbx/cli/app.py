@@ -85,7 +85,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         words = [*words[1:], "--help"]
     command = command_in(words)
     parser = build_parser(command)
-    if command is not None and not catalogue.knows(command):
+    if command is not None and catalogue.load(command) is None:
         close = difflib.get_close_matches(command, catalogue.summaries(), n=1)
         hint = f"did you mean {close[0]}?" if close else "`qsbx --help` lists them"
         parser.exit(2, f"qsbx: error: there is no command {command!r}\nhint: {hint}\n")

@@ -83,21 +83,12 @@ def _print_report(report: qsbx.AuditReport) -> None:
 
 def _describe(entry: qsbx.AuditEntry) -> str:
     data = entry.data
+    pairs = list(data.items())
     if entry.type == "Requested" and isinstance(details := data.get("details"), dict):
-        pairs = [*((k, v) for k, v in data.items() if k != "details"), *details.items()]
-    else:
-        pairs = list(data.items())
-    return " ".join(
-        [
-            f"{datetime.fromtimestamp(entry.at):%Y-%m-%d %H:%M:%S}",
-            *map(_quoted, (entry.name or entry.chain, entry.type)),
-            *(
-                f"{_quoted(key)}={_quoted(value)}"
-                for key, value in pairs
-                if value not in ("", None)
-            ),
-        ]
-    )
+        pairs = [*((k, v) for k, v in pairs if k != "details"), *details.items()]
+    fields = (f" {_quoted(k)}={_quoted(v)}" for k, v in pairs if v not in ("", None))
+    at = f"{datetime.fromtimestamp(entry.at):%Y-%m-%d %H:%M:%S}"
+    return f"{at} {_quoted(entry.name or entry.chain)} {_quoted(entry.type)}{''.join(fields)}"
 
 
 def _quoted(value: object) -> str:

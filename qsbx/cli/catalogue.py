@@ -79,10 +79,6 @@ def _entry_points() -> dict[str, "EntryPoint"]:
     return {entry.name: entry for entry in metadata.entry_points(group="qsbx.commands")}
 
 
-def knows(name: str) -> bool:
-    return _MODULES.get(name) is not None or name in _entry_points()
-
-
 def load(name: str) -> Any:
     """Import a command, and return its `register`, or None if there is no such command."""
     if module := _MODULES.get(name):

@@ -7,7 +7,7 @@ import qsbx
 from . import archives
 from .hosts import open_host, open_named
 from .output import add_list_flags, for_each, namer, print_list, when
-from .parsing import Commands, add_command, add_group, add_sandbox, completes
+from .parsing import Commands, add_command, add_group, add_key, add_sandbox
 from .progress import working
 
 
@@ -32,20 +32,14 @@ def register(commands: Commands) -> None:
 
     text = "Remove checkpoints. What was made from them goes on working."
     verb = add_command(verbs, "rm", _remove, text, ["checkpoint rm ready"])
-    _add_checkpoint(verb, "+")
+    add_key(verb, "checkpoint", nargs="+")
 
     archives.add_verbs(verbs, "checkpoint", "ready", lambda host: host.checkpoints)
 
     text = "Roll a sandbox back, with its writable volumes. All that it did since is lost."
     parser = add_command(commands, "restore", _restore, text, ["restore web ready"])
     add_sandbox(parser)
-    _add_checkpoint(parser)
-
-
-def _add_checkpoint(parser: argparse.ArgumentParser, nargs: str | None = None) -> None:
-    action = parser.add_argument("checkpoint", metavar="CHECKPOINT", help="a name or id")
-    action.nargs = nargs
-    completes(action, "checkpoint")
+    add_key(parser, "checkpoint")
 
 
 async def _create(args: argparse.Namespace) -> None:

@@ -4,7 +4,6 @@ import argparse
 import codecs
 import os
 import sys
-from typing import Any
 
 import qsbx
 
@@ -69,20 +68,11 @@ def register(commands: Commands) -> None:
 
 async def _build(args: argparse.Namespace) -> None:
     builder = {**options.shape(args), **network.options(args)}
-    if args.context is not None:
-        await _build_dockerfile(args, builder)
-        return
-    if args.file or args.build_arg or any(builder.values()):
+    if args.context is None and (args.file or args.build_arg or any(builder.values())):
         raise qsbx.InvalidOption(
             "those flags are for a Dockerfile", hint="name its folder: qsbx image build NAME FOLDER"
         )
-    async with open_host(args) as host:
-        image = await host.images.build(args.name, force=args.force)
-    print(image.name, image.digest)
-
-
-async def _build_dockerfile(args: argparse.Namespace, builder: dict[str, Any]) -> None:
-    if args.force:
+    if args.context is not None and args.force:
         raise qsbx.InvalidOption("--force is for the built-in images")
     decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
@@ -90,14 +80,17 @@ async def _build_dockerfile(args: argparse.Namespace, builder: dict[str, Any]) -
         print(qsbx.printable(decoder.decode(data)), end="", file=sys.stderr, flush=True)
 
     async with open_host(args) as host:
-        image = await host.images.build_dockerfile(
-            args.name,
-            args.context,
-            dockerfile=args.file,
-            build_args=dict(map(options.variable, args.build_arg)),
-            on_output=show,
-            **builder,
-        )
+        if args.context is None:
+            image = await host.images.build(args.name, force=args.force)
+        else:
+            image = await host.images.build_dockerfile(
+                args.name,
+                args.context,
+                dockerfile=args.file,
+                build_args=dict(map(options.variable, args.build_arg)),
+                on_output=show,
+                **builder,
+            )
     print(image.name, image.digest)
 
 

@@ -27,6 +27,7 @@ _START_SECONDS = 120  # The last server may still be putting its sandboxes to sl
 _RETRY_SECONDS = 0.2
 _POLL_SECONDS = 5
 _MAX_LOG = 1 << 20
+_PID_FILE, _LOG_FILE = "server.pid", "server.log"  # In the home.
 
 # The server long outlives its command, so of that command's variables it gets only these.
 _SETTINGS = ("QSBX_BRIDGES", "QSBX_CGROUP", "QSBX_DEBIAN_MIRROR", "QSBX_QEMU", "QSBX_SYSLOG")
@@ -120,13 +121,13 @@ async def _start(home: Path, proxy: str | None) -> None:
 
 def detach(home: Path, proxy: str | None) -> None:
     """In the new server, once it listens: write the pid file, and log to a file, not the pipe."""
-    temporary = home / "server.pid.new"
+    temporary = home / f"{_PID_FILE}.new"
     pid_file = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
     fcntl.flock(pid_file, fcntl.LOCK_EX)  # Held until this process ends, so the pid is not stale.
     os.write(pid_file, f"{os.getpid()}\n{_digest(proxy)}\n".encode())
-    temporary.rename(home / "server.pid")
+    temporary.rename(home / _PID_FILE)
 
-    log = logging.handlers.RotatingFileHandler(home / "server.log", "a", _MAX_LOG, 1)
+    log = logging.handlers.RotatingFileHandler(home / _LOG_FILE, "a", _MAX_LOG, 1)
     logging.basicConfig(handlers=[log], format="%(asctime)s %(levelname)s %(message)s", force=True)
     warnings.showwarning = lambda message, *_, **__: logging.warning("%s", message)
     with contextlib.suppress(BrokenPipeError):  # The command may have been interrupted.
@@ -166,10 +167,7 @@ async def stop(home: Path) -> bool:
 
 def _read_pid_file(home: Path) -> tuple[int, str] | None:
     """Return the pid and the proxy's digest of a running server that a command started."""
-    with (
-        contextlib.suppress(FileNotFoundError, NotADirectoryError),
-        open(home / "server.pid") as file,
-    ):
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError), open(home / _PID_FILE) as file:
         try:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except BlockingIOError:

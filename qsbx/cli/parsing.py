@@ -1,6 +1,7 @@
 """The parser that every command gets, and the arguments that many share."""
 
 import argparse
+import functools
 import os
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, TypeAlias
@@ -94,7 +95,10 @@ def completes(action: argparse.Action, kind: str) -> None:
     action.completes = kind  # type: ignore[attr-defined]
 
 
-def add_sandbox(parser: argparse.ArgumentParser, *, nargs: str | None = None) -> None:
-    """Add `sandbox`, which is a list if `nargs` is "+"."""
-    options: dict[str, Any] = {"nargs": nargs, "metavar": "SANDBOX", "help": "a name or id"}
-    completes(parser.add_argument("sandbox", **options), "sandbox")
+def add_key(parser: argparse.ArgumentParser, kind: str, *, nargs: str | None = None) -> None:
+    """Add the argument `kind`, such as "sandbox", which is a list if `nargs` is "+"."""
+    options: dict[str, Any] = {"nargs": nargs, "metavar": kind.upper(), "help": "a name or id"}
+    completes(parser.add_argument(kind, **options), kind)
+
+
+add_sandbox = functools.partial(add_key, kind="sandbox")

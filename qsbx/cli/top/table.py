@@ -33,10 +33,6 @@ class Column:
     history: Callable[[Row], Sequence[float]] | None = None
 
 
-def _name(row: Row, now: float) -> Text:
-    return Text(formats.line(row.info.name))
-
-
 def _state(row: Row, now: float) -> Text:
     if row.in_progress:
         return Text(row.in_progress[-1], "italic cyan")
@@ -57,7 +53,7 @@ def _wake(row: Row, now: float) -> Text:
 
 
 COLUMNS = (
-    Column("NAME", _MIN_NAME, 0, _name, "left"),
+    Column("NAME", _MIN_NAME, 0, lambda r, _: Text(formats.line(r.info.name)), "left"),
     Column("STATE", 8, 0, _state, "left"),
     Column("IMAGE", 12, 6, lambda r, _: Text(formats.line(r.info.image)), "left"),
     Column("CPU", 5, 0, lambda r, _: Text(formats.percent(r.cpu)), history=lambda r: r.cpu_history),

@@ -92,7 +92,8 @@ async def main() -> None:
                 steps = steps or Steps(quicksand, order["shape"])
                 if steps.sandbox is None and order["step"] != "create":
                     await steps.create()
-                print(json.dumps(await getattr(steps, order["step"])()), file=replies)
+                seconds = await getattr(steps, order["step"])()
+                print(json.dumps({order["step"]: seconds}), file=replies)
         finally:
             if steps is not None:
                 await steps.close()

@@ -10,6 +10,7 @@ import trio
 
 import qsbx
 
+from .baseline import Baseline
 from .floor import Floor, open_floor
 from .peer import Peer
 from .settings import Settings
@@ -21,6 +22,8 @@ MiB = 1 << 20
 
 _EVENT_SECONDS = 5  # An event is sent before its call returns, but by another stream.
 _DESTROYED_AT_ONCE = 8
+_SETTLE_SECONDS = 0.5  # Less than any model thinks for, and enough for a host to start a QEMU.
+_GUESTS_PHASES = ("greet the agent", "configure")  # All of a wake after its first instruction.
 
 
 class WrongResult(qsbx.Error):
@@ -70,6 +73,7 @@ class Bench:
     setup: Setup
     on_this_machine: bool
     peer: Peer | None = None
+    baseline: Baseline | None = None
     rows: dict[str, Row] = attrs.Factory(dict)
     notes: list[str] = attrs.Factory(list)
     _made: dict[str, qsbx.Sandbox] = attrs.field(factory=dict, init=False)
@@ -77,6 +81,10 @@ class Bench:
     def add(self, name: str, value: float, unit: str = "ms") -> None:
         row = self.rows.setdefault(name, Row(scenario=self.scenario, name=name, unit=unit))
         row.values.append(round(value, 4))
+
+    async def settle(self) -> None:
+        """Wait, untimed, as a caller does between two calls."""
+        await trio.sleep(_SETTLE_SECONDS)
 
     async def timed(self, name: str, operation: Callable[..., Awaitable[T]], *args: object) -> T:
         began = time.perf_counter()
@@ -107,6 +115,18 @@ class Bench:
         if self.peer is not None and (seconds := await self.peer.take(step)) is not None:
             self.add(f"peer: {name}", seconds * 1000)
 
+    async def open_baseline(self) -> None:
+        """Make the baseline ready for the rest of the scenario, if there is one."""
+        if self.baseline is not None:
+            await self.baseline.open()
+
+    async def ask_baseline(self, step: str) -> None:
+        """Settle and take a sample of the baseline, if there is one that works."""
+        if self.baseline is not None:
+            await self.settle()
+            for name, seconds in (await self.baseline.take(step)).items():
+                self.add(f"baseline: {name}", seconds * 1000)
+
     @contextlib.asynccontextmanager
     async def floor(self, *, awake: bool) -> AsyncIterator[Floor | None]:
         """Boot the floor, a bare QEMU to compare with. With a remote host there is none."""
@@ -132,6 +152,11 @@ class Bench:
     async def create(self, **options: Any) -> qsbx.Sandbox:
         wanted: dict[str, Any] = {**self.shape, "idle": None, **options}
         sb = await self.host.create(**wanted)
+        self._made[sb.id] = sb
+        return sb
+
+    async def clone(self, checkpoint: qsbx.Checkpoint) -> qsbx.Sandbox:
+        sb = await self.host.create(checkpoint=checkpoint.id, idle=None)
         self._made[sb.id] = sb
         return sb
 
@@ -180,3 +205,9 @@ class Phases:
                 for phase, seconds in timed.phases.items():
                     phases.setdefault(phase, []).append(round(seconds * 1000, 4))
         return self._seen.get((sb.id, operation))
+
+    def add_hosts_share(self, name: str, sb: qsbx.Sandbox) -> None:
+        """After `add`, record a row's last sample less the guest's part of the wake within it."""
+        if (wake := self._seen.get((sb.id, "wake"))) is not None:
+            guests = sum(wake.phases.get(phase, 0) for phase in _GUESTS_PHASES) * 1000
+            self._bench.add(f"{name}: host's share", self._bench.rows[name].values[-1] - guests)

@@ -19,16 +19,19 @@ from qsbx.cli.output import add_json_flag, complain, note, print_json
 from qsbx.cli.parsing import Commands, add_command
 
 from . import comparison, display, system
-from .bench import Bench, Unavailable
+from .baseline import Baseline, open_baseline
+from .bench import Bench, MiB, Unavailable
 from .peer import Peer, open_peer
 from .report import Report
-from .scenarios import DEFAULT, SCENARIOS
+from .scenarios import DEFAULT, LARGE, SCENARIOS
 from .settings import Settings
 
 _SIZES = {
     "transfer_mib": "the size of each transfer",
     "heavy_mib": "what the heavy guest has in use",
     "clones": "how many sandboxes idle or sleep",
+    "forks": "how many run in `density`",
+    "sleepers": "how many sleep in `sleepers`",
     "scale": "how many run in `scale`, with ten times as many asleep",
 }
 
@@ -42,7 +45,7 @@ def register(commands: Commands) -> None:
         ["bench", "bench -n 100 -o new.json create wake", "bench --compare old.json new.json"],
     )
     add, defaults = parser.add_argument, Settings()
-    text = f"default: {', '.join(DEFAULT)}; `all` adds {', '.join(SCENARIOS.keys() - DEFAULT)}"
+    text = f"default: {', '.join(DEFAULT)}; `all` adds {', '.join(LARGE)}"
     add("scenarios", nargs="*", metavar="SCENARIO", help=text)
     add("-n", "--samples", type=int, metavar="N", help=f"default: {defaults.samples}")
     for name, text in _SIZES.items():
@@ -51,6 +54,8 @@ def register(commands: Commands) -> None:
     text = f"the steps of the sweep; default: {','.join(map(str, defaults.concurrency))}"
     add("--concurrency", type=_steps, metavar="N,N", help=text)
     add("--peer", metavar="PYTHON", help="measure quicksand too, in this Python's environment")
+    text = "measure the qsbx in this Python's environment too"
+    add("--baseline", metavar="PYTHON", help=text)
     options.add_shape_flags(parser)
     add_json_flag(parser)
     add("-o", "--output", metavar="FILE", help="also write the JSON to this file")
@@ -69,20 +74,28 @@ async def _bench(args: argparse.Namespace) -> int:
     given = {name: getattr(args, name) for name in attrs.fields_dict(Settings)}
     given = {name: value for name, value in given.items() if value is not None}
     shape = {name: value for name, value in options.shape(args).items() if value is not None}
+    others = [flag for flag in ("peer", "baseline") if getattr(args, flag) is not None]
     if args.compare:
-        if args.scenarios or given or shape or args.peer or args.output or args.histograms:
+        if args.scenarios or given or shape or others or args.output or args.histograms:
             raise qsbx.InvalidOption("--compare measures nothing, and takes no flag but --json")
         found = comparison.compare(*map(comparison.load, args.compare))
         (print_json if args.json else display.show_comparison)(found)
         return 0
     names, settings = _chosen(args.scenarios), Settings(**given)
-    if args.peer is not None and args.host:
-        raise qsbx.InvalidOption("--peer needs a local home, so that both run on one machine")
+    if others and args.host:
+        raise qsbx.InvalidOption(
+            f"--{others[0]} needs a local home, so that both run on one machine"
+        )
     if args.output is not None:
         _require_writable(args.output)
-    peering = contextlib.nullcontext() if args.peer is None else open_peer(args.peer)
-    async with peering as peer, open_host(args) as host:
-        run = Run(host=host, url=args.host or None, shape=shape, peer=peer)
+    async with contextlib.AsyncExitStack() as stack:
+        enter, peer, baseline = stack.enter_async_context, None, None
+        if args.peer is not None:
+            peer = await enter(open_peer(args.peer))
+        if args.baseline is not None:
+            baseline = await enter(open_baseline(args.baseline, args.home))
+        host = await enter(open_host(args))
+        run = Run(host=host, url=args.host or None, shape=shape, peer=peer, baseline=baseline)
         report = await run.begin(["qsbx", *sys.argv[1:]], settings)
         try:
             await run.measure(names, report)
@@ -129,6 +142,7 @@ class Run:
     url: str | None
     shape: dict[str, Any]
     peer: Peer | None
+    baseline: Baseline | None = None
 
     async def begin(self, command: list[str], settings: Settings) -> Report:
         """Return an empty report. Any build and template boot happen here."""
@@ -136,10 +150,18 @@ class Run:
         async with await self.host.create(**self.shape) as sb:
             setup = await system.describe(sb, local=local)
             qemu = await system.qemu_command(sb) if local else None
+            if self.baseline is not None:
+                self.baseline.prepare(await system.home_of(sb), self._shape_in_full(setup))
+                setup = attrs.evolve(setup, baseline=self.baseline.name)
         if self.peer is not None:
             self.peer.shape = {"cpus": setup.cpus, "memory": setup.memory, "accel": setup.accel}
             setup = attrs.evolve(setup, peer=self.peer.name)
         return Report(command=command, settings=settings, setup=setup, qemu_command=qemu)
+
+    def _shape_in_full(self, setup: system.Setup) -> dict[str, Any]:
+        """Another version may have other defaults."""
+        sizes = {"memory": f"{setup.memory // MiB}M", "disk": f"{setup.disk // MiB}M"}
+        return self.shape | sizes | {"image": setup.image, "cpus": setup.cpus, "accel": setup.accel}
 
     async def measure(self, names: Iterable[str], report: Report) -> None:
         """Add each scenario to the report as it ends. One that does not end well adds no rows."""
@@ -154,8 +176,11 @@ class Run:
             except BaseException:
                 report.failures[name] = "it was interrupted"
                 raise
-            if self.peer and self.peer.failure and "peer" not in report.failures:
-                _fail(report, "peer", self.peer.failure)
+            if self.baseline is not None:
+                await self.baseline.close()
+            for what, other in (("peer", self.peer), ("baseline", self.baseline)):
+                if other and other.failure and what not in report.failures:
+                    _fail(report, what, other.failure)
 
     async def _one(self, name: str, report: Report) -> None:
         bench = Bench(
@@ -166,6 +191,7 @@ class Run:
             setup=report.setup,
             on_this_machine=self.url is None or self.url.startswith("unix://"),
             peer=self.peer,
+            baseline=self.baseline,
         )
         async with contextlib.aclosing(bench):
             await SCENARIOS[name](bench)

@@ -54,6 +54,8 @@ def _heading(setup: Setup) -> Iterator[str]:
         yield f"QEMU {setup.qemu}, Linux {setup.host_kernel}, Python {setup.python}"
     if setup.peer:
         yield f"peer: {setup.peer}"
+    if setup.baseline:
+        yield f"baseline: {setup.baseline}"
 
 
 def _result_lines(rows: Sequence[Row]) -> Iterator[Sequence[str]]:

@@ -4,11 +4,16 @@ import attrs
 
 import qsbx
 
+FEW_SLEEPERS = 10
+FORK_MEMORY = "512M"  # A running guest reserves its size on the home's disk, and 100 of them run.
+
 _LIMITS = {
     "samples": (1, 1000),
     "transfer_mib": (1, 1 << 16),
     "heavy_mib": (1, 1 << 16),
     "clones": (2, 256),
+    "forks": (2, 256),
+    "sleepers": (FEW_SLEEPERS + 1, 50_000),  # They link to one file, and ext4 allows 65,000 links.
     "scale": (2, 10_000),
     "concurrency": (1, 256),
 }
@@ -20,6 +25,8 @@ class Settings:
     transfer_mib: int = 128
     heavy_mib: int = 2048
     clones: int = 10
+    forks: int = 100
+    sleepers: int = 10_000
     scale: int = 100
     concurrency: tuple[int, ...] = (1, 2, 4, 8)
 
@@ -38,6 +45,7 @@ class Settings:
 
     @property
     def boots(self) -> int:
+        """For what takes as long as a boot."""
         return -(-self.samples // 5)
 
     @property

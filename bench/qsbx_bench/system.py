@@ -7,13 +7,18 @@ import os
 import platform
 import re
 import stat
+import tempfile
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import attrs
 
 import qsbx
+
+_BLOCK = 1 << 20
+# The folders of a home that keep files. A link from any other ends with some process.
+_KEEPERS = ("sandboxes", "checkpoints", "templates", "images", "runtimes", "volumes")
 
 
 @attrs.frozen(kw_only=True)
@@ -39,6 +44,7 @@ class Setup:
     python: str | None = None
     qemu: str | None = None
     peer: str | None = None
+    baseline: str | None = None
 
 
 async def describe(sb: qsbx.Sandbox, *, local: bool) -> Setup:
@@ -84,31 +90,61 @@ async def pid_of(sb: qsbx.Sandbox) -> int:
     return pid
 
 
+async def home_of(sb: qsbx.Sandbox) -> Path:
+    """Return the home of a sandbox that runs on this machine."""
+    watchdog = os.getpgid(await pid_of(sb))  # QEMU itself has another view of the files.
+    # One that was started ahead of need began elsewhere in the home.
+    for home in Path(f"/proc/{watchdog}/cwd").readlink().parents:
+        if (home / "sandboxes" / sb.id).is_dir():
+            return home
+    raise qsbx.Error(f"the watchdog of the sandbox {sb.name} does not run in its home")
+
+
 async def folder_of(sb: qsbx.Sandbox) -> Path:
     """Return the folder of a sandbox that runs on this machine."""
-    watchdog = os.getpgid(await pid_of(sb))  # QEMU itself has another view of the files.
-    return Path(f"/proc/{watchdog}/cwd").readlink()
+    return await home_of(sb) / "sandboxes" / sb.id
 
 
 async def processes_of(sandboxes: Iterable[qsbx.Sandbox]) -> set[int]:
     """Return their QEMUs, and whatever shares a process group with one, as a watchdog does."""
     qemus = {await pid_of(sb) for sb in sandboxes}
-    groups, found = set(map(os.getpgid, qemus)) - {os.getpgrp()}, set(qemus)
-    for pid in _pids():
+    return qemus | members_of(groups_of(qemus))
+
+
+def groups_of(pids: Iterable[int]) -> set[int]:
+    """Return the process groups of those that are alive, but never this process's group."""
+    groups = set()
+    for pid in pids:
         with contextlib.suppress(ProcessLookupError):
-            if os.getpgid(pid) in groups:
-                found.add(pid)
-    return found
+            groups.add(os.getpgid(pid))
+    return groups - {os.getpgrp()}
+
+
+def members_of(groups: set[int]) -> set[int]:
+    return {pid for pid in _pids() if groups_of([pid]) & groups}
 
 
 def processes_using(folders: set[Path]) -> set[int]:
     """Return the other processes that run in one of `folders`, or hold a file of one open."""
+    return _processes_with(lambda path: bool(folders & {path, path.parent}))
+
+
+def standbys(home: Path) -> set[int]:
+    """Return the process groups that work in a folder of one of a home's owners.
+
+    Each is a QEMU that was started ahead of need, unless it has become a sandbox's since.
+    """
+    owners = home / "owners"
+    return groups_of(_processes_with(lambda path: owners in path.parents[1:]))
+
+
+def _processes_with(is_wanted: Callable[[Path], bool]) -> set[int]:
     found = set()
     for pid in set(_pids()) - {os.getpid()}:
         with contextlib.suppress(OSError):
             for link in [Path(f"/proc/{pid}/cwd"), *Path(f"/proc/{pid}/fd").iterdir()]:
                 with contextlib.suppress(OSError):
-                    if folders & {(target := link.readlink()), target.parent}:
+                    if is_wanted(link.readlink()):
                         found.add(pid)
     return found
 
@@ -143,28 +179,51 @@ def _size_in(path: str, field: str) -> int:
     return int(found[1]) << 10
 
 
-def memory_file(folder: Path) -> Path:
-    (path,) = folder.glob("memory-*")
-    return path
-
-
 def allocated(path: Path) -> int:
-    return path.stat().st_blocks * 512
+    return path.lstat().st_blocks * 512
 
 
-def sync(path: Path) -> None:
-    with open(path, "rb") as file:
-        os.fsync(file.fileno())
+def disk_added(sandbox: Path) -> int:
+    """Return the disk that a sandbox's folder takes, less the files that others keep as well."""
+    added = {path.lstat().st_ino: allocated(path) for path in [sandbox, *sandbox.rglob("*")]}
+    for part in _KEEPERS:
+        for other in set((sandbox.parents[1] / part).glob("*")) - {sandbox}:
+            for path in other.rglob("*"):
+                with contextlib.suppress(FileNotFoundError):
+                    added.pop(path.lstat().st_ino, None)
+    return sum(added.values())
 
 
-def evict(folder: Path) -> None:
-    """Drop from the page cache those files of a folder that no other folder has a link to."""
+def sync_filesystem(folder: Path) -> None:
+    handle = os.open(folder, os.O_RDONLY)
+    try:
+        if ctypes.CDLL(None, use_errno=True).syncfs(handle):
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), str(folder))
+    finally:
+        os.close(handle)
+
+
+def time_plain_write(folder: Path, mib: int) -> float:
+    """Return the seconds to write a new file through the page cache. It is never synced."""
+    block, began = os.urandom(_BLOCK), time.perf_counter()
+    with tempfile.TemporaryFile(dir=folder) as file:
+        for _ in range(mib):
+            file.write(block)
+        file.flush()
+        return time.perf_counter() - began
+
+
+def evict(folder: Path) -> list[Path]:
+    """Drop a folder's files from the page cache, unless they have other links. Return which."""
+    evicted = []
     for path in folder.iterdir():
         found = path.lstat()
-        if stat.S_ISREG(found.st_mode) and found.st_nlink == 1:
+        if stat.S_ISREG(found.st_mode) and found.st_nlink == 1 and found.st_size:
             with open(path, "rb") as file:
                 os.fsync(file.fileno())
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            evicted.append(path)
+    return evicted
 
 
 def cached(path: Path) -> int:

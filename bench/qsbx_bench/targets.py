@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 
 import attrs
 
-from .settings import Settings
+from .settings import FEW_SLEEPERS, FORK_MEMORY, Settings
 from .stats import Key, Row
 
 MET, MISSED, NOT_MEASURED = "met", "missed", "not measured"
@@ -83,23 +83,31 @@ def _measurement(name: str, row: Row | None) -> Measurement:
 
 
 def table(settings: Settings) -> list[Target]:
-    return [*_latency(settings), *_transfers(settings), *_footprint(), *_scale(settings)]
+    groups = (_latency(), _memory(settings), _transfers(settings), _footprint(settings))
+    return [target for group in (*groups, _crowds(settings)) for target in group]
 
 
-def _latency(settings: Settings) -> list[Target]:
-    create, warm, full = "create + first command", "warm command", Settings().heavy_mib
-    shell = "warm command through a shell"
+def _shortfall(settings: Settings, name: str, least: int | None = None) -> str:
+    """Say what a setting must be for a verdict, if it is less: `least`, or else its default."""
+    least = least or getattr(Settings(), name)
+    return f"needs --{name.replace('_', '-')} {least}" if getattr(settings, name) < least else ""
+
+
+def _latency() -> list[Target]:
+    create, warm, shell = "create + first command", "warm command", "warm command through a shell"
     return [
+        *(
+            Target(
+                f"host's share of a {what}, to a bare QEMU",
+                *("share", (f"{what}: host's share", "floor: start and load"), "at most", 0.4),
+            )
+            for what in ("create", "wake")
+        ),
         Target(
             "create, speed-up on the peer", "create", (f"peer: {create}", create), "at least", 100
         ),
         Target("create from a pool, to a warm command", "pool", (create, warm), "at most", 2),
-        Target("wake, to the floor", "wake", ("wake", "floor: wake"), "at most", 1.25),
-        Target(
-            "wake with 2 GiB in use, to idle",
-            *("heavy", (f"wake, {settings.heavy_mib} MiB in use", "wake, idle"), "at most", 1.5),
-            shortfall=f"needs --heavy-mib {full}" if settings.heavy_mib < full else "",
-        ),
+        Target("wake, to the baseline's", "wake", ("wake", "baseline: wake"), "at most", 0.6),
         Target(
             "wake + true, to the peer's revert",
             *("wake", ("wake + first command", "peer: revert + first command"), "at most", 0.6),
@@ -122,6 +130,41 @@ def _latency(settings: Settings) -> list[Target]:
     ]
 
 
+def _memory(settings: Settings) -> list[Target]:
+    full, heavy = Settings(), settings.heavy_mib
+    in_use, rewrite = f"{settings.checkpoint_mib} MiB in use", f"rewrite {settings.rewrite_mib} MiB"
+    return [
+        *(
+            Target(
+                f"{name} with {full.checkpoint_mib} MiB in use, to idle",
+                *("checkpoint", (f"{row}, {in_use}", row), "at most", limit),
+                shortfall=_shortfall(settings, "heavy_mib", full.checkpoint_mib),
+            )
+            for name, row, limit in (
+                ("clone", "clone", 1.3),
+                ("restore", "restore", 1.3),
+                ("later checkpoint", "checkpoint", 1.5),
+            )
+        ),
+        Target(
+            "wake with 2 GiB in use, to idle",
+            *("heavy", (f"wake, {heavy} MiB in use", "wake, idle"), "at most", 1.5),
+            shortfall=_shortfall(settings, "heavy_mib"),
+        ),
+        Target(
+            "sleep with 2 GiB changed, to a plain write",
+            "heavy",
+            *((f"sleep, {heavy} MiB changed", f"plain write of {heavy} MiB"), "at most", 1.5),
+            shortfall=_shortfall(settings, "heavy_mib"),
+        ),
+        Target(
+            "rewrite while the host syncs, to without",
+            *("writeback", (f"{rewrite}, while the host syncs", rewrite), "at most", 1.1),
+            shortfall=_shortfall(settings, "heavy_mib", full.rewrite_mib),
+        ),
+    ]
+
+
 def _transfers(settings: Settings) -> list[Target]:
     return [
         Target(
@@ -139,22 +182,42 @@ def _transfers(settings: Settings) -> list[Target]:
     ]
 
 
-def _footprint() -> list[Target]:
+def _footprint(settings: Settings) -> list[Target]:
+    pss, disk = (
+        f"PSS of each of {settings.forks} forks of {FORK_MEMORY}",
+        "disk of a sleeping clone",
+    )
     return [
-        Target("idle clone's PSS", "idle", ("PSS of each further clone",), "at most", 80, "MB"),
+        Target(
+            f"PSS of each of {Settings().forks} forks ({FORK_MEMORY} guests)",
+            *("density", (pss,), "at most", 60, "MB"),
+            shortfall=_shortfall(settings, "forks"),
+        ),
+        Target("sleeping clone's disk", "checkpoint", (disk,), "at most", 15, "MB"),
         Target("idle clone's CPU", "idle", ("CPU of each clone",), "under", 1, "% of a core"),
-        Target("asleep, processes", "asleep", ("processes in all",), "at most", 0, "processes"),
+        Target(
+            "asleep, processes besides standbys",
+            *("asleep", ("processes of the sleepers",), "at most", 0, "processes"),
+        ),
         Target("asleep, the host's memory", "asleep", ("host's heap for each",), "under", 50, "kB"),
     ]
 
 
-def _scale(settings: Settings) -> list[Target]:
-    (small, large), full = settings.crowds, Settings().scale
+def _crowds(settings: Settings) -> list[Target]:
+    many, few = f"{settings.sleepers:,} asleep", f"{FEW_SLEEPERS} asleep"
+    small, large = (f"list per sandbox, {crowd}" for crowd in settings.crowds)
     return [
+        *(
+            Target(
+                f"{what} with {Settings().sleepers:,} sleepers, to {FEW_SLEEPERS}",
+                *("sleepers", (f"{what}, {many}", f"{what}, {few}"), "at most", 1.5),
+                shortfall=_shortfall(settings, "sleepers"),
+            )
+            for what in ("create", "get one", "list one", "wake")
+        ),
         Target(
-            f"{what} at scale, to a tenth of it",
-            *("scale", (f"{what}, {large}", f"{what}, {small}"), "at most", 1.5),
-            shortfall=f"needs --scale {full}" if settings.scale < full else "",
-        )
-        for what in ("list per sandbox", "create", "wake")
+            "list per sandbox at scale, to a tenth of it",
+            *("scale", (large, small), "at most", 1.5),
+            shortfall=_shortfall(settings, "scale"),
+        ),
     ]

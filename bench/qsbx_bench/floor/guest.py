@@ -8,6 +8,7 @@ import subprocess
 import time
 from collections.abc import AsyncIterator
 
+import attrs
 import trio
 
 import qsbx
@@ -27,6 +28,14 @@ _PREPARE: list[Order] = [
 _WATCHDOG = ["/bin/sh", "-c", "read line; kill -9 0"]
 
 
+@attrs.frozen
+class Wake:
+    """The seconds from starting QEMU to its RESUME event, and to the guest's first reply."""
+
+    resumed: float
+    answered: float
+
+
 class Floor:
     """A guest that only echoes. It starts asleep. Its timings are in seconds.
 
@@ -39,8 +48,7 @@ class Floor:
         self._qemu: Qemu | None = None
         self._state = b""
 
-    async def wake(self) -> float:
-        """Time a wake, from starting QEMU to the guest's first reply."""
+    async def wake(self) -> Wake:
         return await trio.to_thread.run_sync(self._wake)
 
     async def sleep(self) -> None:
@@ -65,7 +73,7 @@ class Floor:
         self._exchange(b"e", 0)
         self._sleep()
 
-    def _wake(self) -> float:
+    def _wake(self) -> Wake:
         began = time.perf_counter()
         qemu = self._launch(incoming=True)
         ours, theirs = socket_pair()
@@ -77,8 +85,9 @@ class Floor:
             qemu.send(self._state, ours)
             ours.shutdown(socket.SHUT_WR)
             qemu.wait_for("RESUME")
+            resumed = time.perf_counter() - began
         self._exchange(b"e", int.from_bytes(os.urandom(8)))
-        return time.perf_counter() - began
+        return Wake(resumed, time.perf_counter() - began)
 
     def _sleep(self) -> None:
         qemu = self._qemu

@@ -3,17 +3,29 @@
 from collections.abc import Awaitable, Callable
 
 from ..bench import Bench
-from . import crowds, footprint, lifecycle, memory, migration, network, snapshots, transfers
+from . import (
+    crowds,
+    footprint,
+    lifecycle,
+    memory,
+    migration,
+    network,
+    sleepers,
+    snapshots,
+    transfers,
+)
 
 SCENARIOS: dict[str, Callable[[Bench], Awaitable[None]]] = {
     scenario.__name__: scenario
     for scenario in (
         *(lifecycle.boot, lifecycle.create, lifecycle.pool, lifecycle.command),
-        *(lifecycle.wake, lifecycle.confinement, lifecycle.pause),
+        *(lifecycle.wake, lifecycle.share, lifecycle.confinement, lifecycle.pause),
         *(memory.cold, memory.heavy, memory.writeback),
         *(snapshots.checkpoint, snapshots.fork),
         *(transfers.transfer, network.connect, network.download, network.upload),
-        *(footprint.idle, footprint.asleep, crowds.concurrency, migration.migrate, crowds.scale),
+        *(footprint.idle, footprint.asleep, crowds.concurrency, migration.migrate),
+        *(footprint.density, sleepers.sleepers, crowds.scale),
     )
 }
-DEFAULT = [name for name in SCENARIOS if name != "scale"]
+LARGE = ["density", "sleepers", "scale"]  # These need much disk or memory.
+DEFAULT = [name for name in SCENARIOS if name not in LARGE]

@@ -29,6 +29,7 @@ async def _sample_at_once(bench: Bench, count: int) -> None:
         await true(sb)
 
     async def sweep(name: str, act: Callable[[int], Awaitable[None]]) -> None:
+        await bench.settle()
         began, name = time.perf_counter(), f"{name}, {count} at once"
         await for_all(range(count), lambda number: bench.timed(name, act, number))
         bench.add(f"{name}: rate", count / (time.perf_counter() - began), "1/s")
@@ -94,14 +95,17 @@ async def _sample_crowd(bench: Bench, population: _Population, crowd: Crowd, sam
         states = {info.id: str(info.state) for info in listed}
         require(wanted.items() <= states.items(), "a sandbox is unlisted, or in the wrong state")
 
+        await bench.settle()
         sb = await bench.timed(f"create, {crowd}", bench.create)
         await true(sb)
         await sb.sleep()
+        await bench.settle()
         await bench.timed(f"wake, {crowd}", sb.wake)
         await true(sb)
         await bench.destroy(sb)
 
         population.asleep.append(oldest := population.asleep.pop(0))
+        await bench.settle()
         await bench.timed(f"wake of the longest asleep, {crowd}", oldest.wake)
         await true(oldest)
         await oldest.sleep()
@@ -112,17 +116,27 @@ async def _require_room(bench: Bench, crowd: Crowd) -> None:
     sb = await bench.create()
     folder, memory = await system.folder_of(sb), system.pss(await system.processes_of([sb]))
     await sb.sleep()
-    disk = (await sb.stats()).stored
+    disk = system.disk_added(folder)
     await bench.destroy(sb)
-    # A guest starts only with room on the disk for all of its memory.
     free_disk = max(0, shutil.disk_usage(folder.parent).free - 2 * bench.setup.memory)
-    check_room(crowd, disk=(disk, free_disk), memory=(memory, system.memory("MemAvailable")))
+    check_room(
+        crowd,
+        disk=(disk, free_disk),
+        memory=(memory, system.memory("MemAvailable")),
+        reserved=bench.setup.memory,
+    )
 
 
-def check_room(crowd: Crowd, *, disk: tuple[int, int], memory: tuple[int, int]) -> None:
-    """`disk` and `memory` are each what one sandbox takes, and what the host has to spare."""
+def check_room(
+    crowd: Crowd, *, disk: tuple[int, int], memory: tuple[int, int], reserved: int = 0
+) -> None:
+    """`disk` and `memory` are each what one sandbox takes, and what the host has to spare.
+
+    A guest runs only with room on the disk for all of its memory, which is `reserved`.
+    """
+    stored = (crowd.running + crowd.asleep) * disk[0] * _MARGIN
     needs = {
-        "disk": ((crowd.running + crowd.asleep) * disk[0] * _MARGIN, disk[1]),
+        "disk": (stored + crowd.running * reserved, disk[1]),
         "memory": (crowd.running * memory[0] * _MARGIN, memory[1]),
     }
     what, (needed, free) = min(needs.items(), key=lambda item: item[1][1] / item[1][0])

@@ -10,7 +10,8 @@ import trio
 import qsbx
 
 from .. import system
-from ..bench import Bench, for_all, require_state, true
+from ..bench import Bench, for_all, require, require_state, true
+from ..settings import FORK_MEMORY
 
 MB, KB = 10**6, 10**3
 _WINDOW_SECONDS = 5  # A host asks each guest how it is this often.
@@ -54,14 +55,43 @@ async def _sample_memory(bench: Bench, clones: list[qsbx.Sandbox]) -> None:
     total = system.pss(await system.processes_of(clones))
     while clones:
         sb = clones.pop()
-        memory = system.memory_file(await system.folder_of(sb))
-        size = system.allocated(memory)
         await true(sb)
         await bench.destroy(sb)
         before, total = total, system.pss(await system.processes_of(clones))
         name = "PSS of each further clone" if clones else "PSS of the first clone"
         bench.add(name, (before - total) / MB, "MB")
-        bench.add("memory file of each clone", size / MB, "MB")
+
+
+async def density(bench: Bench) -> None:
+    """The parent goes before the count, so that the forks alone bear all that they share."""
+    bench.require_local()
+    count = bench.settings.forks
+    parent = await bench.create(memory=FORK_MEMORY, idle="12h")
+    home = await system.home_of(parent)
+    await parent.files.write("mark", parent.id)
+    await true(parent)
+
+    async def use(sb: qsbx.Sandbox) -> None:
+        await true(sb)
+        require(await sb.files.read_text("mark") == parent.id, "a fork lost a file")
+
+    forks = await bench.timed(f"{count} forks", bench.fork, parent, count)
+    await bench.destroy(parent)
+    await for_all(forks, use, bench.setup.host_cpus)
+    await trio.sleep(_SETTLE_SECONDS)
+    processes = await system.processes_of(forks)
+    each = system.pss(processes) / count
+    bench.add(f"PSS of each of {count} forks of {FORK_MEMORY}", each / MB, "MB")
+    _add_standbys(bench, system.standbys(home) - system.groups_of(processes))
+    await for_all(forks, lambda sb: require_state(sb, "running"))
+
+
+def _add_standbys(bench: Bench, groups: set[int]) -> None:
+    """Record what a host keeps whether it has one sandbox or thousands."""
+    processes = system.members_of(groups)
+    bench.add("standbys", len(groups), "QEMUs")
+    bench.add("standbys: processes in all", len(processes), "processes")
+    bench.add("standbys: PSS in all", system.pss(processes) / MB, "MB")
 
 
 def _heap() -> int:
@@ -73,14 +103,16 @@ async def asleep(bench: Bench) -> None:
     """The heap is traced, since one sandbox is far below the noise in a process's resident size."""
     bench.require_local()
     sleepers: list[qsbx.Sandbox] = []
-    folders: set[Path] = set()
+    folders: list[Path] = []
+    groups: set[int] = set()
 
     async def add_one() -> None:
         sleepers.append(sb := await bench.create(idle="12h"))
         await true(sb)
-        folders.add(await system.folder_of(sb))
+        folders.append(await system.folder_of(sb))
+        groups.update(system.groups_of([await system.pid_of(sb)]))
         await sb.sleep()
-        await trio.sleep(0.1)  # For the tasks that watched it to end.
+        await bench.settle()  # For the tasks that watched it to end, and standbys to start.
 
     tracemalloc.start()
     try:
@@ -91,9 +123,13 @@ async def asleep(bench: Bench) -> None:
             bench.add("host's heap for each", (_heap() - before) / KB, "kB")
     finally:
         tracemalloc.stop()
-    bench.add("processes in all", len(system.processes_using(folders)), "processes")
+    standbys = system.standbys(folders[0].parents[1]) - groups
+    left = system.members_of(groups) | system.processes_using(set(folders))
+    bench.add("processes of the sleepers", len(left - system.members_of(standbys)), "processes")
+    _add_standbys(bench, standbys)
+    for folder in folders:
+        bench.add("disk for each", system.disk_added(folder) / MB, "MB")
     for sb in sleepers:
         await require_state(sb, "asleep")
-        bench.add("disk for each", (await sb.stats()).stored / MB, "MB")
         await true(sb)
         await bench.destroy(sb)

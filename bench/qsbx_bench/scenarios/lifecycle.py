@@ -6,6 +6,7 @@ import qsbx
 
 from .. import system
 from ..bench import Bench, Unavailable, require_state, true
+from ..floor import Floor
 
 
 async def boot(bench: Bench) -> None:
@@ -22,17 +23,25 @@ async def _sample_create(bench: Bench) -> None:
         await true(sb)
         return sb
 
+    await bench.settle()
     async with bench.events() as phases:
         sb = await bench.timed("create + first command", to_first_result)
         await phases.add("create", sb, "create")
+        phases.add_hosts_share("create", sb)
     await bench.timed("destroy", bench.destroy, sb)
 
 
 async def create(bench: Bench) -> None:
+    await bench.open_baseline()
     for number in range(bench.settings.samples):
         if number % 5 == 0:
             await bench.ask_peer("create + first command", "create")
         await _sample_create(bench)
+        await bench.ask_baseline("create")
+    for _ in range(bench.settings.samples):
+        sb = await bench.timed("create, back to back", bench.create)
+        await require_state(sb, "running")
+        await bench.destroy(sb)
 
 
 async def pool(bench: Bench) -> None:
@@ -45,6 +54,7 @@ async def pool(bench: Bench) -> None:
     async with open_pool(1, **bench.shape) as spares:
         for _ in range(bench.settings.samples):
             await spares.wait_full()
+            await bench.settle()  # As the create does, since a CPU that has idled is slower.
             await bench.timed("warm command", true, warm)
             await _sample_create(bench)
 
@@ -70,30 +80,61 @@ async def sample_wake(bench: Bench, sb: qsbx.Sandbox, suffix: str = "") -> None:
         await true(sb)
 
     await require_state(sb, "asleep")
+    await bench.settle()
     async with bench.events() as phases:
         await bench.timed(f"wake + first command{suffix}", to_first_result)
         await phases.add(f"wake{suffix}", sb, "wake")
+        phases.add_hosts_share(f"wake{suffix}", sb)
+
+
+async def _sample_floor(bench: Bench, floor: Floor | None) -> None:
+    if floor is not None:
+        await bench.settle()
+        seconds = await floor.wake()
+        bench.add("floor: start and load", seconds.resumed * 1000)
+        bench.add("floor: wake", seconds.answered * 1000)
+        await floor.sleep()
+
+
+async def _new_sleeper(bench: Bench) -> qsbx.Sandbox:
+    await true(sb := await bench.create())
+    await sb.sleep()
+    return sb
 
 
 async def wake(bench: Bench) -> None:
-    sb = await bench.create()
-    await true(sb)
-    await sb.sleep()
+    sb = await _new_sleeper(bench)
+    await bench.open_baseline()
     async with bench.floor(awake=False) as floor:
         for _ in range(bench.settings.samples):
             await sample_wake(bench, sb)
             await bench.timed_in_phases("sleep", sb, sb.sleep, "sleep")
-            if floor is not None:
-                bench.add("floor: wake", await floor.wake() * 1000)
-                await floor.sleep()
+            await bench.ask_baseline("wake")
+            await _sample_floor(bench, floor)
             await bench.ask_peer("revert + first command", "revert")
-    await require_state(sb, "asleep")
+    for _ in range(bench.settings.samples):
+        await require_state(sb, "asleep")
+        await bench.timed("wake, back to back", sb.wake)
+        await require_state(sb, "running")
+        await sb.sleep()
+    await true(sb)
+
+
+async def share(bench: Bench) -> None:
+    """The host's share of a create and of a wake, in turn with what a bare QEMU takes."""
+    sb = await _new_sleeper(bench)
+    async with bench.floor(awake=False) as floor:
+        for _ in range(bench.settings.samples):
+            await _sample_create(bench)
+            await sample_wake(bench, sb)
+            await sb.sleep()
+            await _sample_floor(bench, floor)
 
 
 async def confinement(bench: Bench) -> None:
     bench.require_local()
     confined = await bench.create()
-    home = (await system.folder_of(confined)).parents[1]
+    home = await system.home_of(confined)
     async with qsbx.open_host(home, confinement="off") as other:
         guests = {", confined": confined, ", unconfined": await other.create(**bench.shape)}
         for _ in range(3 * bench.settings.samples):
@@ -101,6 +142,7 @@ async def confinement(bench: Bench) -> None:
                 await true(sb)
                 await sb.sleep()
                 await require_state(sb, "asleep")
+                await bench.settle()
                 await bench.timed(f"wake{suffix}", sb.wake)
 
 

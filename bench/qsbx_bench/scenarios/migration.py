@@ -59,6 +59,7 @@ async def migrate(bench: Bench) -> None:
         targets = itertools.cycle([bench.host, other])
         for target in itertools.islice(targets, bench.settings.samples):
             await sb.sleep()
+            await bench.settle()
             await bench.timed("wake + echo", echo)
             done, longest = trio.Event(), 0.0
             async with trio.open_nursery() as nursery:

@@ -4,7 +4,9 @@ import contextlib
 import functools
 import logging
 import time
-from collections.abc import AsyncIterator, Container, Sequence
+from collections.abc import AsyncIterator, Collection, Mapping, Sequence
+
+import trio
 
 from .. import _tasks
 from .._machine import teardown
@@ -33,21 +35,36 @@ async def all_or_nothing(home: Home, ids: Sequence[str], *, durable: bool) -> As
         await blocking(home.owners.sync)
 
 
-async def sweep(context: Context, own: Container[str] = ()) -> Removal:
+async def sweep(context: Context, own: Collection[str] = ()) -> Removal:
     """Remove all that dead owners left, except persistent sandboxes that are whole and unexpired.
 
     `own` has the ids of this host's sandboxes, which need not be read.
     """
     home, remains = context.home, []
+    surveyed = await _survey(home, own)
     async with home.lock():
         dead = home.owners.dead()
-        _trash_orphans(context, dead, own)
-        _trash_unreadable(home, own)
+        if unread := {id for id in home.sandboxes.list_keys() if id not in own} - surveyed.keys():
+            _trash_unreadable(home, unread)
+        _trash_orphans(context, dead, own, surveyed)
         trash = list(home.trash.claim_all())
         for owner in dead:
             with contextlib.suppress(FileNotFoundError):
                 remains.append(home.owners.take_remains(owner))
     return await _tasks.shielded(_clear, home, remains, trash)
+
+
+async def _survey(home: Home, own: Collection[str]) -> dict[str, str | None]:
+    """Return for each other sandbox the owner whose death would end it, or None if none would.
+
+    Thousands of records take seconds to read, so this holds no lock, and lets other tasks run.
+    """
+    found = {}
+    for folder, manifest in home.sandboxes.items(skip=own):
+        is_lasting = manifest.persistent and not manifest.expired(time.time())
+        found[folder.name] = None if is_lasting else manifest.owner
+        await trio.lowlevel.checkpoint()
+    return found
 
 
 async def _clear(home: Home, remains: Sequence[Folder], trash: Sequence[Trashed]) -> Removal:
@@ -65,11 +82,15 @@ async def _clear(home: Home, remains: Sequence[Folder], trash: Sequence[Trashed]
     return Removal(removed=tuple(removed), freed=freed)
 
 
-def _trash_orphans(context: Context, dead: Sequence[str], own: Container[str]) -> None:
+def _trash_orphans(
+    context: Context, dead: Sequence[str], own: Collection[str], surveyed: Mapping[str, str | None]
+) -> None:
+    """The survey may be out of date, so it only says which records need not be read again."""
     home = context.home
     unfinished = {id for owner in dead for id in home.owners.unfinished_of(owner)}
     is_alive = functools.cache(home.owners.is_alive)
-    for folder, manifest in home.sandboxes.items(skip=own):
+    spared = {id for id, owner in surveyed.items() if owner is None or is_alive(owner)}
+    for folder, manifest in home.sandboxes.items(skip=(spared - unfinished).union(own)):
         expired, is_unfinished = manifest.expired(time.time()), manifest.id in unfinished
         if not is_alive(manifest.owner) and (expired or is_unfinished or not manifest.persistent):
             home.trash.add(folder, unfinished=is_unfinished).release()
@@ -81,9 +102,9 @@ def _trash_orphans(context: Context, dead: Sequence[str], own: Container[str]) -
             )
 
 
-def _trash_unreadable(home: Home, own: Container[str]) -> None:
+def _trash_unreadable(home: Home, unread: Collection[str]) -> None:
     for folder in home.sandboxes.disposable():
         with contextlib.suppress(Error):
-            is_damaged = folder.name not in own and folder.read_if_whole(Manifest) is None
+            is_damaged = folder.name in unread and folder.read_if_whole(Manifest) is None
             if is_damaged and not launcher.is_running(folder.path):
                 home.trash.add(folder).release()

@@ -1,6 +1,7 @@
 """Measuring the peer, quicksand, through a script in its own environment. It is not imported."""
 
 import contextlib
+import tempfile
 from collections.abc import AsyncIterator
 from typing import Any
 
@@ -35,6 +36,8 @@ class Peer:
 @contextlib.asynccontextmanager
 async def open_peer(python: str) -> AsyncIterator[Peer]:
     """Start the script under `python`, or raise InvalidOption if that lacks the peer."""
-    env = {"QUICKSAND_AUTO_INSTALL": "0"}
-    async with open_script(python, "peer", hint=_HINT, env=env) as script:
-        yield Peer(script)
+    # Not in /tmp, which may be memory, unlike a home.
+    with tempfile.TemporaryDirectory(prefix="qsbx-bench-", dir="/var/tmp") as folder:
+        env = {"QUICKSAND_AUTO_INSTALL": "0", "TMPDIR": folder}
+        async with open_script(python, "peer", hint=_HINT, env=env) as script:
+            yield Peer(script)

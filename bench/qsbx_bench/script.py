@@ -8,6 +8,7 @@ import subprocess
 import tempfile
 from collections.abc import AsyncIterator, Mapping
 from pathlib import Path
+from typing import IO
 
 import trio
 
@@ -25,7 +26,7 @@ class Script:
         failure: Why it answers no more, if it does not.
     """
 
-    def __init__(self, process: trio.Process, log: Path) -> None:
+    def __init__(self, process: trio.Process, log: IO[bytes]) -> None:
         self._process = process
         self._log = log
         self.version = ""
@@ -61,9 +62,8 @@ class Script:
         return None
 
     def _stderr(self) -> str:
-        with open(self._log, "rb") as file:
-            file.seek(max(0, self._log.stat().st_size - _EVIDENCE_BYTES))
-            return file.read(_EVIDENCE_BYTES).decode(errors="replace")
+        start = max(0, os.fstat(self._log.fileno()).st_size - _EVIDENCE_BYTES)
+        return os.pread(self._log.fileno(), _EVIDENCE_BYTES, start).decode(errors="replace")
 
     async def _kill(self) -> None:
         # Once it is reaped its id may be another's. Its QEMU then ends with the pipe from it.
@@ -81,19 +81,16 @@ async def open_script(
     python: str, what: str, *, hint: str, env: Mapping[str, str]
 ) -> AsyncIterator[Script]:
     """Start this package's `WHAT_script.py`, or raise InvalidOption if `python` cannot run it."""
-    # Not in /tmp, which may be memory, unlike a home.
-    with tempfile.TemporaryDirectory(prefix="qsbx-bench-", dir="/var/tmp") as folder:
-        log = Path(folder, "stderr")
+    with tempfile.TemporaryFile() as log:
         try:
-            with open(log, "wb") as stderr:
-                process = await trio.lowlevel.open_process(
-                    [python, "-I", Path(__file__).with_name(f"{what}_script.py")],
-                    stdin=subprocess.PIPE,
-                    stdout=subprocess.PIPE,
-                    stderr=stderr,
-                    env={**os.environ, **env, "TMPDIR": folder},
-                    start_new_session=True,
-                )
+            process = await trio.lowlevel.open_process(
+                [python, "-I", Path(__file__).with_name(f"{what}_script.py")],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                env={**os.environ, **env},
+                start_new_session=True,
+            )
         except OSError as error:
             raise qsbx.InvalidOption(f"cannot run {python}: {error.strerror}", hint=hint) from None
         script = Script(process, log)

@@ -110,14 +110,14 @@ def test_what_cannot_be_read_is_refused(tmp_path):
 
 def test_the_command_tells_of_setups_noise_and_targets_and_keeps_text_as_text(saved):
     odd = row("\x1b[31m[bold]odd", 0, count=1)
-    old = saved("old", results(row("wake", 193), row("floor: wake", 93), odd))
-    new = saved("new", results(row("wake", 113), row("floor: wake", 93), odd, accel="kvm"))
+    old = saved("old", results(row("wake", 193), row("baseline: wake", 93), odd))
+    new = saved("new", results(row("wake", 43), row("baseline: wake", 93), odd, accel="kvm"))
     text = cli.qsbx("bench", "--compare", old, new, check=True).stdout.decode()
     lines = [" ".join(line.split()) for line in text.splitlines()]
     assert lines[0].startswith("The setups differ") and 'accel "tcg" "kvm"' in lines
-    assert "wake wake 200 120 ms 0.600 better" in lines
-    assert "wake floor: wake 100 100 ms 1.00 within the noise" in lines
-    assert "wake, to the floor 2.00 missed 1.20 met" in lines
+    assert "wake wake 200 50.0 ms 0.250 better" in lines
+    assert "wake baseline: wake 100 100 ms 1.00 within the noise" in lines
+    assert "wake, to the baseline's 2.00 missed 0.500 met" in lines
     assert "\x1b" not in text and "[bold]odd" in text
     found = json.loads(cli.qsbx("bench", "--json", "--compare", old, new, check=True).stdout)
     assert found["differences"] == [{"name": "accel", "old": "tcg", "new": "kvm"}]

@@ -36,7 +36,8 @@ async def test_the_floor_is_a_sandboxs_qemu_and_wakes_from_no_process(home):
         async with open_floor(model) as floor:
             for size in (1, 4097, (1 << 20) + 32769):
                 assert processes.vms_in(home) == []
-                assert await floor.wake() > 0
+                seconds = await floor.wake()
+                assert 0 < seconds.resumed < seconds.answered
                 (pid,) = processes.vms_in(home)
                 found = Path(f"/proc/{pid}/cmdline").read_text().split("\0")[:-1]
                 assert without_descriptors(found) == without_descriptors(wanted)

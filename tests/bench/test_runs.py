@@ -4,6 +4,7 @@ import contextlib
 import json
 import signal
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -16,7 +17,7 @@ from qsbx_bench.settings import Settings
 from tests.support import cli, homes, processes, serving
 
 TINY = ["-n", 1, "--transfer-mib", 2, "--heavy-mib", 16, "--clones", 2, "--scale", 2]
-TINY += ["--concurrency", "1,2"]
+TINY += ["--concurrency", "1,2", "--forks", 2, "--sleepers", 12]
 
 
 def names(report):
@@ -37,6 +38,9 @@ def test_a_run_prints_its_tables_and_writes_its_json(home, tmp_path):
         assert 0 < row["median"] <= row["p95"] <= row["p99"] == max(row["values"])
         assert f"{row['scenario']}: {row['name']} (ms)" in text
     phases = report["results"][0]["phases"]
+    values = {each["name"]: each["values"] for each in [*report["results"], *phases]}
+    parts = (values[name] for name in ("create: host's share", "greet the agent", "configure"))
+    assert values["create"] == pytest.approx(list(map(sum, zip(*parts, strict=True))), abs=0.01)
     assert {phase["operation"] for phase in phases} == {"create", "wake"}
     assert all(f"{phase['operation']}: {phase['name']}" in text for phase in phases)
     (judged,) = (target for target in report["targets"] if target["verdict"] != "not measured")
@@ -49,7 +53,7 @@ def test_a_run_prints_its_tables_and_writes_its_json(home, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("scenario", SCENARIOS)
 def test_a_scenario_measures_its_targets_and_leaves_nothing(home, scenario):
-    done = cli.qsbx("bench", "--json", *TINY, scenario)
+    done = cli.qsbx("bench", "--json", *TINY, "--baseline", sys.executable, scenario)
     report = json.loads(done.stdout)
     assert (done.returncode, report["failures"]) == (0, {})
     if scenario == "cold" and report["setup"]["filesystem"] == "tmpfs":
@@ -136,6 +140,41 @@ async def test_a_running_sandboxs_processes_are_found_and_cost_something(home):
         assert system.cpu_seconds(pids) > before and system.pss(pids) > 1 << 20
 
 
+def test_a_standby_is_a_process_group_in_a_folder_of_an_owner(scratch):
+    places = ["owners/a/standby", "owners/a", "sandboxes/b"]
+    with contextlib.ExitStack() as stack:
+        pids = []
+        for place in places:
+            (scratch / place).mkdir(parents=True, exist_ok=True)
+            process = subprocess.Popen(
+                ["cat"], stdin=subprocess.PIPE, cwd=scratch / place, process_group=0
+            )
+            pids.append(stack.enter_context(process).pid)
+        member = subprocess.Popen(["cat"], stdin=subprocess.PIPE, process_group=pids[0])
+        stack.enter_context(member)
+        assert system.standbys(scratch) == {pids[0]}
+        assert system.members_of({pids[0]}) == {pids[0], member.pid}
+
+
+def test_a_sandbox_adds_the_files_that_nothing_else_keeps(scratch):
+    links = {
+        "own": None,
+        "twice": "sandboxes/a/again",
+        "mapped": "owners/o/standby/mapped",
+        "reserved": "reserved/memory",
+        "template's": "templates/t/memory",
+        "checkpoint's": "sandboxes/b/checkpoints/c/memory",
+    }
+    (folder := scratch / "sandboxes/a").mkdir(parents=True)
+    for name, link in links.items():
+        (folder / name).write_bytes(b"x" * (1 << 16))
+        if link is not None:
+            (scratch / link).parent.mkdir(parents=True, exist_ok=True)
+            (scratch / link).hardlink_to(folder / name)
+    added = [folder, *(folder / name for name in ("own", "twice", "mapped", "reserved"))]
+    assert system.disk_added(folder) == sum(map(system.allocated, added))
+
+
 def test_eviction_spares_the_files_that_other_folders_share(scratch):
     (folder := scratch / "sandbox").mkdir()
     for name in ("own", "shared"):
@@ -156,6 +195,9 @@ def test_eviction_spares_the_files_that_other_folders_share(scratch):
         (["bench", "-o", "/no/such/folder/out"], "cannot write /no/such/folder/out"),
         (["bench", "--compare", "a", "b", "wake"], "--compare measures nothing"),
         (["--host", "unix:///none", "bench", "--peer", "python"], "--peer needs a local home"),
+        (["--host", "unix:///none", "bench", "--baseline", "python"], "--baseline needs a local"),
+        (["bench", "--baseline", "/no/such/python"], "cannot run /no/such/python"),
+        (["bench", "--sleepers", 10], "--sleepers must be from 11"),
     ],
 )
 def test_bad_flags_are_refused_before_anything_starts(tmp_path, monkeypatch, args, cause):

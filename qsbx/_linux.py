@@ -10,6 +10,7 @@ from collections.abc import Iterator
 _PIDFD_SEND_SIGNAL, _PIDFD_OPEN = 424, 434  # From 424 on, all architectures agree.
 _MEMFD_CREATE = {"x86_64": 319, "aarch64": 279}
 _MFD_CLOEXEC = 1
+_PR_GET_DUMPABLE, _PR_SET_DUMPABLE = 3, 4
 
 
 def syscall(number: int, *args: int | bytes | None) -> int:
@@ -30,6 +31,20 @@ def pidfd_send_signal(pidfd: int, signal: int) -> None:
 
 def memfd_create(name: str) -> int:
     return syscall(_MEMFD_CREATE[platform.machine()], name.encode(), _MFD_CLOEXEC)
+
+
+@contextlib.contextmanager
+def file_identity(user: int, group: int) -> Iterator[None]:
+    """Have this thread, which is root's, open files as another user during the block."""
+    libc = _libc()
+    dumpable = libc.prctl(_PR_GET_DUMPABLE)  # Which any change of identity resets.
+    own_group, own_user = libc.setfsgid(group), libc.setfsuid(user)
+    try:
+        yield
+    finally:
+        libc.setfsuid(own_user)
+        libc.setfsgid(own_group)
+        libc.prctl(_PR_SET_DUMPABLE, ctypes.c_long(dumpable))
 
 
 @functools.cache

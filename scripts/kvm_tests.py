@@ -38,6 +38,9 @@ SHORT_SET = {
         "test_restore_rolls_back_memory_and_disk_together_as_often_as_asked[embedded-wake]",
         "test_forks_are_independent_with_processes_running_and_identities_of_their_own[embedded]",
     ],
+    "machine/test_memory.py": [
+        "test_freed_memory_goes_back_to_the_host_and_leaves_the_base_whole[embedded]"
+    ],
     "machine/test_nesting.py": ["test_a_guest_sees_no_extension_by_default[embedded]"],
     "host/test_ownership.py": [
         "test_a_command_outlives_the_owner_that_started_it[embedded-killed]"

@@ -9,6 +9,7 @@ import pytest
 import trio
 
 import qsbx
+from qsbx._machine.standbys import Standbys
 from qsbx._qemu import probe
 from tests.support import homes, processes, serving
 
@@ -54,7 +55,7 @@ def scratch():
     """An empty folder. No VM or watchdog may be running in it when the test ends."""
     folder = homes.scratch()
     yield folder
-    leaked = processes.vms_in(folder) + processes.watchdogs_in(folder)
+    leaked = processes.all_in(folder)
     for pid in leaked:
         os.kill(pid, signal.SIGKILL)
     shutil.rmtree(folder)
@@ -69,6 +70,12 @@ def home(cached_home, scratch, monkeypatch, request):
     yield path
     if not request.node.stash.get(_FAILED, False):
         homes.keep_templates(path)
+
+
+@pytest.fixture
+def no_standbys(monkeypatch):
+    """For counting descriptors, which a QEMU that is started ahead takes at a time of its own."""
+    monkeypatch.setattr(Standbys, "prepare", lambda *_, **__: None)
 
 
 @pytest.fixture(params=["embedded", "remote"])

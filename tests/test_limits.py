@@ -107,11 +107,18 @@ FIGURES = {
         "_qemu/cgroups", "_SPARE_CPUS _OVERHEAD _SPARE_THREADS"
     ),
     "Free disk, at least": of("_machine/capacity", "DISK_FLOOR"),
-    "Free disk to put a guest to sleep": of("_machine/capacity", "DISK_RESERVE"),
+    "Free disk to put a guest to sleep, beyond its changed pages": of(
+        "_machine/capacity", "DISK_RESERVE"
+    ),
+    "Available memory, at least": of("_machine/capacity", "MEMORY_FLOOR _MEMORY_SHARE"),
+    "Changed pages kept apart from a base": of(
+        "_store/memory", "OWN_LIMIT SHARED_LIMIT _COPY_RATIO HIGHEST_LIMIT"
+    ),
+    "QEMUs started ahead": of("_machine/standbys", "MAX_STANDBYS"),
     "Templates": of("_machine/templates", "DEFAULT_LIMIT"),
     "A console's or QEMU's log": of("_qemu/watchdog", "_LOG_LIMIT"),
     "Events waiting for a subscriber": of("_host/bus", "_MAX_QUEUED"),
-    "Saved device state": of("_qemu/control", "MAX_STATE"),
+    "Saved device state": of("_qemu/device_state", "MAX_STATE"),
     "Calls waiting for one guest": [PENDING - RESERVE],
     "Clean-ups waiting behind those calls": of("_channel/channel", "_MAX_DEFERRED"),
     "Frames that a guest has not read": of("_channel/channel", "_MAX_UNSENT"),

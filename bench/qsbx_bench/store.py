@@ -47,7 +47,7 @@ def copy_sleeper(path: Path, model: str, names: Sequence[str], *, to_wake: bool)
         copy = attrs.evolve(manifest, id=new_id(), name=name, labels={"name": name})
         (folder := home.sandboxes.folder(copy.id)).path.mkdir(0o700)
         for file in own:
-            files.copy_sparse(source.file(file), folder.file(file))
+            files.copy_without_zeros(source.file(file), folder.file(file))
         folder.link(set(manifest.files()) - own, source)
         folder.commit(copy, durable=False)
         home.sandboxes.names.link(copy)

@@ -93,7 +93,6 @@ async def pid_of(sb: qsbx.Sandbox) -> int:
 async def home_of(sb: qsbx.Sandbox) -> Path:
     """Return the home of a sandbox that runs on this machine."""
     watchdog = os.getpgid(await pid_of(sb))  # QEMU itself has another view of the files.
-    # One that was started ahead of need began elsewhere in the home.
     for home in Path(f"/proc/{watchdog}/cwd").readlink().parents:
         if (home / "sandboxes" / sb.id).is_dir():
             return home

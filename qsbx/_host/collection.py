@@ -32,5 +32,5 @@ async def collect(
         logs = await retention.remove_older_than(home, request.audit_older_than)
         removed, freed = [*removed, *logs.removed], freed + logs.freed
     async with home.lock():
-        home.sandboxes.names.remove_dangling()
+        home.sandboxes.remove_dangling()
     return Removal(removed=(*swept.removed, *removed), freed=swept.freed + freed)

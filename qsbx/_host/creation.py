@@ -19,6 +19,7 @@ from .._machine.machine import Machine, Transition
 from .._machine.stopwatch import Stopwatch
 from .._machine.supervision import supervise
 from .._machine.templates import Templates
+from .._machine.vm import MemoryUnusable
 from .._model.checks import check_env, check_range
 from .._model.errors import AlreadyExists, InUse, InvalidOption
 from .._model.events import StateChanged
@@ -43,7 +44,6 @@ class _Origin:
     folder: Folder
     reservations: list[Reservation]
     spare: Machine | None = None
-    single_use: bool = False
 
 
 class Creator:
@@ -77,14 +77,14 @@ class Creator:
                 watch.lap("find the source")
                 try:
                     return (await self._clone(origin, inherited, options, names, watch, {}))[0]
-                except power.MemoryUnusable:
+                except MemoryUnusable:
                     if options.checkpoint is None:
                         await self._templates.discard(origin.snapshot)
                     raise
 
         try:
             return await attempt()
-        except power.MemoryUnusable:
+        except MemoryUnusable:
             if options.checkpoint is not None:
                 raise
         return await attempt()  # With a new template, as is needed after a change of microcode.
@@ -113,7 +113,7 @@ class Creator:
             snapshot = await snapshots.capture(parent, source, None)
             async with self._reserving(count, memory) as reservations:
                 watch.lap("capture the parent")
-                origin = _Origin(snapshot, source, reservations, single_use=count == 1)
+                origin = _Origin(snapshot, source, reservations)
                 return await self._clone(origin, inherited, options, names, watch, secrets)
 
     async def prepare(self, options: Options) -> None:
@@ -229,7 +229,7 @@ class Creator:
             if spare is not None:
                 await power.from_spare(t, spare)
             else:
-                await snapshots.start(t, snapshot, origin.folder, consume=origin.single_use)
+                await power.from_saved(t)
             _require_options_applied(
                 t.machine, options, is_clone=bool(snapshot.name or snapshot.sandbox)
             )

@@ -17,6 +17,7 @@ from .._machine.context import Context
 from .._machine.machine import Machine, Transition
 from .._machine.supervision import supervise
 from .._machine.templates import Shape, Templates
+from .._machine.vm import MemoryUnusable
 from .._model.errors import AlreadyExists, NotFound
 from .._model.names import new_id
 from .._model.options import Options
@@ -160,7 +161,7 @@ class _Pool:
                 with storage_errors(), trio.CancelScope() as retire:
                     try:
                         await self._make_and_hold(retire)
-                    except power.MemoryUnusable:  # Its template has been removed.
+                    except MemoryUnusable:  # Its template has been removed.
                         await self._make_and_hold(retire)
             except Exception as error:
                 if self._failure is None:
@@ -182,10 +183,8 @@ class _Pool:
                 spare = Spare(machine, shape, snapshot, reservation, retire)
                 stack.push_async_callback(_end, spare)
                 try:
-                    await machine.transition(
-                        lambda t: snapshots.start(t, snapshot, source, consume=False)
-                    )
-                except power.MemoryUnusable:
+                    await machine.transition(power.from_saved)
+                except MemoryUnusable:
                     await self._templates.discard(snapshot)
                     raise
                 vm = machine.vm

@@ -58,12 +58,18 @@ async def _survey(home: Home, own: Collection[str]) -> dict[str, str | None]:
     """Return for each other sandbox the owner whose death would end it, or None if none would.
 
     Thousands of records take seconds to read, so this holds no lock, and lets other tasks run.
+    It also mends the index of labels.
     """
-    found = {}
+    found, index, is_indexed = {}, home.sandboxes.labels, True
     for folder, manifest in home.sandboxes.items(skip=own):
         is_lasting = manifest.persistent and not manifest.expired(time.time())
         found[folder.name] = None if is_lasting else manifest.owner
+        try:
+            index.add(manifest.id, manifest.labels.items())
+        except OSError:
+            is_indexed = False
         await trio.lowlevel.checkpoint()
+    index.is_complete = is_indexed
     return found
 
 

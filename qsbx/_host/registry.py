@@ -5,13 +5,13 @@ import functools
 import logging
 import time
 from collections import OrderedDict
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping
 
 import attrs
 import trio
 
 from .. import _tasks
-from .._machine import adoption, capacity, lifecycle, power, teardown
+from .._machine import adoption, lifecycle, power, teardown
 from .._machine.context import Context
 from .._machine.machine import Machine, Transition
 from .._machine.supervision import supervise
@@ -22,7 +22,7 @@ from .._model.records import Manifest
 from .._model.states import Phase, State
 from .._model.transport import Migrated, Moved
 from .._qemu import launcher
-from . import recovery
+from . import pressure, recovery
 
 SWEEP_SECONDS = 60
 _TICK_SECONDS = 0.5
@@ -108,9 +108,11 @@ class Registry:
 
     def list(self, labels: Mapping[str, str], state: State | None) -> list[SandboxInfo]:
         """Describe the home's sandboxes, oldest first, without claiming or waking any."""
-        found = [machine.info() for machine in self.owned.values() if not machine.is_ending]
+        ids = self._home.sandboxes.labels.candidates(labels)
+        own = self.owned.values() if ids is None else filter(None, map(self.owned.get, ids))
+        found = [machine.info() for machine in own if not machine.is_ending]
         is_alive = functools.cache(self._home.owners.is_alive)
-        for folder, manifest in self._home.sandboxes.items(skip=self.owned):
+        for folder, manifest in self._home.sandboxes.items(skip=self.owned, among=ids):
             if not is_alive(manifest.owner):
                 if not manifest.persistent or manifest.expired(time.time()):
                     continue
@@ -141,6 +143,7 @@ class Registry:
         try:
             return await teardown.destroy(machine, why, unfinished=unfinished)
         finally:
+            self._context.standbys.drop_unused()
             if machine.state is State.DESTROYED and machine.id in self.owned:
                 self.forget(machine)
                 self._gone[machine.id] = machine.refusal().message
@@ -166,30 +169,29 @@ class Registry:
                 await self.sweep()
 
     async def keep_enforcing_limits(self) -> None:
-        """Destroy what has expired, and pause all guests while the disk is nearly full."""
+        """Destroy what has expired, and stop guests while the host is short of disk or memory."""
         while True:
             await trio.sleep(_TICK_SECONDS)
-            now, machines = time.time(), [m for m in self.owned.values() if not m.is_ending]
-            for machine in machines:
-                if machine.manifest.expired(now):
+            now, machines = time.time(), []
+            for machine in self.owned.values():  # Nearly all may be asleep, so this does little.
+                if (manifest := machine.manifest).expired(now) and not machine.is_ending:
                     machine.end("its time to live ran out")
                     machine.spawn(functools.partial(self.destroy, machine, ""))
+                if (
+                    machine.vm or manifest.reason == lifecycle.LOW_MEMORY
+                ) and not machine.is_ending:
+                    machines.append(machine)
             with contextlib.suppress(OSError):
-                self._check_disk([m for m in machines if m.state.has_process and m.is_settled])
+                self._context.standbys.drop_unused()
+                pressure.relieve_disk(self._home, machines)
+                pressure.relieve_memory(machines)
 
     async def close(self) -> None:
         """Destroy the sandboxes that are not persistent, and put the others to sleep."""
         async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._context.standbys.aclose)
             for machine in list(self.owned.values()):
                 nursery.start_soon(self._give_up, machine)
-
-    def _check_disk(self, machines: Sequence[Machine]) -> None:
-        free = self._home.free_space() if machines else 0
-        for machine in machines:
-            if machine.state is State.RUNNING and free < capacity.DISK_FLOOR:
-                lifecycle.pause_for_disk(machine)
-            elif machine.manifest.reason == lifecycle.DISK_FULL and free > 2 * capacity.DISK_FLOOR:
-                machine.spawn(functools.partial(lifecycle.wake, machine))
 
     async def _give_up(self, machine: Machine) -> None:
         async def put_to_sleep(t: Transition) -> None:

@@ -130,7 +130,7 @@ class Catalogue:
             report("packing the filesystem")
             await debian.pack_tarball(work.file("root.tar"), work.file("disk"))
             source, target = work.file("disk"), staging.file("disk")
-            await blocking(lambda: files.copy_sparse(source, target, skip_zeros=True))
+            await blocking(files.copy_without_zeros, source, target)
             image = Image(
                 name=name,
                 arch=platform.machine(),

@@ -18,7 +18,8 @@ _WORK_UNKNOWN = ("the guest has not said what its processes wait for",)
 
 class Activity:
     def __init__(self) -> None:
-        self._calls = 0
+        self._calls = self._waking = 0
+        self._until_woken: trio.CancelScope | None = None
         self._last_use = trio.current_time()
         self._last_status: tuple[float, Status] | None = None
         self._busy_reasons: tuple[str, ...] = ()
@@ -44,6 +45,28 @@ class Activity:
         finally:
             self._calls -= 1
             self.touch()
+
+    @contextlib.contextmanager
+    def waking(self) -> Iterator[None]:
+        """Say, for the block, that a caller is waiting for the guest to run."""
+        self._waking += 1
+        if self._until_woken is not None:
+            self._until_woken.cancel()
+        try:
+            yield
+        finally:
+            self._waking -= 1
+
+    @contextlib.contextmanager
+    def until_woken(self) -> Iterator[None]:
+        """Cancel the block, which is a transition's, once a caller is `waking` the guest."""
+        try:
+            with trio.CancelScope() as self._until_woken:
+                if self._waking:
+                    self._until_woken.cancel()
+                yield
+        finally:
+            self._until_woken = None
 
     def note_new_limits(self) -> None:
         self.touch()

@@ -19,8 +19,8 @@ async def adopt(t: Transition) -> None:
     if launcher.is_running(machine.folder.path):
         plan = await machine.context.confiner.plan()
         if (process := await launcher.find(machine.folder.path)) is not None:
-            hardware, memory = machine.manifest.hardware, str(machine.manifest.memory)
-            t.set_vm(Vm(machine.context, plan, process, machine.channel, hardware, memory))
+            vm = t.set_vm(Vm(machine.context, plan, process, machine.manifest.hardware))
+            vm.assign(machine.channel)
     if not machine.state.has_process:
         await t.drop_vm()
     elif machine.vm is None:
@@ -39,7 +39,8 @@ async def _reconcile(t: Transition) -> None:
     machine, vm = t.machine, t.vm
     try:
         async with vm.step("take over the VM"):
-            await vm.connect(machine.manifest.disks)
+            await vm.connect()
+            await vm.throttle(disk.slot for disk in machine.manifest.disks[1:])
             # Only a guest that QEMU has sent whole can have been handed over.
             if machine.manifest.leaving is not None and await live_copy.has_sent(vm.monitor):
                 return
@@ -59,5 +60,6 @@ async def _reconcile(t: Transition) -> None:
     await t.commit(state=State.RUNNING, disks=disks, leaving=None)
     await power.thaw(t)
     lengths = [chains.get(command.node_name(disk.slot, disk.layers[-1])) for disk in disks]
-    if merging or lengths != [len(disk.layers) for disk in disks] or not vm.is_as_planned:
+    is_usual = vm.is_as_planned and not vm.writes_its_base
+    if merging or lengths != [len(disk.layers) for disk in disks] or not is_usual:
         await power.save(t)  # The next wake starts a QEMU as this host and the record say.

@@ -11,7 +11,6 @@ from .._model.names import new_id
 from .._model.records import Disk, Runtime
 from .._model.units import GiB, MiB
 from .._qemu import control
-from .._store import memory
 from .._store.folders import Folder
 from .._store.home import blocking, verify
 from . import capacity, hardware, layers
@@ -104,10 +103,10 @@ async def _open_vm(
     await verify(folder, runtime.files())
     fitted = await hardware.for_boot(accel="auto", cpus=1, memory=_MEMORY, files=runtime.files())
     fitted = hardware.with_current_agent(fitted, folder)
-    async with open_temporary(context, folder, fitted, disks, memory.new(folder, _MEMORY)) as vm:
+    async with open_temporary(context, folder, fitted, disks) as vm:
         vm.on_disk_full = lambda: vm.abort("the host's disk is full")
         async with vm.step("start QEMU"):
-            await vm.connect(disks)
+            await vm.attach(folder, disks)
         yield vm
         async with vm.step("write out the disks"):
             await vm.freeze()

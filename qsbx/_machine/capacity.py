@@ -10,13 +10,32 @@ import trio
 
 from .._model.errors import CapacityError
 from .._model.units import MiB, format_size
+from .._qemu import probe
 from .._store.home import Home
 
-# Guest memory is a sparse file, and QEMU dies if a page of it finds the disk full. So guests are
-# paused below this much free space, and start only with room for all their memory above it.
+# Guests are paused below this much free space. They start only with room above it to save all their
+# memory, so a host that runs short of memory can always put them to sleep.
 DISK_FLOOR = 256 * MiB
-# Going to sleep may use the room below the floor. With less than this it would only kill the guest.
+# Going to sleep may use the room below the floor, down to this.
 DISK_RESERVE = 16 * MiB
+# Guests are put to sleep below this much available memory, or this share of all if that is more.
+MEMORY_FLOOR, _MEMORY_SHARE = 256 * MiB, 32
+
+
+def spare_memory() -> int:
+    """Return how much of the host's memory is available above the floor. It may be negative."""
+    total, available = probe.memory()
+    return available - max(MEMORY_FLOOR, total // _MEMORY_SHARE)
+
+
+def require_memory(size: int) -> None:
+    """Raise CapacityError unless a guest could come to own all of its memory."""
+    if (spare := spare_memory()) < size:
+        raise CapacityError(
+            f"the host has {format_size(max(0, spare))} of memory to spare, "
+            f"and this guest can come to own {format_size(size)}",
+            hint="put other sandboxes to sleep, or ask for less `memory`",
+        )
 
 
 def require_disk(home: Home, needed: int) -> None:
@@ -31,8 +50,9 @@ def require_floor(home: Home) -> None:
     _require_free(home.free_space(), DISK_FLOOR)
 
 
-def require_reserve(home: Home) -> None:
-    _require_free(home.free_space(), DISK_RESERVE)
+def require_reserve(home: Home, needed: int) -> None:
+    """Raise CapacityError unless a guest may write so much in going to sleep."""
+    _require_free(home.free_space(), max(0, needed) + DISK_RESERVE)
 
 
 def _require_free(free: int, needed: int, reserved: int = 0) -> None:
@@ -94,7 +114,7 @@ class Capacity:
             )
 
     async def take(self, count: int, memory: int) -> list[Reservation]:
-        """Wait for capacity for `count` VMs at once."""
+        """Wait for capacity for `count` VMs at once. A host that is short of memory refuses."""
         self.require_possible(count, memory)
         self._queue.append(turn := trio.Event())
         try:
@@ -105,6 +125,7 @@ class Capacity:
         finally:
             self._queue.remove(turn)
             self._wake_waiters()
+        require_memory(memory)
         return [self.count_in(memory) for _ in range(count)]
 
     @contextlib.asynccontextmanager
@@ -112,6 +133,7 @@ class Capacity:
         """Wait for free capacity. `evict` is called if a sandbox needs it during the block."""
         while self._queue or not self._fits(1, memory, self._spares):
             await self._changed.wait()
+        require_memory(memory)
         self._spares[reservation := Reservation(self, memory)] = evict
         try:
             yield reservation
@@ -129,6 +151,7 @@ class Capacity:
         self.require_possible(1, memory)
         if self._queue or not self._fits(1, memory):
             raise CapacityError("the host is running all that max_running and max_memory allow")
+        require_memory(memory)
         return self.count_in(memory)
 
     def give_back(self, reservation: Reservation) -> None:

@@ -6,24 +6,16 @@ from .._audit.writer import Writer
 from .._gateway.gateway import Gateway
 from .._model.events import Emit
 from .._net.host_network import HostNetwork
-from .._qemu.confinement import Confiner
-from .._qemu.qmp import AsyncioThread
-from .._store.home import Home
-from .._tasks import Spawn
 from .capacity import Capacity
+from .standbys import Standbys
+from .vm import VmContext
 
 
 @attrs.frozen(kw_only=True)
-class Context:
-    """`spawn` starts a task in the host's nursery. `lifeline` closes when this process dies."""
-
-    home: Home
-    spawn: Spawn
+class Context(VmContext):
     emit: Emit
     audit: Writer
-    qmp_thread: AsyncioThread
-    confiner: Confiner
     capacity: Capacity
-    lifeline: int
     host_network: HostNetwork
     gateway: Gateway
+    standbys: Standbys = attrs.field(default=attrs.Factory(Standbys, takes_self=True))

@@ -16,10 +16,12 @@ from .._model.traffic import Disconnect
 from .._model.transport import Done, R, Use
 from .._model.units import format_size
 from .._net import settings as network_settings
-from . import capacity, configuring, power
+from . import configuring, power
 from .machine import Machine, Transition
+from .vm import MemoryUnusable
 
 DISK_FULL = "the host's disk is full"
+LOW_MEMORY = "the host is short of memory"
 
 
 def _is_asleep(machine: Machine) -> Callable[[], bool]:
@@ -27,10 +29,14 @@ def _is_asleep(machine: Machine) -> Callable[[], bool]:
 
 
 async def wake(machine: Machine) -> None:
-    """Make the guest run. Of many callers, the first does it and the rest find it done."""
+    """Make the guest run. Of many callers, the first does it and the rest find it done.
+
+    A sleep that is under way, or ahead in the queue, is given up.
+    """
     machine.activity.touch()
     if not machine.is_answering:
-        await machine.transition(power.resume, launches=_is_asleep(machine))
+        with machine.activity.waking():
+            await machine.transition(power.resume, launches=_is_asleep(machine))
 
 
 @contextlib.asynccontextmanager
@@ -132,8 +138,7 @@ async def sleep(machine: Machine, reason: str = "", due: Callable[[], bool] = la
         if not machine.state.has_memory:
             raise power.not_running(machine.manifest)
         if machine.state.has_process and due():
-            capacity.require_reserve(machine.context.home)
-            await power.save(t, reason)
+            await power.save(t, reason, gives_way=reason != LOW_MEMORY)
             _wake_for_waiting_calls(machine)
 
     await machine.transition(work)
@@ -158,7 +163,7 @@ async def start(machine: Machine) -> None:
 async def reboot(machine: Machine) -> None:
     async def work(t: Transition) -> None:
         if machine.state is State.ASLEEP:
-            with contextlib.suppress(power.MemoryUnusable):
+            with contextlib.suppress(MemoryUnusable):
                 await power.resume(t)
         if machine.state.has_process:
             await power.halt(t)
@@ -187,7 +192,10 @@ async def update(machine: Machine, options: Options) -> None:
             await configuring.check_update(t, wanted)
         if network != machine.manifest.network or options.secrets:
             machine.clients.reset_relayed()  # The host that carries them knows only the old policy.
-        await t.commit(t.manifest.keeping(options), disks=disks, network=network)
+        index, old = machine.context.home.sandboxes.labels, t.manifest.labels.items()
+        index.add(machine.id, (updated := t.manifest.keeping(options)).labels.items())
+        await t.commit(updated, disks=disks, network=network)
+        index.remove(machine.id, old - updated.labels.items())
         await machine.gate.change(network, options.secrets)
         machine.activity.note_new_limits()
         if machine.vm is not None:

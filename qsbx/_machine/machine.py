@@ -317,6 +317,7 @@ class Transition:
     def __init__(self, machine: Machine, is_final: bool) -> None:
         self._machine = machine
         self.is_final: Final = is_final
+        self._announces = True
 
     @property
     def machine(self) -> Machine:
@@ -334,29 +335,55 @@ class Transition:
 
     async def commit(self, base: Manifest | None = None, /, **changes: Any) -> None:
         """Store the manifest, or `base`, with some changes. Then remove the files it dropped."""
-        folder, old, new = self._machine._folder, self.manifest, self._changed(changes, base)
+        old = self.manifest
+        await self.store(base, **changes)
+        await self.remove_files_of(old)
+
+    async def store(self, base: Manifest | None = None, /, **changes: Any) -> None:
+        """Like `commit`, but keep the files.
+
+        A base must stay linked for as long as a QEMU runs on it. Otherwise another sandbox could
+        find itself its only holder, and write to it.
+        """
+        folder, new = self._machine._folder, self._changed(changes, base)
         if new.durable:
             await blocking(lambda: folder.commit(new, durable=True))
         else:
             folder.commit(new, durable=False)
         self._set_manifest(new)
-        if set(old.files()) - set(new.files()) - {old.saved}:
-            await blocking(folder.prune, new)
-        elif old.saved and old.saved != new.saved:
-            folder.remove(old.saved)
 
-    async def note(self, **changes: Any) -> None:
+    async def remove_files_of(self, old: Manifest) -> None:
+        """Remove those of an earlier manifest that the present one does not name."""
+        folder = self._machine._folder
+        dropped = set(old.files()).difference(self.manifest.files())
+        if dropped <= {old.saved, old.changes}:  # Which are small.
+            for name in dropped:
+                folder.remove(name)
+        else:
+            await blocking(folder.prune, self.manifest)
+
+    async def note(self, base: Manifest | None = None, /, **changes: Any) -> None:
         """Commit what has already happened. It holds in memory even if the disk is full."""
         try:
-            await self.commit(**changes)
+            await self.commit(base, **changes)
         except OSError:
-            self._set_manifest(self._changed(changes))
+            self._set_manifest(self._changed(changes, base))
 
     async def report(self, health: Health) -> None:
         """Record what is wrong with the guest. That is the sandbox's `reason` while it runs."""
         self._machine._health = health
         if self.manifest.state is State.RUNNING and self.manifest.reason != str(health):
             await self.note(state=State.RUNNING)
+
+    @contextlib.contextmanager
+    def unannounced(self) -> Iterator[None]:
+        """Emit no change of state in the block, but only any that is left at its end."""
+        before, self._announces = self.manifest, False
+        try:
+            yield
+        finally:
+            self._announces = True
+            self._announce(before)
 
     def note_wake(self, watch: Stopwatch) -> None:
         self._machine._last_wake = (time.time(), watch.seconds)
@@ -446,7 +473,11 @@ class Transition:
             machine.gate.close_all("the sandbox was restored, stopped or destroyed")
             machine.clients.note_outbound(0)
             machine._timeouts.clear()
-        if (old.state, old.reason) != (new.state, new.reason):
-            machine.context.emit(
+        if self._announces:
+            self._announce(old)
+
+    def _announce(self, old: Manifest) -> None:
+        if (old.state, old.reason) != ((new := self.manifest).state, new.reason):
+            self._machine.context.emit(
                 StateChanged(sandbox=new.id, state=new.state, reason=new.reason, name=new.name)
             )

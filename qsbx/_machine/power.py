@@ -7,23 +7,26 @@ and as saved only once it is complete.
 import contextlib
 import math
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Any
 
 import attrs
 import trio
 
-from .._model.errors import BootError, Error, NotRunning, OutcomeUnknown, StaleHandle, StorageError
+from .. import _tasks
+from .._model.errors import Error, NotRunning, OutcomeUnknown, StaleHandle, StorageError
 from .._model.names import new_id
 from .._model.records import Manifest
 from .._model.states import Phase, State
-from .._qemu import control, launcher
+from .._qemu import launcher
 from .._store import memory
 from .._store.folders import Folder
 from .._store.home import blocking, verify
 from . import bridging, capacity, configuring, hardware
 from .machine import Machine, Transition
+from .saving import Interrupted, Saving
 from .stopwatch import Stopwatch
-from .vm import BOOT_SECONDS, Vm
+from .vm import BOOT_SECONDS, MemoryUnusable, Vm
 
 GREETING_SECONDS = 60.0
 _SILENT_GREETING_SECONDS = 5.0  # For a guest that had already stopped answering.
@@ -69,41 +72,41 @@ async def boot(t: Transition) -> None:
     fitted = await blocking(hardware.with_current_agent, fitted, folder)
     if before.durable:
         await blocking(folder.sync, [fitted.initrd])
-    blank = memory.new(folder, fitted.memory)
-    booting = attrs.evolve(before, hardware=fitted, memory=blank, saved=None, memory_digest=None)
+    booting = attrs.evolve(before.without_memory(), hardware=fitted)
     try:
         vm = await launch(t, booting, incoming=False)
         async with vm.step("start QEMU"):
-            await vm.connect(booting.disks)
+            await vm.attach(folder, booting.disks, durable=booting.persistent)
         t.machine.channel.fail_all(StaleHandle("the sandbox was rebooted"))
         await t.commit(booting, state=State.RUNNING, epoch=new_id())
     except BaseException:
         await t.drop_vm()
-        folder.remove(blank)
         raise
     await thaw(t, "boot the guest", BOOT_SECONDS, is_new=True)
 
 
 async def launch(t: Transition, manifest: Manifest, *, incoming: bool) -> Vm:
-    """Start a QEMU for `manifest`, whose guest does not run yet. With `incoming` it is loaded."""
-    assert manifest.memory is not None
+    """Get a QEMU for `manifest`, with no guest yet. With `incoming` it awaits a saved one."""
     machine, context = t.machine, t.machine.context
+    folder, fitted, base = machine.folder, manifest.hardware, manifest.memory
     layers = [layer for disk in manifest.disks for layer in disk.layers]
-    await verify(machine.folder, [*manifest.hardware.files(), *layers])
-    plan = await context.confiner.plan()
-    async with bridging.open_tap(manifest.network, context.host_network) as tap:
+    await verify(folder, [*fitted.files(), *layers])
+    if (vm := await context.standbys.take(folder, manifest)) is None:
+        plan = await context.confiner.plan()
+        async with bridging.open_tap(manifest.network, context.host_network) as tap:
+            guest = (folder, fitted, base, manifest.disks)
+            vm = Vm.launch_for(context, plan, *guest, incoming=incoming, tap=tap)
+    t.set_vm(vm)
+    try:
         if machine.is_ending and not t.is_final:
             raise machine.refusal()
-        vm = Vm.launch(
-            *(context, plan, machine.channel, machine.folder),
-            *(manifest.hardware, manifest.disks, manifest.memory),
-            incoming=incoming,
-            durable=manifest.persistent,
-            outlives_owner=manifest.persistent and machine.phase is not Phase.SPARE,
-            deadline=watchdog_deadline(manifest),
-            tap=tap,
-        )
-        return t.set_vm(vm)
+        vm.assign(machine.channel)
+    except BaseException:
+        await t.drop_vm()
+        raise
+    outlives_owner = manifest.persistent and machine.phase is not Phase.SPARE
+    vm.process.set_deadline(watchdog_deadline(manifest), outlive_owner=outlives_owner)
+    return vm
 
 
 async def thaw(
@@ -113,8 +116,9 @@ async def thaw(
     watch: Stopwatch | None = None,
     *,
     is_new: bool = False,
+    meanwhile: Callable[[], Awaitable[None]] = trio.lowlevel.checkpoint,
 ) -> None:
-    """Let the guest run and bring it up to date.
+    """Let the guest run and bring it up to date. `meanwhile` runs as the agent is greeted.
 
     One that `is_new` has failed if it does not answer. Any other lives on, and its reason says so.
     """
@@ -123,7 +127,12 @@ async def thaw(
     vm.process.set_flush(t.manifest.has_leases)
     try:
         async with vm.step(what, seconds):
-            answers = await vm.thaw(t.manifest.epoch, math.inf if is_new else greeting_seconds)
+            longest = math.inf if is_new else greeting_seconds
+            await vm.run()
+            watch.lap("run the guest")
+            async with _tasks.open_nursery() as nursery:
+                nursery.start_soon(meanwhile)
+                answers = await vm.greet(t.manifest.epoch, longest)
             watch.lap("greet the agent")
             if is_new:
                 await configuring.set_up(t)
@@ -158,54 +167,75 @@ async def pause(t: Transition, reason: str) -> None:
         await t.note(state=State.PAUSED, reason=reason)
 
 
-async def save(t: Transition, reason: str = "") -> None:
-    """Put a guest that has a process to sleep."""
-    machine, manifest, watch = t.machine, t.manifest, Stopwatch()
-    assert manifest.memory is not None
-    digest, flushed = None, False
-    if manifest.durable:
-        # Frozen, its volumes stay whole until it wakes, so it can be destroyed without a wake.
-        can_freeze = manifest.has_leases and machine.channel.agent.version >= 2
-        flushed = await flush(t) and can_freeze and await flush(t, "freeze_volumes")
-        watch.lap("sync the guest")
-    try:
-        async with frozen(t) as vm:
-            watch.lap("stop the guest")
-            async with vm.step("save the guest"):
-                saved = await vm.save(machine.folder)
-            watch.lap("save devices")
-            if manifest.persistent:
-                digest = await blocking(memory.seal, machine.folder, manifest.memory, saved)
-                watch.lap("sync memory")
-            vm.process.set_flush(False)  # Running again would spoil the saved memory.
-            await t.commit(
-                state=State.ASLEEP,
-                reason=reason,
-                saved=saved,
-                memory_digest=digest,
-                flushed=flushed or None,
-            )
-    except BaseException:
-        # After a save, QEMU takes no other until the guest has run again.
-        if machine.state is State.PAUSED and machine.vm and not machine.vm.ended.is_set():
-            with contextlib.suppress(Error):
-                capacity.require_floor(machine.context.home)
-                await unpause(t)
-        raise
+async def save(t: Transition, reason: str = "", *, gives_way: bool = False) -> None:
+    """Put a guest that has a process to sleep. If it `gives_way`, a caller's wake undoes that."""
+    watch, saving, flushed = Stopwatch(), Saving(t, gives_way=gives_way), False
+    with contextlib.suppress(Interrupted), saving.cleaning_up():
+        await saving.begin()
+        watch.lap("prepare")
+        if t.manifest.durable:
+            flushed = await _flush_for_sleep(t, saving)
+            watch.lap("sync the guest")
+        await _store_and_end(t, saving, watch, reason=reason, flushed=flushed or None)
+        t.machine.context.emit(watch.event(t.manifest.id, "sleep"))
+
+
+async def _flush_for_sleep(t: Transition, saving: Saving) -> bool:
+    """Flush the guest, and return whether its volumes are frozen too.
+
+    They then stay whole until it wakes, so it can be destroyed without a wake.
+    """
+    if not await _runs_for_flush(t):
+        return False
+    can_freeze = t.manifest.has_leases and t.machine.channel.agent.version >= 2
+    return await saving.unless_woken(t.vm.flush) and can_freeze and await flush(t, "freeze_volumes")
+
+
+async def _store_and_end(t: Transition, saving: Saving, watch: Stopwatch, **changes: Any) -> None:
+    before = t.manifest
+    async with frozen(t) as vm:
+        watch.lap("stop the guest")
+        asleep = await saving.finish(watch.lap)
+        vm.process.set_flush(False)  # Running again would spoil the saved memory.
+        await t.store(asleep, state=State.ASLEEP, **changes)
     watch.lap("record")
+    t.machine.context.standbys.prepare(t.machine.folder, t.manifest, at_once=True)
     await t.drop_vm()
+    await t.remove_files_of(before)
     watch.lap("end QEMU")
-    machine.context.emit(watch.event(manifest.id, "sleep"))
 
 
-async def flush(t: Transition, op: str = "sync") -> bool:
-    """Have a guest that has a process write out its caches, if it can. Return whether it did."""
+@contextlib.asynccontextmanager
+async def rebased(t: Transition, watch: Stopwatch) -> AsyncIterator[None]:
+    """Have a running guest asleep for the block, unannounced, and then run it on the saved base.
+
+    That is the only way for its QEMU to give up the pages that have been merged into a base.
+    """
+    saving = Saving(t, gives_way=False)
+    with t.unannounced():
+        with saving.cleaning_up():
+            await saving.begin()
+            watch.lap("copy the base")
+            stopped_at = watch.seconds
+            await _store_and_end(t, saving, watch)
+        try:
+            yield
+        finally:
+            await _resume_saved(t, watch)
+    watch.paused = watch.seconds - stopped_at
+
+
+async def _runs_for_flush(t: Transition) -> bool:
     if t.manifest.state is State.PAUSED:
         # Even below the floor of free space: this is what the floor is kept for.
         with contextlib.suppress(Error):
             await unpause(t)
-    vm = t.machine.vm
-    return t.manifest.state is State.RUNNING and vm is not None and await vm.flush(op)
+    return t.manifest.state is State.RUNNING and t.machine.vm is not None
+
+
+async def flush(t: Transition, op: str = "sync") -> bool:
+    """Have a guest that has a process write out its caches, if it can. Return whether it did."""
+    return await _runs_for_flush(t) and await t.vm.flush(op)
 
 
 async def halt(t: Transition) -> None:
@@ -220,23 +250,15 @@ async def halt(t: Transition) -> None:
         await t.drop_vm()
     machine.channel.fail_all(StaleHandle("the sandbox was stopped"))
     reason = "" if synced else _UNSYNCED
-    await t.note(
-        state=State.STOPPED,
-        reason=reason,
-        epoch=new_id(),
-        memory=None,
-        saved=None,
-        memory_digest=None,
-    )
+    await t.note(t.manifest.without_memory(), state=State.STOPPED, reason=reason, epoch=new_id())
 
 
 async def fail(t: Transition, why: str, state: State = State.FAILED) -> None:
-    """Record that the guest has been lost. Its disk, and after a failure its memory, are kept."""
+    """Record that the guest has been lost. Its disk is kept."""
     machine = t.machine
     await t.drop_vm()
     evidence = launcher.evidence(machine.folder.path) if state is State.FAILED else {}
-    kept = machine.manifest.memory if state is State.FAILED else None
-    await t.note(state=state, reason=why, memory=kept)
+    await t.note(t.manifest.without_memory(), state=state, reason=why)
     hint = not_running(machine.manifest).hint
     lost = OutcomeUnknown(f"the sandbox ended during the call: {why}", hint=hint, **evidence)
     machine.channel.fail_all(machine.refusal() if machine.is_ending else lost)
@@ -252,10 +274,6 @@ async def hold(t: Transition) -> None:
     await t.note(state=state, reason=reason)
 
 
-class MemoryUnusable(BootError):
-    """The saved memory cannot be resumed. The disk can still be booted."""
-
-
 async def resume(t: Transition) -> None:
     """Make a guest that has memory run."""
     if t.manifest.state is State.PAUSED:
@@ -267,38 +285,38 @@ async def resume(t: Transition) -> None:
         raise not_running(t.manifest)
 
 
-async def from_saved(t: Transition, fill_memory: Callable[[], None] | None = None) -> None:
-    """Launch QEMU and load the saved guest. `fill_memory` runs on a thread while QEMU starts."""
-    manifest, watch = t.manifest, Stopwatch()
-    assert manifest.memory is not None and manifest.saved is not None
-    await _check_saved(t.machine, manifest.memory, manifest.saved)
-    vm = await launch(t, manifest, incoming=True)
+async def from_saved(t: Transition) -> None:
+    """Get a QEMU, load the saved guest, and let it run."""
+    await _resume_saved(t, watch := Stopwatch())
+    t.note_wake(watch)
+
+
+async def _resume_saved(t: Transition, watch: Stopwatch) -> None:
+    folder, before = t.machine.folder, t.manifest
+    assert before.memory is not None and before.saved is not None
+    await _check_base(t.machine, before.memory)
+    vm = await launch(t, before, incoming=True)
     watch.lap("check and launch")
     try:
-        if fill_memory is not None:
-            await blocking(fill_memory)
-            watch.lap("copy memory")
-        if manifest.memory_digest is not None:
-            # Loading may write to memory, as KVM's clock does. This overlaps with QEMU's start.
-            await t.commit(memory_digest=None)
-        async with vm.step("start QEMU"):
-            await vm.connect(manifest.disks)
-        watch.lap("start QEMU")
         try:
-            async with vm.step("load it"):
-                await control.load_state(vm.monitor, t.machine.folder.read_bytes(manifest.saved))
-                await bridging.unplug(vm, manifest)
-        except BootError as error:
-            raise _unusable(manifest, error.message, stderr=error.stderr) from None
-        watch.lap("load devices")
-        resumed = hardware.as_resumed(manifest.hardware)
-        await t.commit(state=State.RUNNING, saved=None, hardware=resumed)
+            guest = (folder, before.disks, before.changes, before.saved)
+            await vm.load(*guest, durable=before.persistent, lap=watch.lap)
+        except MemoryUnusable as error:
+            raise _unusable(before, error.message, stderr=error.stderr) from None
+        async with vm.step("unplug its network card"):
+            await bridging.unplug(vm, before)
+        resumed = attrs.evolve(before.without_memory(), memory=before.memory)
+        await t.store(resumed, state=State.RUNNING, hardware=hardware.as_resumed(before.hardware))
         watch.lap("record")
     except BaseException:
         await t.drop_vm()
         raise
-    await thaw(t, watch=watch, is_new=manifest.state is State.CREATING)
-    t.note_wake(watch)
+
+    async def while_greeting() -> None:
+        t.machine.context.standbys.prepare(folder, attrs.evolve(t.manifest, changes=before.changes))
+        await t.remove_files_of(before)
+
+    await thaw(t, watch=watch, is_new=before.state is State.CREATING, meanwhile=while_greeting)
 
 
 async def from_spare(t: Transition, spare: Machine) -> None:
@@ -314,13 +332,12 @@ async def from_spare(t: Transition, spare: Machine) -> None:
     t.note_wake(watch)
 
 
-async def _check_saved(machine: Machine, name: str, saved: str) -> None:
+async def _check_base(machine: Machine, name: str) -> None:
     manifest = machine.manifest
     if problem := await hardware.why_not_resumable(manifest.hardware):
         raise _unusable(manifest, problem)
     expected = (machine.folder, name, manifest.memory_digest, manifest.hardware.memory)
     try:
-        await verify(machine.folder, [saved])
         if not memory.looks_intact(*expected):
             await blocking(memory.verify, *expected)
     except StorageError as error:

@@ -12,7 +12,7 @@ from .._model.events import Progress
 from .._model.results import Exit
 from . import lifecycle
 from .machine import Machine
-from .vm import own_command
+from .scripts import own_command
 
 _SECONDS = 2 * 3600
 _LOG_BYTES = 8 << 10

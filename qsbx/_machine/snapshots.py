@@ -1,7 +1,7 @@
-"""Taking a snapshot of a machine, and giving a folder its own copy of one."""
+"""Taking a snapshot of a machine, and making a sandbox of one."""
 
 import contextlib
-import functools
+import math
 import time
 
 import attrs
@@ -15,37 +15,28 @@ from .._qemu import control
 from .._store import memory
 from .._store.folders import Folder
 from .._store.home import blocking, verify
-from . import bridging, capacity, hardware, layers, lifecycle, power
+from . import bridging, capacity, hardware, layers, lifecycle, power, saving
 from .machine import Machine, Transition
 from .stopwatch import Stopwatch
+from .vm import MemoryUnusable
 
 _MERGE_SECONDS = 3600
 
 
 def instantiate(manifest: Manifest, snapshot: Snapshot, source: Folder, folder: Folder) -> Manifest:
-    """Give `folder` a snapshot's files, with its own top layers and a blank memory to fill."""
-    folder.link(set(snapshot.files()) - {snapshot.memory}, source)
+    """Give `folder` links to a snapshot's files, and top layers of its own."""
+    folder.link(snapshot.files(), source)
     return attrs.evolve(
         manifest,
         epoch=new_id(),
         image=snapshot.image,
         hardware=snapshot.hardware,
         disks=layers.with_new_tops(folder, snapshot.disks),
-        memory=memory.new(folder, source.size(snapshot.memory)),
+        memory=snapshot.memory,
+        changes=snapshot.changes,
         memory_digest=None,
         saved=snapshot.saved,
     )
-
-
-async def start(t: Transition, snapshot: Snapshot, source: Folder, *, consume: bool) -> None:
-    """Run a new sandbox on a copy of the snapshot's memory, which is made while QEMU starts.
-
-    With `consume`, nothing else needs that memory, so the sandbox takes it in place of a copy.
-    """
-    ends = (source, snapshot.memory, t.machine.folder, str(t.manifest.memory))
-    if consume:
-        memory.move(*ends)
-    await power.from_saved(t, None if consume else functools.partial(memory.fill, *ends))
 
 
 def without_leases(snapshot: Snapshot) -> Snapshot:
@@ -57,7 +48,7 @@ def without_leases(snapshot: Snapshot) -> Snapshot:
 async def require_resumable(snapshot: Snapshot, folder: Folder) -> None:
     await verify(folder, snapshot.files())
     if problem := await hardware.why_not_resumable(snapshot.hardware):
-        raise power.MemoryUnusable(f"the checkpoint cannot run on this host: {problem}")
+        raise MemoryUnusable(f"the checkpoint cannot run on this host: {problem}")
 
 
 async def capture(machine: Machine, staging: Folder, name: str | None) -> Snapshot:
@@ -74,7 +65,7 @@ async def capture(machine: Machine, staging: Folder, name: str | None) -> Snapsh
             raise power.not_running(machine.manifest)
         before, watch = machine.manifest, Stopwatch()
         if before.state is State.PAUSED or must_wake():
-            await power.resume(t)  # Merging needs QEMU, and it saves only a guest that ran.
+            await power.resume(t)  # Merging layers needs QEMU, and a rebase a running guest.
         await shorten_chains(t)
         snapshot = await _capture(t, staging, name, watch)
         machine.context.emit(watch.event(before.id, "checkpoint"))
@@ -86,57 +77,86 @@ async def capture(machine: Machine, staging: Folder, name: str | None) -> Snapsh
 
 
 async def _capture(t: Transition, staging: Folder, name: str | None, watch: Stopwatch) -> Snapshot:
-    machine, before, folder = t.machine, t.manifest, t.machine.folder
-    assert before.memory is not None
-    capacity.require_disk(machine.context.home, folder.allocated([before.memory]))
-    # A guest that runs meanwhile is then stopped only for long enough to find what it changed.
-    copy = await blocking(memory.copy, folder, before.memory, staging)
-    watch.lap("copy memory")
+    home, folder = t.machine.context.home, t.machine.folder
+    if t.manifest.state is State.ASLEEP:
+        capacity.require_disk(home, 0)
+        return await _of_sleeper(t, staging, name)
+    runs = [] if t.vm.writes_its_base else await saving.changed(t)
+    base = t.manifest.memory
+    if t.vm.writes_its_base or memory.should_merge(folder, base, runs, in_place=False):
+        capacity.require_disk(home, saving.room_to_merge(t, runs))
+        async with power.rebased(t, watch):
+            return await _of_sleeper(t, staging, name)
+    capacity.require_disk(home, memory.total(runs))
+    return await _of_running(t, staging, name, watch)
+
+
+async def _of_sleeper(t: Transition, staging: Folder, name: str | None) -> Snapshot:
+    before = t.manifest
+    await t.commit(disks=await _new_tops(t))
+    return _link_snapshot(t, before, staging, name)
+
+
+async def _of_running(
+    t: Transition, staging: Folder, name: str | None, watch: Stopwatch
+) -> Snapshot:
+    before, changes = t.manifest, memory.new_name("pages")
     # An empty layer changes nothing, so the manifest can name it before QEMU writes to it.
-    disks = layers.with_new_tops(folder, before.disks)
-    if before.durable:
-        await blocking(folder.sync, [disk.layers[-1] for disk in disks])
-    if before.saved is not None:
+    disks = await _new_tops(t)
+    async with t.vm.step("open new disk layers"):
+        folder = t.machine.folder.path
+        await control.add_layers(t.vm.monitor, folder, disks, durable=before.persistent)
+    watch.lap("add layers")
+    stopped_at = watch.seconds
+    async with power.frozen(t) as vm:
         await t.commit(disks=disks)
-        saved = before.saved
-        staging.link([saved], folder)
-    else:
-        async with t.vm.step("open new disk layers"):
-            await control.add_layers(t.vm.monitor, folder.path, disks, durable=before.persistent)
-        watch.lap("add layers")
-        stopped_at = watch.seconds
-        async with power.frozen(t) as vm:
-            await t.commit(disks=disks)
-            try:
-                async with vm.step("snapshot the disks"):
-                    await control.switch_to_new_layers(vm.monitor, disks)
-            except Exception:
-                # Whether QEMU switched is unknown, and going on could change a frozen layer.
-                await power.fail(t, "its disks could not be snapshotted")
-                raise
-            watch.lap("stop, and switch layers")
-            async with vm.step("save the guest"):
-                saved = await vm.save(staging)
-            watch.lap("save devices")
-            await blocking(memory.refresh, folder, before.memory, staging, copy)
-            watch.lap("copy changes")
-        await power.thaw(t)
-        watch.lap("resume")
-        watch.paused = watch.seconds - stopped_at
+        try:
+            async with vm.step("snapshot the disks"):
+                await control.switch_to_new_layers(vm.monitor, disks)
+        except Exception:
+            # Whether QEMU switched is unknown, and going on could change a frozen layer.
+            await power.fail(t, "its disks could not be snapshotted")
+            raise
+        watch.lap("stop, and switch layers")
+        async with vm.step("save the guest"):
+            saved = await vm.save_devices(staging, close_disks=False)
+        watch.lap("save devices")
+        async with vm.step("save the guest's memory", math.inf):
+            ram = vm.ram
+            await blocking(lambda: memory.pack(ram, ram.changed(), staging, changes, lambda: None))
+        async with vm.step("save the guest's memory"):
+            await vm.require_alive()
+        watch.lap("save memory")
+    await power.thaw(t)
+    watch.lap("resume")
+    watch.paused = watch.seconds - stopped_at
+    return _link_snapshot(t, attrs.evolve(before, changes=changes, saved=saved), staging, name)
+
+
+async def _new_tops(t: Transition) -> tuple[Disk, ...]:
+    disks = layers.with_new_tops(t.machine.folder, t.manifest.disks)
+    if t.manifest.durable:
+        await blocking(t.machine.folder.sync, [disk.layers[-1] for disk in disks])
+    return disks
+
+
+def _link_snapshot(t: Transition, of: Manifest, staging: Folder, name: str | None) -> Snapshot:
+    assert of.memory is not None and of.saved is not None
     snapshot = Snapshot(
-        id=new_checkpoint_id(before.id),
+        id=new_checkpoint_id(of.id),
         name=name,
-        sandbox=before.id,
+        sandbox=of.id,
         created_at=time.time(),
-        image=before.image,
-        defaults=before.defaults,
-        hardware=before.hardware,
-        disks=before.disks,
-        memory=copy,
-        saved=saved,
-        tenant=before.tenant,
+        image=of.image,
+        defaults=of.defaults,
+        hardware=of.hardware,
+        disks=of.disks,
+        memory=of.memory,
+        changes=of.changes,
+        saved=of.saved,
+        tenant=of.tenant,
     )
-    staging.link(snapshot.files(), folder)
+    staging.link(snapshot.files(), t.machine.folder)
     return snapshot
 
 
@@ -178,18 +198,20 @@ async def restore(machine: Machine, snapshot: Snapshot, source: Folder) -> None:
                 "a sandbox with a writable volume can be restored only to its own checkpoints",
                 hint="create a sandbox from the checkpoint instead",
             )
-        capacity.require_disk(machine.context.home, snapshot.hardware.memory)
+        reserved = machine.manifest.hardware.memory if machine.vm else 0
+        capacity.require_disk(machine.context.home, snapshot.hardware.memory - reserved)
+        before = t.manifest
         try:
-            new = instantiate(t.manifest, snapshot, source, folder := machine.folder)
-            await blocking(memory.fill, source, snapshot.memory, folder, new.memory)
+            new = instantiate(before, snapshot, source, folder := machine.folder)
             if new.durable:
                 await blocking(folder.sync, new.files())
-            await t.commit(new, state=State.ASLEEP, defaults=snapshot.defaults)
+            await t.store(new, state=State.ASLEEP, defaults=snapshot.defaults)
         except BaseException:
             await blocking(machine.folder.prune, machine.manifest)
             raise
         await t.drop_vm()
         machine.channel.fail_all(StaleHandle("the sandbox was restored to a checkpoint"))
+        await t.remove_files_of(before)
 
     await machine.transition(work, wait_out=True)
     with contextlib.suppress(Migrated):  # Which would have the caller restore it again.

@@ -21,13 +21,15 @@ async def stats(machine: Machine) -> Stats:
     awake = await machine.activity.kept_awake_by(machine.channel, _ANSWER_SECONDS) if status else ()
     manifest, (woke_at, wake_seconds) = machine.manifest, machine.last_wake or (None, None)
     connections = machine.gate.connections()
+    saved = filter(None, (manifest.memory, manifest.changes))
+    own_memory = filter(machine.folder.is_only_holder, saved)
     return Stats(
         at=time.time(),
         state=manifest.state,
         cpu_seconds=status.cpu_seconds if status else None,
         memory_used=status.memory_used if status else None,
         disk_used=status.disk_used if status else None,
-        stored=machine.folder.allocated(manifest.own_files()),
+        stored=machine.folder.allocated([*manifest.own_files(), *own_memory]),
         sent=machine.gate.sent_before + sum(each.sent for each in connections),
         received=machine.gate.received_before + sum(each.received for each in connections),
         connections=connections,

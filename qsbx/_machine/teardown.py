@@ -66,7 +66,7 @@ async def remove_copy(t: Transition, name: str) -> None:
             if (leased := volumes.leased_by(home, manifest, disk)) is not None:
                 await home.discard(leased[0])
         trashed = home.trash.add(t.machine.folder, name)
-        home.sandboxes.names.unlink(manifest)
+        home.sandboxes.unlist(manifest)
     await finish(home, trashed)
     await blocking(home.sandboxes.sync)
     await blocking(home.volumes.sync)
@@ -94,11 +94,11 @@ async def _finish(home: Home, trashed: Trashed, had_process: bool) -> Removal:
         await orphan.wait()
         removed = ["process"]
     if manifest is not None:
-        if manifest.memory is not None:
-            removed.append("memory")
-            home.reservations.release(manifest.memory, manifest.hardware.memory)
-            # First, so that a full disk has room for the volumes' records.
-            freed += await blocking(folder.remove, manifest.memory)
+        home.reservations.release(home.reservations.name_of(folder, manifest.hardware.memory))
+        removed += ["memory"] * (manifest.state.has_memory or manifest.memory is not None)
+        # First, so that a full disk has room for the volumes' records.
+        for name in filter(None, (manifest.changes, manifest.memory)):
+            freed += await blocking(folder.remove, name)
         removed += ["disk", *(f"checkpoint {each.id}" for each in checkpoints_in(folder).all())]
         if not trashed.is_unfinished:
             flushed = power.is_flushed(manifest, folder)
@@ -107,7 +107,7 @@ async def _finish(home: Home, trashed: Trashed, had_process: bool) -> Removal:
         named = home.checkpoints.all()
         kept += [f"checkpoint {each.name}" for each in named if each.sandbox == manifest.id]
         async with home.lock():
-            home.sandboxes.names.unlink(manifest)
+            home.sandboxes.unlist(manifest)
     freed += await home.discard(folder)
     if folder.exists() or folder.name in home.sandboxes:
         raise StorageError(f"the files of the sandbox {folder.name} could not be removed")

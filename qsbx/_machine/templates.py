@@ -1,7 +1,13 @@
-"""Templates: each image and hardware shape boots once, and every create resumes the result."""
+"""Templates: each image and hardware boots once, and every create resumes the result.
 
+That boot has a small disk. The template for any larger one is the first, resumed and grown.
+"""
+
+import contextlib
+import functools
 import hashlib
 import time
+from collections.abc import Awaitable, Callable
 
 import attrs
 import trio
@@ -9,7 +15,7 @@ import trio
 from .._images import initrd
 from .._images.catalogue import Catalogue, progress
 from .._model import options as defaults
-from .._model.errors import InvalidOption
+from .._model.errors import InvalidOption, StorageError
 from .._model.guest import Configuration, GuestDisk
 from .._model.names import new_id
 from .._model.options import Options
@@ -21,9 +27,10 @@ from .._store.folders import Folder
 from .._store.home import Home, blocking, verify
 from . import hardware as fitting
 from .context import Context
-from .vm import BOOT_SECONDS, Vm, open_temporary
+from .vm import BOOT_SECONDS, MemoryUnusable, Vm, open_temporary
 
-DEFAULT_LIMIT = 2 * GiB  # About fifteen shapes.
+DEFAULT_LIMIT = 2 * GiB  # About fifteen shapes, with any number of disk sizes.
+BOOT_ROOM = 256 * MiB  # What the first boot's disk has beyond its image, for services that write.
 _SETTLE_SECONDS = 0.5  # For work that the kernel has put off, which every clone would inherit.
 
 
@@ -70,7 +77,7 @@ class Templates:
         )
 
     async def link(self, shape: Shape, into: Folder) -> Snapshot:
-        """Link a template's files into a folder, booting the template first if there is none."""
+        """Link a template's files into a folder, making the template first if there is none."""
         image, disk = shape.image, shape.disk
         runtime, runtime_folder = await self._images.runtime_for(image)
         hardware = await fitting.for_boot(
@@ -87,17 +94,32 @@ class Templates:
         folder = self._home.templates.folder(key)
         if (snapshot := _link(folder, into)) is not None:
             return snapshot
-        with progress(self._context.emit, f"Preparing a template of {image.name}") as report:
-            async with self._home.lock(f"template-{key}", lambda: report("waiting for its boot")):
-                while (snapshot := _link(folder, into)) is None:
-                    report("booting it once")
-                    async with self._home.staging() as staging:
-                        staging.link(runtime.files(), runtime_folder)
-                        staging.link(image.chain(), self._home.images.folder(image.name))
-                        await self._home.discard(folder)
-                        await self._make(key, image, hardware, disk, staging)
-        await trim(self._home, DEFAULT_LIMIT, spare=folder)
-        return snapshot
+        first = next(size for size in (image.size + BOOT_ROOM, image.size) if size <= disk)
+
+        async def boot(staging: Folder) -> Snapshot:
+            staging.link(runtime.files(), runtime_folder)
+            staging.link(image.chain(), self._home.images.folder(image.name))
+            return await self._boot(key, image, hardware, disk, staging)
+
+        async def grow(smaller: Snapshot, source: Folder, staging: Folder) -> Snapshot:
+            staging.link(smaller.files(), source)
+            return await self._grow(key, image, smaller, disk, staging)
+
+        async def from_smaller() -> Snapshot:
+            async with self._home.staging() as source:
+                smaller = await self.link(attrs.evolve(shape, disk=first), source)
+                try:
+                    make = functools.partial(grow, smaller, source)
+                    return await self._make(key, image, into, "growing its disk", make)
+                except MemoryUnusable:
+                    await self.discard(smaller)
+                    raise
+
+        if disk == first:
+            return await self._make(key, image, into, "booting it once", boot)
+        with contextlib.suppress(MemoryUnusable):
+            return await from_smaller()
+        return await from_smaller()  # With a new boot.
 
     async def discard(self, snapshot: Snapshot) -> None:
         """Remove a template that no longer loads, unless it has been made again already."""
@@ -106,41 +128,63 @@ class Templates:
                 await self._home.discard(self._home.templates.folder(snapshot.id))
 
     async def _make(
+        self,
+        key: str,
+        image: Image,
+        into: Folder,
+        step: str,
+        make: Callable[[Folder], Awaitable[Snapshot]],
+    ) -> Snapshot:
+        """Store and link what `make` puts in a folder, unless another process is first."""
+        home, folder = self._home, self._home.templates.folder(key)
+        with progress(self._context.emit, f"Preparing a template of {image.name}") as report:
+            async with home.lock(f"template-{key}", lambda: report("waiting for it")):
+                while (snapshot := _link(folder, into)) is None:
+                    report(step)
+                    async with home.staging() as staging:
+                        await home.discard(folder)
+                        await blocking(staging.publish, await make(staging), folder)
+        await trim(home, DEFAULT_LIMIT, spare=folder)
+        return snapshot
+
+    async def _boot(
         self, key: str, image: Image, hardware: Hardware, size: int, staging: Folder
-    ) -> None:
+    ) -> Snapshot:
         await verify(staging, [*hardware.files(), *image.chain()])
         hardware = fitting.with_current_agent(hardware, staging)
-        disks = (Disk(slot=0, size=size, layers=(*image.chain(), staging.new_layer(size))),)
-        booted = memory.new(staging, hardware.memory)
+        disk = Disk(slot=0, size=size, layers=(*image.chain(), staging.new_layer(size)))
         async with (
-            open_temporary(self._context, staging, hardware, disks, booted) as vm,
+            open_temporary(self._context, staging, hardware, [disk]) as vm,
             vm.step(f"boot the image {image.name}", BOOT_SECONDS),
         ):
-            await _boot(vm, image, disks[0])
-            saved = await vm.save(staging)
-        compact = await blocking(lambda: memory.copy(staging, booted, staging, skip_zeros=True))
-        snapshot = Snapshot(
-            id=key,
-            name=None,
-            sandbox=None,
-            created_at=time.time(),
-            image=image.name,
-            defaults=image.defaults,
-            hardware=hardware,
-            disks=disks,
-            memory=compact,
-            saved=saved,
-        )
-        await blocking(staging.publish, snapshot, self._home.templates.folder(key))
+            await vm.attach(staging, [disk])
+            return await _run_and_save(vm, key, image, hardware, disk, None, staging)
+
+    async def _grow(
+        self, key: str, image: Image, smaller: Snapshot, size: int, staging: Folder
+    ) -> Snapshot:
+        hardware, base, (small,) = smaller.hardware, smaller.memory, smaller.disks
+        await verify(staging, [*hardware.files(), *image.chain()])
+        try:
+            await verify(staging, [base])
+        except StorageError as error:
+            raise MemoryUnusable(error.message) from None
+        top = await blocking(staging.copy_layer, small.layers[-1])
+        disk = attrs.evolve(small, size=size, layers=(*image.chain(), top))
+        async with open_temporary(self._context, staging, hardware, [disk], base) as vm:
+            await vm.load(staging, [disk], smaller.changes, smaller.saved)
+            async with vm.step(f"grow the disk of the image {image.name}", BOOT_SECONDS):
+                return await _run_and_save(vm, key, image, hardware, disk, base, staging)
 
 
-async def _boot(vm: Vm, image: Image, disk: Disk) -> None:
-    """Boot a template's guest, and stop it once it is ready to be saved."""
+async def _run_and_save(
+    vm: Vm, key: str, image: Image, hardware: Hardware, disk: Disk, base: str | None, into: Folder
+) -> Snapshot:
+    """Run a template's guest until it is ready for any clone."""
     root = GuestDisk(slot=0, size=disk.size, path="/", read_only=False)
     wanted = Configuration(
         hostname="sandbox", machine_id="1" * 32, defaults=image.defaults, disks=(root,)
     )
-    await vm.connect([disk])
     await vm.thaw(new_id())
     for why in (await vm.configure(wanted, [disk])).values():
         raise InvalidOption(why)
@@ -148,6 +192,22 @@ async def _boot(vm: Vm, image: Image, disk: Disk) -> None:
     await vm.channel.call("sync", {}, type(None))
     await trio.sleep(_SETTLE_SECONDS)
     await vm.freeze()
+    saved = await vm.save_devices(into, close_disks=True)
+    base, changes = await blocking(memory.save, vm.ram, into, base)
+    await vm.require_alive()
+    return Snapshot(
+        id=key,
+        name=None,
+        sandbox=None,
+        created_at=time.time(),
+        image=image.name,
+        defaults=image.defaults,
+        hardware=hardware,
+        disks=(disk,),
+        memory=base,
+        changes=changes,
+        saved=saved,
+    )
 
 
 def _link(folder: Folder, into: Folder) -> Snapshot | None:
@@ -162,11 +222,12 @@ async def trim(home: Home, limit: int, *, spare: Folder | None = None) -> tuple[
     Returns their descriptions and the bytes freed. Sandboxes made from them are not affected.
     """
     current = {image.chain() for image in home.images.all()}
-    removed, freed, kept = [], 0, 0
+    removed, freed, kept, counted = [], 0, 0, set[str | None]()
     for folder, snapshot in sorted(home.templates.items(), key=lambda each: -each[0].last_use()):
-        size = folder.allocated([snapshot.memory, snapshot.disks[0].layers[-1]])
+        names = {snapshot.memory, snapshot.changes, snapshot.disks[0].layers[-1]}
+        size = folder.allocated(filter(None, names - counted))
         if folder == spare or (snapshot.disks[0].layers[:-1] in current and kept + size <= limit):
-            kept += size
+            kept, counted = kept + size, counted | names
         else:
             freed += await home.discard(folder)
             removed.append(f"template of {snapshot.image}")

@@ -1,33 +1,32 @@
 """One QEMU process with its monitor, and the agent's channel while the guest runs."""
 
 import contextlib
-import errno
 import hashlib
 import math
 import os
 import signal
-from collections.abc import AsyncIterator, Callable, Sequence
-from typing import Any
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 
 import attrs
 import trio
 
-from .. import _sockets
+from .. import _sockets, _tasks
 from .._channel.channel import Channel
 from .._model import codec
-from .._model.errors import BootError, Error
-from .._model.guest import Command, Configuration, Configured, Greeting, Polled
-from .._model.names import new_id
+from .._model.errors import BootError, Error, StorageError
+from .._model.guest import Configuration, Configured, Greeting, Polled
 from .._model.records import Disk, Hardware
 from .._qemu import cgroups, command, confinement, control, launcher, probe
-from .._qemu.confinement import Plan
+from .._qemu.confinement import Confiner, Plan
+from .._qemu.device_state import DeviceState
 from .._qemu.jail import View
-from .._qemu.qmp import Monitor, QemuError, QemuGone, QmpEvent
+from .._qemu.qmp import AsyncioThread, Monitor, QemuError, QemuGone, QmpEvent
+from .._qemu.ram import Ram, open_ram, recover_ram
 from .._qemu.settings import Protection
+from .._store import memory
 from .._store.folders import Folder
-from .._store.home import blocking
-from . import capacity
-from .context import Context
+from .._store.home import Home, blocking, verify
+from . import capacity, scripts
 
 BOOT_SECONDS = 420  # A cold boot under emulation, on a busy host, with its services.
 STEP_SECONDS = 120  # Any other exchange with QEMU or the agent. Stopping flushes the disks.
@@ -39,33 +38,52 @@ _SERVICES_START_SECONDS, _SERVICES_STOP_SECONDS = 240, 45
 _UNKNOWN = Greeting(configured="", disk_sizes={})
 _POLL_SECONDS = 0.5
 
-# Scripts that the host runs in a guest, as root.
 
-# Only a clone whose original had keys pays for this. A running sshd reloads on SIGHUP.
-_NEW_SSH_KEY = (
-    b"ssh-keygen -q -t ed25519 -N '' -f /etc/ssh/ssh_host_ed25519_key && "
-    b"read pid </run/sshd.pid && grep -qx sshd /proc/$pid/comm && kill -HUP $pid"
-)
+@attrs.frozen(kw_only=True)
+class VmContext:
+    """`spawn` starts a task in the host's nursery. `lifeline` closes when this process dies."""
 
-_WAIT_FOR_SERVICES = b"""
-until [ -S /run/systemd/private ]; do sleep 0.5; done
-while :; do
-    case $(systemctl is-system-running --wait) in running|degraded|maintenance) exit; esac
-    sleep 0.5
-done
-"""
+    home: Home
+    spawn: _tasks.Spawn
+    qmp_thread: AsyncioThread
+    confiner: Confiner
+    lifeline: int
 
-# Services stop as at a shutdown, but the disks stay mounted and the agent goes on.
-_STOP_SERVICES = b"""
-mkdir -p /run/systemd/system
-printf '[Unit]\\nDefaultDependencies=no\\nRequires=shutdown.target\\nAfter=shutdown.target\\n' \
-    >/run/systemd/system/qsbx-stop.target
-systemctl start --job-mode=replace-irreversibly qsbx-stop.target
-"""
+
+class MemoryUnusable(BootError):
+    """The saved memory cannot be resumed. The disk can still be booted."""
+
+
+@attrs.frozen
+class Shared:
+    """Descriptors of what a QEMU starts with and only reads: a base, and layers by slot."""
+
+    base: int | None
+    layers: Mapping[int, Mapping[str, int]]
+
+    @classmethod
+    def open(
+        cls,
+        stack: contextlib.ExitStack,
+        folder: Folder,
+        base: str | None,
+        chains: Mapping[int, Sequence[str]],
+    ) -> "Shared":
+        def held(name: str) -> int:
+            stack.callback(os.close, fd := folder.open(name))
+            return fd
+
+        layers = {slot: {name: held(name) for name in chain} for slot, chain in chains.items()}
+        return cls(None if base is None else held(base), layers)
+
+    def layer_fds(self) -> list[int]:
+        return [fd for chain in self.layers.values() for fd in chain.values()]
 
 
 class Vm:
     """A VM. Its host watches the process, and `ended` is set when that is gone and reaped.
+
+    It starts with no guest of its own: `assign`, `connect`, `attach` and `load` give it one.
 
     Attributes:
         confinement: The protections that were found in force on connecting.
@@ -73,27 +91,29 @@ class Vm:
 
     def __init__(
         self,
-        context: Context,
+        context: VmContext,
         plan: Plan,
         process: launcher.Process,
-        channel: Channel,
         hardware: Hardware,
-        memory: str,
+        opened: Mapping[int, int] | None = None,
     ) -> None:
+        """`opened` has how many layers of each slot QEMU was started with, if by this process."""
         self.plan = plan
         self.process = process
         self.confinement: tuple[str, ...] = ()
         self._hardware = hardware
+        self._opened = opened
         self.monitor = Monitor(context.qmp_thread, self._on_event)
+        self.devices = DeviceState(self.monitor, hardware.machine_type)
         self.ended = trio.Event()
         self.on_disk_full: Callable[[], None] = lambda: None
         self.powered_off = False
-        self.channel = channel
+        self._channel: Channel | None = None
+        self._ram: Ram | None = None
         self._spawn = context.spawn
         self._home = context.home
-        self._reservation = (memory, hardware.memory)
-        self._running = False
-        self._save_unfinished = False
+        self._reservation: str | None = None
+        self._connected = self._running = False
         self._guest = _UNKNOWN  # How the agent says that it is configured.
         self._cause = ""
         self._shutdown = ""
@@ -104,54 +124,86 @@ class Vm:
     @classmethod
     def launch(
         cls,
-        context: Context,
+        context: VmContext,
         plan: Plan,
-        channel: Channel,
         folder: Folder,
         hardware: Hardware,
-        disks: Sequence[Disk],
-        memory: str,
+        shared: Shared,
         *,
         incoming: bool,
-        durable: bool = False,
-        outlives_owner: bool = False,
-        deadline: float | None = None,
         tap: int | None = None,
     ) -> "Vm":
-        """Start a QEMU whose guest waits for `thaw`."""
+        """Start a QEMU in a folder that has the hardware's files. It ends with this process."""
 
-        def argv(qmp_fd: int, channel_fd: int) -> list[str]:
-            options: dict[str, Any] = {"qmp_fd": qmp_fd, "channel_fd": channel_fd, "tap_fd": tap}
-            options["qemu"] = plan.release
-            return [
-                plan.qemu,
-                *command.arguments(
-                    hardware, disks, memory, durable=durable, incoming=incoming, **options
-                ),
-            ]
+        def argv(qmp: int, channel: int, console: int) -> list[str]:
+            fds = command.Descriptors(
+                qmp=qmp, channel=channel, console=console, layers=shared.layers, tap=tap
+            )
+            options = command.arguments(hardware, fds, qemu=plan.release, incoming=incoming)
+            return [plan.qemu, *options]
 
-        lifeline = None if outlives_owner else context.lifeline
-        more = [] if tap is None else [tap]
-        beneath = [layer for disk in disks for layer in disk.layers[:-1]]
-        view = View(
-            folder=folder.path,
-            readable=sorted({*hardware.files(), *beneath}),
-            writable=[memory, *(disk.layers[-1] for disk in disks)],
-            devices=[probe.KVM_DEVICE] if hardware.accel == "kvm" else [],
-        )
-        with context.home.reservations.reserving(folder, memory, hardware.memory) as held:
-            # After reserving, so that two processes can never both take the last room.
-            capacity.require_disk(context.home, 0)
+        devices = [probe.KVM_DEVICE] if hardware.accel == "kvm" else []
+        view = View(folder=folder.path, readable=sorted({*hardware.files()}), devices=devices)
+        with context.home.reservations.new_token(folder) as token:
             process = launcher.launch(
                 *(plan.jail, view, argv),
-                lifeline=lifeline,
-                deadline=deadline,
-                more_fds=more,
-                held_fds=[held],
+                base=shared.base,
+                lifeline=context.lifeline,
+                more_fds=[*shared.layer_fds(), *([] if tap is None else [tap])],
+                held_fds=[token],
             )
-        vm = cls(context, plan, process, channel, hardware, memory)
+        opened = {slot: len(chain) for slot, chain in shared.layers.items()}
+        vm = cls(context, plan, process, hardware, opened)
         vm.monitor.capabilities = set()
         return vm
+
+    @classmethod
+    def launch_for(
+        cls,
+        context: VmContext,
+        plan: Plan,
+        folder: Folder,
+        hardware: Hardware,
+        base: str | None,
+        disks: Sequence[Disk],
+        *,
+        incoming: bool,
+        tap: int | None = None,
+    ) -> "Vm":
+        """Like `launch`, for a guest whose files are all in `folder`."""
+        with contextlib.ExitStack() as stack:
+            shared = Shared.open(stack, folder, base, {d.slot: d.layers[:-1] for d in disks})
+            return cls.launch(context, plan, folder, hardware, shared, incoming=incoming, tap=tap)
+
+    @property
+    def channel(self) -> Channel:
+        assert self._channel is not None, "assign comes first"
+        return self._channel
+
+    @property
+    def ram(self) -> Ram:
+        assert self._ram is not None, "connect comes first"
+        return self._ram
+
+    @property
+    def writes_its_base(self) -> bool:
+        """Whether it is of format 1, where QEMU's RAM is a file of the sandbox's own."""
+        return self._connected and self._ram is None
+
+    def move_to(self, folder: Folder) -> None:
+        self._home.reservations.move_token(Folder(self.process.folder), folder)
+        self.process.move_to(folder.path)
+
+    def assign(self, channel: Channel) -> None:
+        """Give it a guest's channel, and room to save that guest. Raise if the disk lacks it."""
+        self._channel = channel
+        reservations, folder = self._home.reservations, Folder(self.process.folder)
+        if self._opened is None:
+            self._reservation = reservations.name_of(folder, self._hardware.memory)
+        else:
+            self._reservation = reservations.reserve(folder, self._hardware.memory)
+            # After reserving, so that two processes can never both take the last room.
+            capacity.require_disk(self._home, 0)
 
     @contextlib.asynccontextmanager
     async def step(self, what: str, seconds: float | None = None) -> AsyncIterator[None]:
@@ -195,44 +247,96 @@ class Vm:
             return f"the guest {'rebooted' if self._shutdown == 'guest-reset' else 'powered off'}"
         # As the first process of its namespace, QEMU cannot end itself with a signal.
         if status == -signal.SIGBUS or "re-raise SIGBUS" in logs.get("stderr", ""):
-            return "QEMU could not write the guest's memory, as when the host's disk is full"
+            return "QEMU could not read the guest's memory, as when a home on tmpfs is full"
         if status is not None and status < 0:
             return f"QEMU was killed by signal {-status}"
         return "QEMU ended" if status is None else f"QEMU exited with status {status}"
 
-    async def connect(self, disks: Sequence[Disk]) -> None:
-        """Reach QEMU's monitor, and add the layers of confinement that come after its start."""
+    async def connect(self) -> None:
+        """Reach QEMU's monitor and RAM, and add the confinement that comes after its start."""
+        if self._connected:
+            return
         await self.process.wait_started()
-        settings, size = self.plan.settings, (self._hardware.cpus, self._hardware.memory)
+        cpus, size, folder = self._hardware.cpus, self._hardware.memory, self.process.folder
         if (pid := self.process.pid) is None:
             raise QemuGone("QEMU did not start")
         try:
             if self.plan.cgroup is not None:
-                await blocking(cgroups.enter, self.plan.cgroup, pid, *size)
-            sock = await _sockets.connect_in_turn(
-                Folder(self.process.folder).file(launcher.QMP_SOCKET)
-            )
+                await blocking(cgroups.enter, self.plan.cgroup, pid, cpus, size)
+            sock = await _sockets.connect_in_turn(Folder(folder).file(launcher.QMP_SOCKET))
             await self.monitor.connect(sock)
             found = confinement.in_force(pid)
+            is_own = self._opened is not None
+            ram = open_ram(pid, size, folder) if is_own else await recover_ram(pid, size, folder)
+            self._ram = ram
+            if ram is not None and self.ended.is_set():
+                ram.close()
         except (ProcessLookupError, FileNotFoundError) as error:
             raise QemuGone(f"QEMU has gone: {error.strerror}") from None
-        if settings.mode != "off":
-            await control.throttle(self.monitor, disks, settings.disk_bandwidth, settings.disk_iops)
+        await self.throttle([0])  # Whose answer also shows that the pid was still QEMU's.
+        self._connected = True
+        if self.plan.settings.mode != "off":
             found.add(Protection.DISK_THROTTLE)
         self.confinement = tuple(layer.value for layer in Protection if layer in found)
+
+    async def throttle(self, slots: Iterable[int]) -> None:
+        if (settings := self.plan.settings).mode != "off":
+            await control.throttle(self.monitor, slots, settings.disk_bandwidth, settings.disk_iops)
+
+    async def attach(self, folder: Folder, disks: Sequence[Disk], *, durable: bool = False) -> None:
+        """Connect, and fill the drives. Unless `durable`, only volumes wait for the host's disk."""
+        await self.connect()
+        for disk in disks:
+            opened = (self._opened or {}).get(disk.slot, 0)
+            await control.attach(self.monitor, folder.path, disk, opened, durable=durable)
+        await self.throttle(disk.slot for disk in disks[1:])
+
+    async def load(
+        self,
+        folder: Folder,
+        disks: Sequence[Disk],
+        changes: str | None,
+        saved: str,
+        *,
+        durable: bool = False,
+        lap: Callable[[str], None] = lambda _: None,
+    ) -> None:
+        """Like `attach`, and load a saved guest, which stays stopped. Raise MemoryUnusable."""
+        async with self.step("start QEMU"):
+            await self.connect()
+        lap("start QEMU")
+        try:
+            await verify(folder, filter(None, [changes, saved]))
+            async with self.step("give QEMU its disks and memory"), _tasks.open_nursery() as both:
+                if changes is not None:
+                    both.start_soon(blocking, memory.unpack, folder, changes, self.ram)
+                await self.attach(folder, disks, durable=durable)
+        except StorageError as error:
+            raise MemoryUnusable(error.message) from None
+        lap("disks and pages")
+        try:
+            async with self.step("load it"):
+                await self.devices.load(folder.read_bytes(saved))
+        except BootError as error:
+            raise MemoryUnusable(error.message, stderr=error.stderr) from None
+        lap("load devices")
 
     @property
     def is_as_planned(self) -> bool:
         """Whether it has exactly the protections that this host gives. An adopted VM may not."""
         return set(self.confinement) == set(self.plan.layers)
 
-    async def thaw(self, epoch: str, seconds: float = math.inf) -> bool:
-        """Let the guest run, greet its agent, and return whether that answered within `seconds`."""
-        if self._save_unfinished:
-            await control.end_migration(self.monitor)
-            self._save_unfinished = False
+    async def thaw(self, epoch: str) -> None:
+        await self.run()
+        await self.greet(epoch)
+
+    async def run(self) -> None:
         self._running = True
         await self.monitor.execute("cont")
+
+    async def greet(self, epoch: str, seconds: float = math.inf) -> bool:
+        """Greet the agent of a guest that runs, and return whether it answered within `seconds`."""
+        await self.devices.note_running()
         path = Folder(self.process.folder).file(launcher.CHANNEL_SOCKET)
         # If QEMU stopped the guest itself, for a disk error or a move, its port missed the host's
         # leaving. What the guest then writes to nobody blocks the port until a connection closes.
@@ -249,12 +353,13 @@ class Vm:
         self._running = False
         await self.monitor.execute("stop")
 
-    async def save(self, folder: Folder) -> str:
+    async def save_devices(self, folder: Folder, *, close_disks: bool) -> str:
         """Write a frozen guest's device state into `folder`, and return the file's name."""
-        self._save_unfinished = True
-        state = await control.save_state(self.monitor)
-        self._save_unfinished = False
-        return folder.add(state, "state")
+        return folder.add(await self.devices.save(close_disks=close_disks), "state")
+
+    async def require_alive(self) -> None:
+        """Call this after reading the RAM. The kernel takes a killed process's pages at once."""
+        await self.monitor.execute("query-status")
 
     async def configure(self, wanted: Configuration, disks: Sequence[Disk]) -> dict[str, str]:
         """Give the guest its identity, defaults and disks, unless it has them.
@@ -277,9 +382,9 @@ class Vm:
             taken = "" if done.refused else token
             self._guest = attrs.evolve(self._guest, configured=taken, disk_sizes=sizes)
             if done.needs_ssh_key:
-                await self.run_script(_NEW_SSH_KEY, "root")
+                await self.run_script(scripts.NEW_SSH_KEY, "root")
             if done.starting:
-                await self.run_script(_WAIT_FOR_SERVICES, "root", _SERVICES_START_SECONDS)
+                await self.run_script(scripts.WAIT_FOR_SERVICES, "root", _SERVICES_START_SECONDS)
         except OSError as error:
             raise BootError(f"cannot set up the guest: {error}", **self.evidence()) from None
         return done.refused
@@ -296,7 +401,7 @@ class Vm:
         seconds: float = _SCRIPT_SECONDS,
     ) -> None:
         """Run a short script or argv of qsbx's own to its end, whatever its status."""
-        spec = own_command(script, user, seconds)
+        spec = scripts.own_command(script, user, seconds)
         args = {"spec": codec.dump(spec), "reader": "owner", "eager": False}
         await self.channel.call("run", args, Polled, own=True)
         self.channel.post("forget", {"id": spec.id})
@@ -309,7 +414,7 @@ class Vm:
         if op == "shut_down" and self.channel.agent.init:
             with contextlib.suppress(Error, OSError):
                 async with self.step("stop the services", SYNC_SECONDS):
-                    await self.run_script(_STOP_SERVICES, "root", _SERVICES_STOP_SECONDS)
+                    await self.run_script(scripts.STOP_SERVICES, "root", _SERVICES_STOP_SECONDS)
         with contextlib.suppress(Error, OSError):
             async with self.step("sync", SYNC_SECONDS):
                 await self.ask(op, {})
@@ -341,7 +446,7 @@ class Vm:
         if name == "SHUTDOWN":
             self._shutdown = data.get("reason", "")
         elif name == "BLOCK_IO_ERROR" and data.get("action") == "stop":
-            if _is_disk_full(data):
+            if data.get("nospace"):
                 self.on_disk_full()
             else:
                 self.abort(f"QEMU could not {data['operation']} its disk: {data['reason']}")
@@ -374,18 +479,22 @@ class Vm:
     async def _watch(self) -> None:
         try:
             await self.process.wait()
-            self._home.reservations.release(*self._reservation)
+            self._home.reservations.release(self._reservation)
         except Exception as error:
             self._fault, self._cause = error, f"qsbx could not watch QEMU: {error!r}"
             self.process.kill_group()
         finally:
             try:
                 self.process.let_go()
-                self.channel.detach()
+                if self._channel is not None:
+                    self._channel.detach()
                 await self.monitor.aclose()
+                self.devices.close()
                 if self.plan.cgroup is not None and self.process.pid is not None:
                     cgroups.leave(self.plan.cgroup, self.process.pid)
             finally:  # Whatever went wrong, nobody may be left waiting for this.
+                if self._ram is not None:
+                    self._ram.close()
                 self.ended.set()
                 for scope in self._steps:
                     scope.cancel()
@@ -393,33 +502,17 @@ class Vm:
 
 @contextlib.asynccontextmanager
 async def open_temporary(
-    context: Context, folder: Folder, hardware: Hardware, disks: Sequence[Disk], memory: str
+    context: VmContext,
+    folder: Folder,
+    hardware: Hardware,
+    disks: Sequence[Disk],
+    base: str | None = None,
 ) -> AsyncIterator[Vm]:
-    """Yield a new VM that is no sandbox's, and kill it on exit."""
-    channel = Channel(context.spawn, context.home.owner, lambda why: vm.abort(why))
-    plan = await context.confiner.plan()
-    vm = Vm.launch(context, plan, channel, folder, hardware, disks, memory, incoming=False)
+    """Yield a new VM that is no sandbox's, and kill it on exit. With a `base`, it awaits a load."""
+    plan, incoming = await context.confiner.plan(), base is not None
+    vm = Vm.launch_for(context, plan, folder, hardware, base, disks, incoming=incoming)
     try:
+        vm.assign(Channel(context.spawn, context.home.owner, vm.abort))
         yield vm
     finally:
         await vm.kill()
-
-
-def own_command(script: bytes | tuple[bytes, ...], user: str | None, seconds: float) -> Command:
-    """Return the command for a script or an argv of qsbx's own."""
-    return Command(
-        id=new_id(),
-        argv=script if isinstance(script, tuple) else (),
-        script=script if isinstance(script, bytes) else None,
-        env={},
-        cwd=b"/",
-        user=user,
-        login=False,
-        merge_stderr=True,
-        timeout=seconds,
-    )
-
-
-def _is_disk_full(disk_error: dict[str, Any]) -> bool:
-    """A read gives EFAULT if the page of the memory file that it fills finds the disk full."""
-    return bool(disk_error.get("nospace")) or disk_error.get("reason") == os.strerror(errno.EFAULT)

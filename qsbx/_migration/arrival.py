@@ -149,6 +149,8 @@ class Arrival:
             leaving=None,
             arrived_by=offer.move,
         )
+        if offer.manifest.state.has_process:  # QEMU is sent all of its RAM.
+            self._manifest = self._manifest.without_memory()
         self._missing: dict[str, int] = {}
         self._reservation: Reservation | None = None
         self._trashed: Trashed | None = None
@@ -172,11 +174,11 @@ class Arrival:
     async def begin(self) -> tuple[str, ...]:
         """Check that the sandbox can live here, and return the files that must be sent."""
         offer, manifest = self._offer, self._manifest
-        records: list[Record] = [manifest, *offer.checkpoints]
+        records: list[Record] = [offer.manifest, *offer.checkpoints]
         if offer.files.keys() != {name for record in records for name in record.files()}:
             raise InvalidOption("the move's files are not those that its records name")
         undigested = {name for name, each in offer.files.items() if not each.digest}
-        if undigested != set(transfer.changing(manifest)):
+        if undigested != set(transfer.changing(offer.manifest)):
             raise InvalidOption("the move lists a file without its digest")
         self._require_free_names()
         await hardware.require_runnable(manifest)
@@ -190,14 +192,17 @@ class Arrival:
         self._unlisted = Machine(self._context, manifest, supervise, (Phase.ARRIVING, folder))
         missing = await blocking(transfer.link_known, home, offer.files, own, folder)
         self._missing = {name: offer.files[name].size for name in missing}
-        needed = sum(offer.files[name].used for name in {*missing, *own} if name != manifest.memory)
-        capacity.require_disk(home, needed + manifest.hardware.memory * bool(manifest.memory))
+        needed = sum(offer.files[name].used for name in {*missing, *own})
+        capacity.require_disk(home, needed + manifest.hardware.memory * manifest.state.has_process)
         return tuple(missing)
 
     async def put(self, pieces: Sequence[Piece], *, audit: bool) -> None:
         capacity.require_floor(self._home)
         if audit:
             await blocking(moving_log.write, self._machine.folder, pieces)
+        elif self._loaded and (vm := self._machine.vm) is not None and not self._deciding:
+            async with vm.step("correct the guest's memory"):
+                await blocking(transfer.correct, vm.ram, str(self._offer.manifest.memory), pieces)
         else:
             await blocking(transfer.write, self._machine.folder, pieces, self._missing)
 
@@ -213,7 +218,7 @@ class Arrival:
             launch = functools.partial(power.launch, manifest=manifest, incoming=True)
             vm = await self._machine.transition(launch, wait_out=True)
             async with vm.step("start QEMU at the destination"):
-                await vm.connect(manifest.disks)
+                await vm.attach(folder, manifest.disks, durable=manifest.persistent)
                 self._memory, theirs = socket.socketpair()
                 with theirs, _sockets.listen(folder.file(live_copy.DISKS_SOCKET)) as disks:
                     await live_copy.receive(
@@ -232,11 +237,10 @@ class Arrival:
 
     async def sum_memory(self) -> bytes:
         await self._load()
-        manifest = self._manifest
-        if self._machine.vm is None or manifest.memory is None:
+        if (vm := self._machine.vm) is None:
             raise InvalidOption("the move is not a live one")
-        self._missing = {manifest.memory: manifest.hardware.memory}
-        return await blocking(transfer.sum_memory, self._machine.folder, manifest.memory)
+        async with vm.step("check the guest's memory"):
+            return await blocking(transfer.sum_memory, vm.ram)
 
     async def take_over(self, request: TakeOver) -> None:
         """Return once the sandbox is this host's for good. Its guest is resumed meanwhile."""

@@ -75,7 +75,7 @@ class Departures:
         self, leaving: Leaving, timeout: float, scope: trio.CancelScope, t: Transition
     ) -> m.Migration:
         machine, began, manifest, url = t.machine, time.monotonic(), t.manifest, leaving.to.url
-        if machine.state is State.PAUSED:
+        if machine.state is State.PAUSED or (machine.vm and machine.vm.writes_its_base):
             await power.save(t, manifest.reason)
         live = machine.vm is not None
         self._relays[leaving.move] = relay = new_id()

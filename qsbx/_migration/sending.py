@@ -6,7 +6,6 @@ import socket
 import time
 from collections.abc import Callable
 
-import attrs
 import trio
 
 from .. import _tasks
@@ -46,7 +45,8 @@ class Sending:
         self._task = f"Moving {t.manifest.name} to {remote.dialler.endpoint}"
         self._reported_at = 0.0
         self._log = moving_log.Log(t.machine.context.home.audit_log(t.machine.id))
-        self._accepted = self._misses_writes = False
+        self._offered = t.manifest
+        self._accepted = False
         self._error: Exception | None = None
         self.sent = 0
         self.taken: bool | None = False
@@ -120,9 +120,7 @@ class Sending:
     async def _offer(self) -> tuple[transfer.Outgoing, dict[str, m.Listed]]:
         """Return the sandbox's files, and those of them that the destination lacks."""
         self.report("asking for room")
-        manifest = attrs.evolve(self._machine.manifest, exposures=())
-        if not manifest.state.has_memory:  # What a failed guest has left cannot be resumed.
-            manifest = attrs.evolve(manifest, memory=None, memory_digest=None, saved=None)
+        self._offered = manifest = transfer.as_offered(self._machine.manifest)
         outgoing = await blocking(transfer.Outgoing, self._machine.folder, manifest)
         listed = await trio.to_thread.run_sync(outgoing.describe, abandon_on_cancel=True)
         offer = m.Offer(
@@ -169,8 +167,6 @@ class Sending:
     async def _copy_guest(self, vm: Vm, connect: live_copy.Connect) -> None:
         disks = self._machine.manifest.disks
         async with vm.step("copy the guest", float("inf")):
-            accel = self._machine.manifest.hardware.accel
-            self._misses_writes = await live_copy.misses_writes(vm.monitor, accel)
             await live_copy.mirror_disks(vm.monitor, disks, connect, self.report)
             await live_copy.copy_memory(vm.monitor, len(disks), connect, self.report)
         self.stopped_at = time.monotonic()
@@ -182,18 +178,17 @@ class Sending:
             async with vm.step("send the last of the guest"):
                 await control.wait_channel_closed(vm.monitor)
                 await live_copy.send_rest(vm.monitor, len(self._machine.manifest.disks))
-            if self._misses_writes:
-                await self._resend_changed_memory()
+                if live_copy.misses_writes(vm.monitor, self._offered.hardware.accel):
+                    await self._resend_changed_memory(vm)
 
-    async def _resend_changed_memory(self) -> None:
-        memory = self._machine.folder, str(self._machine.manifest.memory)
+    async def _resend_changed_memory(self, vm: Vm) -> None:
         ours, theirs = await _tasks.gather(
             [
-                lambda: blocking(transfer.sum_memory, *memory),
+                lambda: blocking(transfer.sum_memory, vm.ram),
                 lambda: self._remote.call(m.SumMemory(move=self._move)),
             ]
         )
-        for pieces in transfer.differences(*memory, ours, theirs):
+        for pieces in transfer.differences(vm.ram, str(self._offered.memory), ours, theirs):
             await self._put(pieces)
 
     def _connect(self, nursery: trio.Nursery, name: str) -> socket.socket:

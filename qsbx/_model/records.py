@@ -17,7 +17,7 @@ from .network import Network
 from .options import MAX_CPUS, MAX_DISK, MAX_MEMORY, MAX_VOLUMES, NEVER, KeptOptions, Options, kept
 from .states import State
 
-FORMAT = 1
+FORMAT = 2
 MAX_EXPOSURES = 64
 MAX_LAYERS = 64  # Chains are merged long before this.
 
@@ -42,7 +42,9 @@ def _name(_: object, field: Any, value: Any) -> None:
         check_name(value, field.name)
 
 
-_FILE = _matching(r"(kernel|initrd|raw|state|layer)-[0-9a-f]{64}|(layer|memory)-[0-9a-f]{16}")
+_FILE = _matching(r"(kernel|initrd|raw|state|layer)-[0-9a-f]{64}|layer-[0-9a-f]{16}")
+_BASE = _matching(r"memory-([0-9a-f]{64}|[0-9a-f]{16})")
+_PAGES = _matching(r"pages-([0-9a-f]{64}|[0-9a-f]{16})")
 _WORD = _matching(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
 
 
@@ -167,7 +169,10 @@ def _layers(disks: tuple[Disk, ...]) -> list[str]:
 
 @attrs.frozen(kw_only=True)
 class Snapshot:
-    """A VM at one instant, immutable. Templates and checkpoints are both snapshots."""
+    """A VM at one instant, immutable. Templates and checkpoints are both snapshots.
+
+    Its RAM is the base `memory`, with the pages in `changes` over it. `saved` has its devices.
+    """
 
     id: str = attrs.field(validator=_name)
     name: str | None = attrs.field(validator=_name)
@@ -177,7 +182,8 @@ class Snapshot:
     defaults: Defaults
     hardware: Hardware
     disks: tuple[Disk, ...]
-    memory: str = attrs.field(validator=_FILE)
+    memory: str = attrs.field(validator=_BASE)
+    changes: str | None = attrs.field(default=None, validator=_PAGES)
     saved: str = attrs.field(validator=_FILE)
     tenant: str | None = attrs.field(default=None, validator=_name)
 
@@ -185,7 +191,8 @@ class Snapshot:
         _check_slots(self.disks)
 
     def files(self) -> list[str]:
-        return [*self.hardware.files(), *_layers(self.disks), self.saved, self.memory]
+        saved = filter(None, (self.saved, self.memory, self.changes))
+        return [*self.hardware.files(), *_layers(self.disks), *saved]
 
 
 @attrs.frozen(kw_only=True)
@@ -258,9 +265,12 @@ class Inherited(KeptOptions):
 
 @attrs.frozen(kw_only=True)
 class Manifest(Inherited):
-    """One sandbox. The last layer of each disk, and the memory, are its own and writable.
+    """One sandbox. The last layer of each disk is its own and writable.
 
     Attributes:
+        memory: The base of its RAM. A guest that has run since it booted or arrived has none.
+        changes: While it is asleep, the pages that differ from the base.
+        memory_digest: The base's digest in format 1, which has none in its name.
         flushed: Whether it is asleep with nothing in its memory that its volumes lack.
         leaving: A move that may have handed it over. Until that is known, it must not run here.
     """
@@ -276,12 +286,13 @@ class Manifest(Inherited):
     defaults: Defaults
     hardware: Hardware
     disks: tuple[Disk, ...]
-    memory: str | None = attrs.field(validator=_FILE)
+    memory: str | None = attrs.field(validator=_BASE)
+    changes: str | None = attrs.field(default=None, validator=_PAGES)
     memory_digest: str | None = None
     saved: str | None = attrs.field(validator=_FILE)
     exposures: tuple[Exposed, ...] = ()
     leaving: Leaving | None = None
-    flushed: bool | None = None  # Not False, which a host of the first release would refuse.
+    flushed: bool | None = None
 
     def __attrs_post_init__(self) -> None:
         _check_slots(self.disks)
@@ -302,6 +313,7 @@ class Manifest(Inherited):
             hardware=origin.hardware,
             disks=origin.disks,
             memory=origin.memory,
+            changes=origin.changes,
             saved=origin.saved,
         )
 
@@ -313,8 +325,12 @@ class Manifest(Inherited):
             hardware=other.hardware,
             disks=other.disks,
             memory=other.memory,
+            changes=other.changes,
             saved=other.saved,
         )
+
+    def without_memory(self) -> Self:
+        return attrs.evolve(self, memory=None, changes=None, memory_digest=None, saved=None)
 
     @property
     def has_leases(self) -> bool:
@@ -327,13 +343,13 @@ class Manifest(Inherited):
 
     def own_files(self) -> list[str]:
         """Return the files that its guest writes to, which no other folder may share."""
-        return [*filter(None, [self.memory]), *(disk.layers[-1] for disk in self.disks)]
+        return [disk.layers[-1] for disk in self.disks]
 
     def expired(self, now: float) -> bool:
         return self.expires_at is not None and now >= self.expires_at
 
     def files(self) -> list[str]:
-        saved = [name for name in (self.memory, self.saved) if name is not None]
+        saved = filter(None, (self.memory, self.changes, self.saved))
         return [*self.hardware.files(), *_layers(self.disks), *saved]
 
 
@@ -372,3 +388,8 @@ class Departure:
 
     def files(self) -> list[str]:
         return []
+
+
+def format_of(record: object) -> int:
+    """Return the oldest format that says all of a record. Only memory needs the second."""
+    return FORMAT if isinstance(record, Manifest | Snapshot) else 1

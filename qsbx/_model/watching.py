@@ -26,7 +26,8 @@ class Stats:
             unless it runs and answers.
         memory_used: What the guest's programs and kernel hold, or None likewise.
         disk_used: What its root filesystem holds, or None likewise.
-        stored: What its own memory and top disk layers take of the host's disk.
+        stored: What its top disk layers, and saved memory that nothing else shares, take of the
+            host's disk.
         sent: The bytes that it has sent over the connections that it made.
         woke_at: When it last woke from sleep or was created, if that was in this owner.
         wake_seconds: How long that took.

@@ -1,9 +1,11 @@
 """A cgroup for each QEMU, under one that has been delegated to qsbx. All calls block."""
 
 import contextlib
+import functools
 import os
 import re
 import subprocess
+from collections.abc import Iterator
 from pathlib import Path
 
 _SPARE_CPUS = 1  # For its devices.
@@ -21,13 +23,33 @@ def delegated() -> Path | None:
     What is above one of systemd's units is not for qsbx. If it is marked as delegated, as it is
     above a terminal's scope, then that is to the user's own systemd.
     """
-    mounts = re.findall(r" / (\S+) .* - cgroup2 ", _read("/proc/self/mountinfo"))
     with contextlib.suppress(OSError):
-        if mounts and (own := _group_of("self")) and not own.endswith(_UNITS):
-            parent = Path(mounts[0] + own).parent
-            if os.getxattr(parent, "user.delegate") == b"1":
-                return parent
+        if len(groups := _own_and_above()) > 1 and not groups[0].name.endswith(_UNITS):
+            return groups[1] if os.getxattr(groups[1], "user.delegate") == b"1" else None
     return None
+
+
+def memory_limits() -> Iterator[tuple[int, int]]:
+    """Yield each limit on this process's memory, with how much of it is free or only cache."""
+    for group in _own_and_above():
+        with contextlib.suppress(OSError, ValueError):  # It has no limit.
+            limit = int((group / "memory.max").read_text())
+            used = int((group / "memory.current").read_text())
+            cache = re.findall(r"active_file (\d+)", (group / "memory.stat").read_text())
+            yield limit, limit - used + sum(map(int, cache))
+
+
+def _own_and_above() -> list[Path]:
+    if (mount := _mount()) is None or not (own := _group_of("self")):
+        return []
+    group = Path(mount + own)
+    return [each for each in (group, *group.parents) if each.is_relative_to(mount)]
+
+
+@functools.cache
+def _mount() -> str | None:
+    found = re.search(r" / (\S+) .* - cgroup2 ", _read("/proc/self/mountinfo"))
+    return found[1] if found else None
 
 
 def prepare(parent: Path) -> str | None:

@@ -1,24 +1,27 @@
 """QEMU's command line, as a pure function of a record.
 
-QEMU runs in the sandbox's folder and is given bare file names, so no path or other text from a
-user ever becomes part of an option.
+QEMU runs just inside its folder, and is given descriptors and the names of files there. So no path
+or other text from a user ever becomes part of an option.
 """
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Any
+
+import attrs
 
 from .._model.errors import BootError
 from .._model.options import MAX_VOLUMES
-from .._model.records import Disk, Hardware
+from .._model.records import Hardware
 from .architectures import ARCHITECTURES, Architecture
 
 PROCESS_NAME = "qsbx-vm"
 CHANNEL = "agent"
+# No file has this path. The seccomp filter answers QEMU's `open` of it with its standard input.
+_BASE = "/dev/null/base"
 
 _PCI = "disable-legacy=on"
-# On a full disk, I/O to a page of guest memory that has no room yet fails with EFAULT, which the
-# guest must not be told. What QEMU does at an error is no part of a saved guest.
+# A guest waits out a full disk on the host. What QEMU does at an error is no part of a saved guest.
 _BLOCK = f"virtio-blk-pci,{_PCI},num-queues=1,rerror=stop,werror=stop"
 
 # Saved guests depend on these to the letter. To change one, add another under a new name.
@@ -29,7 +32,7 @@ DEVICES = {
     ],
     "runtime-1": [f"{_BLOCK},addr=3,drive=runtime"],
     **{
-        f"disk{slot}-1": [f"{_BLOCK},addr={4 + slot},drive={{disk{slot}}},id=disk{slot}"]
+        f"disk{slot}-1": [f"{_BLOCK},addr={4 + slot},drive=empty{slot},id=disk{slot}"]
         for slot in range(MAX_VOLUMES + 1)
     },
     "balloon-1": [f"virtio-balloon-pci,{_PCI},addr=10,free-page-reporting=on"],
@@ -45,7 +48,7 @@ def kernel_options(arch: Architecture, accel: str, qemu: tuple[int, int]) -> str
             *(f"console={arch.console}", "quiet", "panic=-1"),
             # One tenant has the guest, so these only cost time. Their absence exposes no host.
             *("mitigations=off", "init_on_alloc=0", "audit=0", "lsm=landlock,yama"),
-            # Keeps the memory file small, and so create, fork and checkpoint quick.
+            # Keeps the changed pages few, and so sleep, fork and checkpoint quick.
             "transparent_hugepage=madvise",
             "page_reporting.page_reporting_order=5",
             # Makes moving a process between cgroups take microseconds.
@@ -87,40 +90,51 @@ def node_name(slot: int, layer: str) -> str:
 
 
 def layer_node(
-    slot: int, layer: str, backing: str | None, *, top: bool, durable: bool
+    slot: int, layer: str, backing: str | None, file: int | str, *, top: bool, durable: bool = False
 ) -> dict[str, Any]:
-    """Describe one layer to QEMU. Unless `durable`, a guest's flush does not wait for the host."""
+    """Describe one layer to QEMU, which has it as a set of descriptors or by a path.
+
+    Unless `durable`, a guest's flush does not wait for the host.
+    """
     node: dict[str, Any] = {
         "node-name": node_name(slot, layer),
         "driver": "raw" if layer.startswith("raw-") else "qcow2",
-        "read-only": not top,
-        "discard": "unmap",
+        **({"discard": "unmap"} if top else {"read-only": True}),
         "cache": {"no-flush": not durable},
-        # By default, loading a saved guest would empty the host's cache of every layer.
-        "file": {"driver": "file", "filename": layer, "drop-cache": False},
+        "file": {
+            "driver": "file",
+            "filename": f"/dev/fdset/{file}" if isinstance(file, int) else file,
+            # By default, loading a saved guest would empty the host's cache of every layer.
+            "drop-cache": False,
+            # A set would keep a writer's lock once the layer is frozen, and shut out the forks.
+            "locking": "off",
+        },
     }
     if node["driver"] == "qcow2":
         node["backing"] = backing and node_name(slot, backing)
     return node
 
 
+@attrs.frozen(kw_only=True)
+class Descriptors:
+    """What QEMU inherits. `layers` has the first layers of some disks, by slot and name."""
+
+    qmp: int
+    channel: int
+    console: int
+    layers: Mapping[int, Mapping[str, int]] = attrs.Factory(dict)
+    tap: int | None = None
+
+
 def arguments(
-    hardware: Hardware,
-    disks: Sequence[Disk],
-    memory: str,
-    *,
-    qemu: tuple[int, int],
-    durable: bool,
-    incoming: bool,
-    qmp_fd: int,
-    channel_fd: int,
-    tap_fd: int | None = None,
+    hardware: Hardware, fds: Descriptors, *, qemu: tuple[int, int], incoming: bool
 ) -> list[str]:
-    """Return the arguments for a QEMU that waits, stopped, for its first QMP command."""
+    """Return the arguments for a QEMU that waits, stopped and with empty drives, for QMP."""
     arch = ARCHITECTURES[hardware.arch]
-    nodes, drives = _block_nodes(hardware, disks, durable)
     machine = f"{hardware.machine_type},{arch.machine_options[hardware.accel]}"
-    netdev = "" if tap_fd is None else f",netdev={NETDEV}"
+    netdev = "" if fds.tap is None else f",netdev={NETDEV}"
+    # Merging equal pages would let one guest detect another's.
+    ram = f"id=ram,size={hardware.memory},mem-path={_BASE},share=off,merge=off,dump=off"
     options: list[tuple[str, ...]] = [
         ("-name", PROCESS_NAME),
         ("-nodefaults",),
@@ -134,24 +148,22 @@ def arguments(
         ("-cpu", cpu(arch, hardware.cpu_model, nested=hardware.nested)),
         ("-smp", str(hardware.cpus)),
         ("-m", f"{hardware.memory}B"),
-        (
-            "-object",
-            f"memory-backend-file,id=ram,size={hardware.memory},mem-path={memory},share=on",
-        ),
+        ("-object", f"memory-backend-file,{ram}"),
         # Or SeaBIOS starts every disk, with queues where the initrd is then loaded, and QEMU may
         # write to a queue.
         ("-boot", "strict=on"),
-        ("-kernel", hardware.kernel),
-        ("-initrd", hardware.initrd),
+        ("-kernel", f"../{hardware.kernel}"),
+        ("-initrd", f"../{hardware.initrd}"),
         ("-append", hardware.cmdline),
-        ("-chardev", "stdio,id=console,signal=off"),
+        ("-add-fd", f"fd={fds.console},set={fds.console}"),
+        ("-chardev", f"file,id=console,path=/dev/fdset/{fds.console},append=on"),
         ("-serial", "chardev:console"),
-        ("-chardev", f"socket,id=qmp,fd={qmp_fd},server=on,wait=off"),
+        ("-chardev", f"socket,id=qmp,fd={fds.qmp},server=on,wait=off"),
         ("-mon", "chardev=qmp,mode=control"),
-        ("-chardev", f"socket,id={CHANNEL},fd={channel_fd},server=on,wait=off"),
-        *(("-blockdev", json.dumps(node)) for node in nodes),
-        *([("-netdev", f"tap,id={NETDEV},fd={tap_fd}")] if netdev else []),
-        *(("-device", device.format(**drives, netdev=netdev)) for device in devices_of(hardware)),
+        ("-chardev", f"socket,id={CHANNEL},fd={fds.channel},server=on,wait=off"),
+        *_block_options(hardware, fds),
+        *([("-netdev", f"tap,id={NETDEV},fd={fds.tap}")] if netdev else []),
+        *(("-device", device.format(netdev=netdev)) for device in devices_of(hardware)),
         *([("-incoming", "defer")] if incoming else []),
     ]
     return [word for option in options for word in option]
@@ -163,20 +175,14 @@ def devices_of(hardware: Hardware) -> list[str]:
     return [device for name in hardware.devices for device in DEVICES[name]]
 
 
-def _block_nodes(
-    hardware: Hardware, disks: Sequence[Disk], durable: bool
-) -> tuple[list[dict[str, Any]], dict[str, str]]:
-    runtime = layer_node(0, hardware.runtime, None, top=False, durable=False)
-    nodes, drives = [{**runtime, "node-name": "runtime"}], {}
-    for disk in disks:
-        for backing, layer in zip((None, *disk.layers), disk.layers, strict=False):
-            top = layer == disk.layers[-1]
-            nodes.append(
-                layer_node(disk.slot, layer, backing, top=top, durable=durable or disk.leased)
-            )
-        drives[f"disk{disk.slot}"] = nodes[-1]["node-name"]
+def _block_options(hardware: Hardware, fds: Descriptors) -> list[tuple[str, str]]:
+    runtime = layer_node(0, hardware.runtime, None, f"../{hardware.runtime}", top=False)
+    nodes, sets = [{**runtime, "node-name": "runtime"}], []
     for slot in range(MAX_VOLUMES + 1):
-        if f"disk{slot}" not in drives:
-            nodes.append({"node-name": f"empty{slot}", "driver": "null-co", "size": 0})
-            drives[f"disk{slot}"] = f"empty{slot}"
-    return nodes, drives
+        nodes.append({"node-name": f"empty{slot}", "driver": "null-co", "size": 0})
+        backing = None
+        for layer, fd in fds.layers.get(slot, {}).items():
+            sets.append(("-add-fd", f"fd={fd},set={fd},opaque={node_name(slot, layer)}"))
+            nodes.append(layer_node(slot, layer, backing, fd, top=False))
+            backing = layer
+    return [*sets, *(("-blockdev", json.dumps(node)) for node in nodes)]

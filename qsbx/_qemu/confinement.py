@@ -11,7 +11,7 @@ import attrs
 import trio
 
 from .._model.errors import BootError
-from . import cgroups, landlock, probe
+from . import cgroups, landlock, probe, ram
 from .jail import Jail, View, spare_ids, system_files
 from .settings import Protection, Settings
 
@@ -78,6 +78,7 @@ async def survey(settings: Settings, home: Path) -> Plan:
     qemu = os.path.realpath(binary.path)
     plan = functools.partial(Plan, settings=settings, qemu=qemu, release=binary.release)
     if settings.mode == "off":
+        _require_readable_ram(Jail())
         lacking = [Protection.UNPRIVILEGED] * _is_root() + [
             Protection.NAMESPACES,
             Protection.CGROUP,
@@ -86,6 +87,7 @@ async def survey(settings: Settings, home: Path) -> Plan:
         gaps = dict.fromkeys(lacking, Gap("confinement is off", "set it to auto or strict"))
         return plan(jail=Jail(), cgroup=None, gaps=gaps)
     jail, gaps = await _choose_jail(qemu, home)
+    _require_readable_ram(jail)
     cgroup = settings.cgroup or cgroups.delegated()
     if why := "no cgroup is delegated" if cgroup is None else await _try_cgroup(cgroup):
         if settings.cgroup is not None:
@@ -113,6 +115,11 @@ async def _choose_jail(qemu: str, home: Path) -> tuple[Jail, dict[Protection, Ga
     raise BootError(
         f"QEMU cannot be jailed, so it is not started: {gap.why}, and {why}", hint=gap.fix
     )
+
+
+def _require_readable_ram(jail: Jail) -> None:
+    if problem := ram.yama_problem(has_own_namespace=jail.bwrap is not None):
+        raise BootError(problem[0], hint=problem[1])
 
 
 async def _try_cgroup(parent: Path) -> str | None:
@@ -181,7 +188,7 @@ async def _try(jail: Jail, qemu: str) -> str | None:
 
 
 def _run_once(jail: Jail, qemu: str) -> str | None:
-    view = View(folder=Path("/"), readable=(), writable=())
+    view = View(folder=Path("/"))
     try:
         process = jail.start(
             view, [qemu, "-version"], stdout=subprocess.DEVNULL, stderr=subprocess.PIPE

@@ -1,18 +1,15 @@
 """What qsbx asks of a running QEMU, each as a short exchange of QMP commands."""
 
-import contextlib
-import socket
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import trio
 
-from .. import _tasks
-from .._model.records import Disk
+from .._model.records import MAX_LAYERS, Disk
 from . import command
 from .qmp import Monitor, QemuError
 
-MAX_STATE = 64 << 20  # Device state, with the firmware, is about 600 KB, and grows with vCPUs.
+_ATTACHED_SETS = 1 << 30  # Other sets have a descriptor's number, or the lowest that is free.
 _CAPABILITIES = {
     *("events", "x-ignore-shared"),
     *("pause-before-switchover", "auto-converge", "late-block-activate"),
@@ -30,57 +27,6 @@ async def set_capabilities(monitor: Monitor, *wanted: str) -> None:
         monitor.capabilities = on
 
 
-async def load_state(monitor: Monitor, state: bytes) -> None:
-    """Load device state into a QEMU that is waiting for it. The guest stays stopped."""
-
-    async def send(stream: trio.SocketStream) -> None:
-        with contextlib.suppress(trio.BrokenResourceError):
-            await stream.send_all(state)
-            await stream.send_eof()
-
-    await _migrate(monitor, "migrate-incoming", send)
-
-
-async def save_state(monitor: Monitor) -> bytes:
-    """Return all of a stopped guest but its memory, and flush its disks.
-
-    If this does not return, call `end_migration` before the guest runs again.
-    """
-    state = bytearray()
-
-    async def receive(stream: trio.SocketStream) -> None:
-        async for data in stream:
-            state.extend(data)
-            if len(state) > MAX_STATE:
-                raise QemuError("the saved device state is too large")
-
-    await monitor.execute("migrate-set-parameters", {"max-bandwidth": 1 << 40})
-    await _migrate(monitor, "migrate", receive)
-    return bytes(state)
-
-
-async def _migrate(
-    monitor: Monitor, verb: str, carry: Callable[[trio.SocketStream], Awaitable[None]]
-) -> None:
-    # A socket, since QEMU 7.2 has no `file:` and later ones deprecate `fd:` for files.
-    ours, theirs = socket.socketpair()
-    with ours, monitor.events() as events:
-        with theirs:
-            await set_capabilities(monitor, "x-ignore-shared")
-            await monitor.execute("getfd", {"fdname": "state"}, fd=theirs.fileno())
-        with trio.socket.from_stdlib_socket(ours) as sock:
-            # Both at once: QEMU may fill the socket first, under the lock that its reply needs.
-            async with _tasks.open_nursery() as nursery:
-                nursery.start_soon(carry, trio.SocketStream(sock))
-                await monitor.execute(verb, {"uri": "fd:state"})
-            async for name, data in events:
-                if name == "MIGRATION" and data["status"] == "completed":
-                    return
-                if name == "MIGRATION" and data["status"] in ("failed", "cancelled"):
-                    details = await monitor.execute("query-migrate")
-                    raise QemuError(details.get("error-desc", "the migration failed"))
-
-
 async def wait_channel_closed(monitor: Monitor) -> None:
     """Wait until QEMU has seen the host leave the channel.
 
@@ -94,31 +40,52 @@ async def wait_channel_closed(monitor: Monitor) -> None:
         await trio.sleep(0.001)  # QEMU has no event for this.
 
 
-async def throttle(monitor: Monitor, disks: Sequence[Disk], bandwidth: int, iops: int) -> None:
+async def throttle(monitor: Monitor, slots: Iterable[int], bandwidth: int, iops: int) -> None:
     """Limit the bytes and the requests in each second, of all the disks together."""
     unused = dict.fromkeys(("bps_rd", "bps_wr", "iops_rd", "iops_wr"), 0)
-    for disk in disks:
+    for slot in slots:
         limits = {"group": "disks", "bps": bandwidth, "iops": iops, **unused}
-        device = f"disk{disk.slot}/virtio-backend"
+        device = f"disk{slot}/virtio-backend"
         await monitor.execute("block_set_io_throttle", {"id": device, **limits})
+
+
+async def attach(monitor: Monitor, folder: Path, disk: Disk, opened: int, *, durable: bool) -> None:
+    """Put a disk in its empty drive. QEMU has its first `opened` layers already."""
+    drive = {"path": f"/machine/peripheral/disk{disk.slot}", "property": "drive"}
+    for index in range(opened, len(disk.layers)):
+        layer, backing = disk.layers[index], disk.layers[index - 1] if index else None
+        fdset = _ATTACHED_SETS + disk.slot * MAX_LAYERS + index
+        top, name = index == len(disk.layers) - 1, command.node_name(disk.slot, layer)
+        syncs = top and (durable or disk.leased)
+        node = command.layer_node(disk.slot, layer, backing, fdset, top=top, durable=syncs)
+        commands = [("add-fd", {"fdset-id": fdset, "opaque": name}), ("blockdev-add", node)]
+        commands += [("qom-set", {**drive, "value": name})] * top
+        with open(folder / layer, "r+b" if top else "rb") as file:
+            await monitor.execute_all(commands, fd=file.fileno())
 
 
 async def add_layers(
     monitor: Monitor, folder: Path, disks: Sequence[Disk], *, durable: bool
 ) -> None:
-    """Open each disk's last layer, which is new. A confined QEMU can get it only as descriptors."""
+    """Open each disk's last layer, which is new, and make ready to freeze the one beneath."""
+    sets = await _sets_by_node(monitor)
     for disk in disks:
-        layer = disk.layers[-1]
-        fdset: dict[str, int] = {}
-        for mode in ("r+b", "rb"):  # The second is for when the layer is frozen in its turn.
-            with open(folder / layer, mode) as file:
-                args = {"opaque": command.node_name(disk.slot, layer), **fdset}
-                added = await monitor.execute("add-fd", args, fd=file.fileno())
-            fdset = {"fdset-id": added["fdset-id"]}
-        node = command.layer_node(disk.slot, layer, None, top=True, durable=durable or disk.leased)
-        # The set would keep a writer's lock after the layer is frozen, and forks could not open it.
-        node["file"] |= {"filename": f"/dev/fdset/{fdset['fdset-id']}", "locking": "off"}
+        old, new = disk.layers[-2:]
+        # QEMU reopens a layer to freeze it, and looks in its set for a read-only descriptor.
+        with open(folder / old, "rb") as file:
+            fdset = sets[command.node_name(disk.slot, old)]
+            await monitor.execute("add-fd", {"fdset-id": fdset}, fd=file.fileno())
+        with open(folder / new, "r+b") as file:
+            args = {"opaque": command.node_name(disk.slot, new)}
+            fdset = (await monitor.execute("add-fd", args, fd=file.fileno()))["fdset-id"]
+        syncs = durable or disk.leased
+        node = command.layer_node(disk.slot, new, None, fdset, top=True, durable=syncs)
         await monitor.execute("blockdev-add", node)
+
+
+async def _sets_by_node(monitor: Monitor) -> dict[str, int]:
+    sets = await monitor.execute("query-fdsets")
+    return {fd["opaque"]: each["fdset-id"] for each in sets for fd in each["fds"] if "opaque" in fd}
 
 
 async def switch_to_new_layers(monitor: Monitor, disks: Sequence[Disk]) -> None:
@@ -144,9 +111,9 @@ async def merge_into_top(monitor: Monitor, disk: Disk, keep: int) -> None:
                 break
     for node in reversed(nodes[keep:-1]):
         await monitor.execute("blockdev-del", {"node-name": node})
-    for fdset in await monitor.execute("query-fdsets"):
-        if any(fd.get("opaque") in nodes[keep:-1] for fd in fdset["fds"]):
-            await monitor.execute("remove-fd", {"fdset-id": fdset["fdset-id"]})
+    for node, fdset in (await _sets_by_node(monitor)).items():
+        if node in nodes[keep:-1]:
+            await monitor.execute("remove-fd", {"fdset-id": fdset})
 
 
 async def announce_size(monitor: Monitor, disk: Disk) -> None:
@@ -162,7 +129,7 @@ async def open_chains(monitor: Monitor) -> dict[str, int]:
 
 
 async def end_migration(monitor: Monitor) -> None:
-    """Cancel a save or a move, if there is one, and wait until the guest can run again."""
+    """Cancel a move, if there is one, and wait until the guest can run again."""
     await monitor.execute("migrate_cancel")
     over = (None, "none", "completed", "failed", "cancelled")
     while (await monitor.execute("query-migrate")).get("status") not in over:

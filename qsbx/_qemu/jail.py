@@ -33,12 +33,15 @@ _DEVICES = ("/dev/null", "/dev/urandom")
 
 @attrs.frozen(kw_only=True)
 class View:
-    """What one QEMU may open: devices, and names in its folder."""
+    """What one QEMU may open: devices, and names in its folder to read. It starts in `workdir`.
+
+    All else, and so every file that it writes, comes as a descriptor.
+    """
 
     folder: Path
-    readable: Sequence[str]
-    writable: Sequence[str]
+    readable: Sequence[str] = ()
     devices: Sequence[str] = ()
+    workdir: str = "."
 
 
 @attrs.frozen(kw_only=True)
@@ -74,7 +77,7 @@ class Jail:
         """
         user = self._choose_user(view)
         program = [*self._setpriv_arguments(view, user), *argv]
-        options |= {"env": {}, "stdin": subprocess.DEVNULL}
+        options = {"stdin": subprocess.DEVNULL, **options, "env": {}}
         if self.bwrap is None:
             return self._start_restricted(view, program, pass_fds=pass_fds, **options)
         reader, writer = os.pipe()
@@ -95,11 +98,11 @@ class Jail:
 
         def start() -> subprocess.Popen[bytes]:
             seccomp.forbid_new_privileges()
-            seccomp.restrict_thread(seccomp.for_every_qemu())
             if self.uses_landlock:
                 landlock.restrict_thread(list(self._landlock_rules(view)))
                 seccomp.restrict_thread(seccomp.beside_landlock())
-            return subprocess.Popen(argv, cwd=view.folder, **options)
+            seccomp.restrict_thread(seccomp.for_every_qemu())  # Which denies Landlock's own calls.
+            return subprocess.Popen(argv, cwd=view.folder / view.workdir, **options)
 
         was_collecting = gc.isenabled()
         gc.disable()  # Or some other code's finalizer could run on that thread, and be denied.
@@ -118,7 +121,6 @@ class Jail:
         yield "/proc", landlock.LIST
         yield from ((device, landlock.WRITE) for device in (*_DEVICES, *view.devices))
         yield from ((view.folder / name, landlock.READ) for name in view.readable)
-        yield from ((view.folder / name, landlock.WRITE) for name in view.writable)
 
     def _choose_user(self, view: View) -> int:
         """Return the user that a new QEMU is to be, having let it open its files.
@@ -127,14 +129,11 @@ class Jail:
         """
         if self.setpriv is None:
             return os.geteuid()
-        user = secrets.choice(self.ids)
-        for name in view.writable:
-            os.chown(view.folder / name, user, self.ids[0])
         for name in view.readable:
             self._share(view.folder / name)
-        if self.bwrap is None and view.writable:
+        if self.bwrap is None and view.readable:
             self._share(view.folder)
-        return user
+        return secrets.choice(self.ids)
 
     def _share(self, path: Path) -> None:
         """Let QEMU read a file, or pass through a folder."""
@@ -160,9 +159,8 @@ class Jail:
             *_binds("--dev-bind", [*_DEVICES, *view.devices]),
             ("--dir", INSIDE),
             *(("--ro-bind", str(view.folder / n), f"{INSIDE}/{n}") for n in view.readable),
-            *(("--bind", str(view.folder / n), f"{INSIDE}/{n}") for n in view.writable),
             ("--remount-ro", "/"),
-            ("--chdir", INSIDE),
+            ("--chdir", f"{INSIDE}/{view.workdir}"),
             ("--",),
         ]
         return [word for option in options for word in option]

@@ -1,8 +1,8 @@
 """A script that has a guest write out its caches, when it must end and its owner has died.
 
-The watchdog runs it in the VM's folder, bounds its time, and then kills the VM. It leaves the file
-`FLUSHED` there if it has succeeded. Its arguments are the folders to import msgpack and the
-agent's protocol from.
+The watchdog runs it just inside the VM's folder, bounds its time, and then kills the VM. It leaves
+the file `FLUSHED` in that folder if it has succeeded. Its arguments are the folders to import
+msgpack and the agent's protocol from.
 """
 
 import json
@@ -70,4 +70,5 @@ def main() -> None:
 
 if __name__ == "__main__":
     sys.path += sys.argv[1:]
+    os.chdir(os.pardir)
     main()

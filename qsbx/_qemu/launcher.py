@@ -4,6 +4,7 @@ import contextlib
 import json
 import math
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -19,13 +20,23 @@ import qsbx_agent
 
 from .. import _linux, _sockets
 from .._model.errors import StorageError
-from . import last_flush, watchdog
+from . import last_flush, ram, watchdog
 from .command import PROCESS_NAME
 from .jail import Jail, View
 
 QMP_SOCKET, CHANNEL_SOCKET = last_flush.QMP_SOCKET, last_flush.CHANNEL_SOCKET
 _DEADLINE_FIFO = "deadline"
-_MARKER = "tunnels"  # An empty folder in a QEMU's own, which identifies even a jailed one.
+# An empty folder in a QEMU's own. QEMU runs in it, which identifies even one that is jailed.
+_MARKER = "tunnels"
+# The marker is first: whoever finds a QEMU's socket in a folder looks for the marker there.
+_OWN_FILES = (
+    _MARKER,
+    *watchdog.LOGS,
+    _DEADLINE_FIFO,
+    ram.DEPOSIT_SOCKET,
+    CHANNEL_SOCKET,
+    QMP_SOCKET,
+)
 _PYTHON = (sys.executable, "-I", "-S")
 
 _EVIDENCE_BYTES = 2000
@@ -41,11 +52,7 @@ class Process:
     """
 
     def __init__(
-        self,
-        folder: Path,
-        children: list[subprocess.Popen[bytes]],
-        info_fd: int | None = None,
-        deadline: float | None = None,
+        self, folder: Path, children: list[subprocess.Popen[bytes]], info_fd: int | None = None
     ) -> None:
         self.folder = folder
         self.pid: int | None = None
@@ -55,11 +62,19 @@ class Process:
         self._info_fd = info_fd
         self._under_bwrap = info_fd is not None
         self._kill_wanted = self._flushes = False
-        self._deadline = deadline
+        self._deadline: float | None = None
         self._starting, self._waiting = trio.Lock(), trio.Lock()
 
     def hold(self, pid: int) -> None:
         self.pid, self._pidfd = pid, _linux.pidfd_open(pid)
+
+    def move_to(self, folder: Path) -> None:
+        """Make it the QEMU of another folder, which has none."""
+        (folder / last_flush.FLUSHED).unlink(missing_ok=True)
+        shutil.rmtree(folder / _MARKER, ignore_errors=True)
+        for name in _OWN_FILES:
+            (self.folder / name).rename(folder / name)
+        self.folder = folder
 
     def kill(self) -> None:
         self._kill_wanted = True
@@ -124,7 +139,7 @@ class Process:
             self._info_fd = None
 
     def set_deadline(self, deadline: float | None, *, outlive_owner: bool = False) -> None:
-        """Tell the watchdog when to end the VM."""
+        """Tell the watchdog when to end the VM. To `outlive_owner` holds from then on."""
         self._deadline = deadline
         with contextlib.suppress(OSError):  # Only a watchdog that has gone is not listening.
             fd = os.open(self.folder / _DEADLINE_FIFO, os.O_WRONLY | os.O_NONBLOCK)
@@ -162,19 +177,22 @@ def evidence(folder: Path) -> dict[str, str]:
 def launch(
     jail: Jail,
     view: View,
-    command: Callable[[int, int], list[str]],
+    command: Callable[[int, int, int], list[str]],
     *,
-    lifeline: int | None,
-    deadline: float | None,
+    base: int | None,
+    lifeline: int,
     more_fds: Sequence[int] = (),
     held_fds: Sequence[int] = (),
 ) -> Process:
-    """Start `command(qmp_fd, channel_fd)` in the view's folder. Its watchdog holds `held_fds`.
+    """Start `command(qmp_fd, channel_fd, console_fd)` in the view's folder.
+
+    Its RAM starts as the file `base`, or else as zeros. Its watchdog holds `held_fds`.
 
     The watchdog starts first and QEMU joins its process group, so there is no moment at which this
     process could die and leave a QEMU unwatched. Nothing here yields, so nothing can be cancelled.
     """
-    folder, view = view.folder, attrs.evolve(view, readable=[*view.readable, _MARKER])
+    folder = view.folder
+    view = attrs.evolve(view, readable=[*view.readable, _MARKER], workdir=_MARKER)
     (folder / _MARKER).mkdir(0o700, exist_ok=True)
     with contextlib.ExitStack() as stack, contextlib.ExitStack() as on_error:
 
@@ -195,39 +213,37 @@ def launch(
             info_out, info_in = os.pipe()
             on_error.callback(os.close, info_out)
             held(info_in)
-        argv = command(*listeners)
+        deposit = stack.enter_context(_sockets.bind_for_datagrams(folder / ram.DEPOSIT_SOCKET))
         fresh(last_flush.FLUSHED)
         os.mkfifo(fresh(_DEADLINE_FIFO), 0o600)
         updates = held(os.open(folder / _DEADLINE_FIFO, os.O_RDWR))
         console_out, console_in, stderr_out, stderr_in = map(held, (*os.pipe(), *os.pipe()))
+        argv = command(listeners[0], listeners[1], console_in)
         flags = os.O_RDWR | os.O_CREAT | os.O_APPEND
         logs = [held(os.open(fresh(name), flags, 0o600)) for name in watchdog.LOGS]
-        watched = [-1 if lifeline is None else lifeline, updates, console_out, stderr_out, *logs]
+        orders = [lifeline, updates, deposit.fileno()]
+        watched = [*orders, console_out, stderr_out, *logs]
         watchdog_process = subprocess.Popen(
-            [
-                *_PYTHON,
-                watchdog.__file__,
-                *map(str, [deadline or "inf", *watched]),
-                *_flush_command(),
-            ],
+            [*_PYTHON, watchdog.__file__, *map(str, watched), *_flush_command()],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
             # If nobody held `info_out`, this process's death could kill bubblewrap half way.
-            pass_fds=[fd for fd in (*watched, *held_fds, info_out) if fd is not None and fd >= 0],
-            cwd=folder,
+            pass_fds=[fd for fd in (*watched, *held_fds, info_out) if fd is not None],
+            cwd=folder / _MARKER,
             env={name: os.environ[name] for name in os.environ.keys() & {"LD_LIBRARY_PATH"}},
             process_group=0,
         )
         children = [watchdog_process]
-        process = Process(folder, children, info_out, deadline)
+        process = Process(folder, children, info_out)
         on_error.callback(process.kill_group)
         child = jail.start(
             view,
             argv,
             info_fd=info_in,
-            pass_fds=[*listeners, *more_fds],
-            stdout=console_in,
+            pass_fds=[*listeners, console_in, *more_fds],
+            stdin=held(os.open("/dev/zero", os.O_RDONLY)) if base is None else base,
+            stdout=stderr_in,
             stderr=stderr_in,
             process_group=watchdog_process.pid,
         )
@@ -284,11 +300,17 @@ def _runs_in(pid: int, folder: Path) -> bool:
         if f"\0-name\0{PROCESS_NAME}\0".encode() not in Path(f"/proc/{pid}/cmdline").read_bytes():
             return False
         try:
-            return os.path.samefile(f"/proc/{pid}/cwd/{_MARKER}", folder / _MARKER)
+            return _is_at(f"/proc/{pid}/cwd", folder)
         except PermissionError:  # Root in a container cannot look into another user's process.
-            return os.path.samefile(f"/proc/{_group_of(pid)}/cwd", folder)
+            return _is_at(f"/proc/{_group_of(pid)}/cwd", folder)
     except OSError:
         return False
+
+
+def _is_at(cwd: str, folder: Path) -> bool:
+    """A QEMU of format 1 runs beside its marker."""
+    marker = folder / _MARKER
+    return os.path.samefile(cwd, marker) or os.path.samefile(f"{cwd}/{_MARKER}", marker)
 
 
 def _group_of(pid: int) -> int | None:

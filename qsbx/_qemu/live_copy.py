@@ -56,12 +56,12 @@ async def finish_receiving(monitor: Monitor) -> None:
     await monitor.execute("nbd-server-stop")
 
 
-async def misses_writes(monitor: Monitor, accel: str) -> bool:
+def misses_writes(monitor: Monitor, accel: str) -> bool:
     """Return whether the memory that this QEMU sends must be checked and corrected.
 
     Before 9.0, an emulated CPU's write to a page that it has just used can escape the dirty log.
     """
-    return accel == "tcg" and (await monitor.execute("query-version"))["qemu"]["major"] < 9
+    return accel == "tcg" and monitor.release < (9, 0)
 
 
 async def mirror_disks(

@@ -1,4 +1,4 @@
-"""What this host offers: which QEMU, whether KVM, and which CPU."""
+"""What this host offers: which QEMU, whether KVM, which CPU, and how much memory."""
 
 import contextlib
 import functools
@@ -14,7 +14,7 @@ import trio
 
 from .. import _notices
 from .._model.errors import BootError, EmulationWarning
-from . import architectures, command
+from . import architectures, cgroups, command
 
 MIN_VERSION = (7, 2)
 KVM_DEVICE = "/dev/kvm"
@@ -174,6 +174,21 @@ def choose_accel(wanted: str) -> str:
     message = f"{problem[0]}, so guests are emulated: that is slow, and not a security boundary"
     _notices.warn(EmulationWarning(message))
     return "tcg"
+
+
+def memory() -> tuple[int, int]:
+    """Return how much memory there is for this process and its QEMUs, and how much is available."""
+    with open("/proc/meminfo") as file:
+        sizes = {name: int(n) << 10 for name, n in re.findall(r"(\w+): +(\d+) kB", file.read())}
+    whole = (sizes["MemTotal"], sizes["MemAvailable"] + sizes["SwapFree"])
+    return min([whole, *cgroups.memory_limits()], key=lambda each: each[1])
+
+
+def owned_memory(pid: int) -> int:
+    """Return the memory that would be freed if a process ended."""
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/status", errors="replace") as file:
+        return sum(int(n) << 10 for n in re.findall(r"(?:RssAnon|VmSwap):\s+(\d+)", file.read()))
+    return 0
 
 
 def host_cpu() -> str:

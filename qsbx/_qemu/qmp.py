@@ -5,13 +5,14 @@ import contextlib
 import logging
 import socket
 import threading
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
 from typing import Any, TypeVar
 
 import trio
 from qemu.qmp import ExecuteError, Message, QMPClient, QMPError
 
 T = TypeVar("T")
+Command = tuple[str, Any]
 QmpEvent = tuple[str, dict[str, Any]]
 
 _MAX_QUEUED_EVENTS = 256
@@ -81,11 +82,13 @@ class Monitor:
 
     Attributes:
         capabilities: The migration capabilities that are on, or None if that is not known.
+        release: QEMU's major and minor version, once connected.
     """
 
     def __init__(self, qmp_thread: AsyncioThread, on_event: Callable[[QmpEvent], None]) -> None:
         self._qmp_thread = qmp_thread
         self.capabilities: set[str] | None = None
+        self.release = (0, 0)
         self._on_event = on_event
         self._token = trio.lowlevel.current_trio_token()
         self._client: QMPClient | None = None
@@ -102,8 +105,12 @@ class Monitor:
 
     async def execute(self, command: str, args: object = None, *, fd: int | None = None) -> Any:
         """Run a command, first passing `fd` to QEMU if there is one."""
+        return (await self.execute_all([(command, args)], fd=fd))[0]
+
+    async def execute_all(self, commands: Sequence[Command], *, fd: int | None = None) -> list[Any]:
+        """Like `execute`, in one round trip. Each is run even if one before it fails."""
         async with self._one_at_a_time:
-            return await self._translated(self._execute(command, args, fd))
+            return await self._translated(self._execute(commands, fd))
 
     @contextlib.contextmanager
     def events(self) -> Iterator[AsyncIterator[QmpEvent]]:
@@ -147,6 +154,10 @@ class Monitor:
         try:
             async with self._connecting:
                 await client.connect(sock)
+            assert client.greeting is not None
+            version = client.greeting.QMP.version["qemu"]
+            assert isinstance(version, dict)
+            self.release = (version["major"], version["minor"])
         except BaseException:
             await self._disconnect()
             sock.close()
@@ -156,12 +167,16 @@ class Monitor:
         _call_in_trio(self._token, self._dispatch, (message["event"], message.get("data", {})))
         return False
 
-    async def _execute(self, command: str, args: Any, fd: int | None) -> object:
+    async def _execute(self, commands: Sequence[Command], fd: int | None) -> list[Any]:
         if self._client is None or self._socket is None:
             raise EOFError("not connected")
         if fd is not None:
             socket.send_fds(self._socket, [b" "], [fd])
-        return await self._client.execute(command, args)
+        calls = (self._client.execute(*command) for command in commands)
+        for result in (results := await asyncio.gather(*calls, return_exceptions=True)):
+            if isinstance(result, BaseException):
+                raise result
+        return results
 
     async def _disconnect(self) -> None:
         if self._client is not None:

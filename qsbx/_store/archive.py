@@ -19,7 +19,7 @@ import attrs
 from .._model import codec
 from .._model.errors import CapacityError, StorageError
 from .._model.options import MAX_DISK
-from .._model.records import FORMAT
+from .._model.records import format_of
 from .._model.units import MiB, format_size
 from . import files, folders, qcow2
 from .folders import R, Record
@@ -62,7 +62,7 @@ def _members(kind: str, record: Record, folder: Path) -> Iterator[tuple[str, byt
         )
         for name in record.files()
     }
-    contents = _Contents(FORMAT, kind, hashlib.sha256(text).hexdigest(), listed)
+    contents = _Contents(format_of(record), kind, hashlib.sha256(text).hexdigest(), listed)
     yield _CONTENTS, json.dumps(codec.dump(contents), indent=1).encode()
     yield folders.RECORD, text
     for name in listed:

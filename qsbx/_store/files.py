@@ -1,23 +1,25 @@
 """Large, sparse files: copying, digests, sealing and syncing. All calls block."""
 
-import contextlib
 import errno
 import fcntl
 import hashlib
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from .._model.errors import StorageError
 
 BLOCK = 64 * 1024
-_STRIDE = 4 * BLOCK  # Two of these stay in the CPU's cache.
-_ZEROS = bytes(BLOCK)
+STEP = 16 * BLOCK  # Long work is done this much at a time.
+ZEROS = bytes(BLOCK)
 _FICLONE = 0x40049409
 
 # A sealed file has this modification time. Any write changes it, so a launch can trust the
 # digest in a file's name after one stat, and reads the file only when that time is gone.
 _SEALED_NS = 1_000_000_000 * 10**9
+
+Check = Callable[[], None]
+"""Is called between the steps of long work, and raises to end it."""
 
 
 def create(path: Path) -> int:
@@ -40,22 +42,15 @@ def sync(*paths: Path) -> None:
             os.close(fd)
 
 
-def copy_sparse(source: Path, target: Path, *, skip_zeros: bool = False) -> None:
-    """Copy a file and keep its holes, sharing blocks where the filesystem can.
-
-    With `skip_zeros`, blocks of zeros become holes too, which takes longer.
-    """
+def copy_without_zeros(source: Path, target: Path) -> None:
     write_new(target, size=source.stat().st_size)
-    if not skip_zeros:
-        return fill(source, target)
     with open(target, "r+b") as writer:
         for offset, data in blocks(source):
             write_at(writer.fileno(), data, offset)
-    return None
 
 
-def fill(source: Path, target: Path) -> None:
-    """Like `copy_sparse`, into a file of the same size that is all one hole."""
+def fill(source: Path, target: Path, check: Check = lambda: None) -> None:
+    """Copy into a file of the same size that is all one hole. Holes stay holes."""
     with open(source, "rb") as reader, open(target, "r+b") as writer:
         src, dst = reader.fileno(), writer.fileno()
         try:
@@ -63,31 +58,14 @@ def fill(source: Path, target: Path) -> None:
         except OSError:
             for start, end in _extents(src):
                 os.lseek(dst, start, os.SEEK_SET)
-                while start < end and (sent := os.sendfile(dst, src, start, end - start)):
+                while start < end and (
+                    sent := os.sendfile(dst, src, start, min(end - start, STEP))
+                ):
                     start += sent
+                    check()
 
 
-def refresh(source: Path, target: Path) -> None:
-    """Bring a copy up to date, writing only what differs. That is quicker than copying again."""
-    with open(source, "rb") as reader, open(target, "r+b") as writer:
-        src, dst = reader.fileno(), writer.fileno()
-        with contextlib.suppress(OSError):
-            fcntl.ioctl(dst, _FICLONE, src)
-            return
-        new, old, reached = bytearray(_STRIDE), bytearray(_STRIDE), 0
-        for start, end in sorted([*_extents(src), *_extents(dst)]):
-            for offset in range(max(reached, start - start % _STRIDE), end, _STRIDE):
-                size = os.preadv(src, [new], offset)
-                os.preadv(dst, [old], offset)
-                reached = offset + _STRIDE
-                if new != old:
-                    for at in range(0, size, BLOCK):
-                        part = slice(at, min(at + BLOCK, size))
-                        if (data := new[part]) != old[part]:
-                            write_at(dst, data, offset + at)
-
-
-def write_at(fd: int, data: bytes | bytearray, offset: int) -> None:
+def write_at(fd: int, data: bytes | memoryview, offset: int) -> None:
     view = memoryview(data)
     while view:
         written = os.pwrite(fd, view, offset)
@@ -108,17 +86,18 @@ def blocks(path: Path) -> Iterator[tuple[int, bytes]]:
             offset = max(offset, start - start % BLOCK)
             while offset < end:
                 data = os.pread(file.fileno(), BLOCK, offset)
-                if data != _ZEROS[: len(data)]:
+                if data != ZEROS[: len(data)]:
                     yield offset, data
                 offset += BLOCK
 
 
-def digest(path: Path) -> str:
+def digest(path: Path, check: Check = lambda: None) -> str:
     """Return a SHA-256 of the file's contents that does not depend on where its holes are."""
     total = hashlib.sha256(path.stat().st_size.to_bytes(8))
     for offset, data in blocks(path):
         total.update(offset.to_bytes(8))
         total.update(data)
+        check()
     return total.hexdigest()
 
 

@@ -19,11 +19,11 @@ import attrs
 from .._model import codec
 from .._model.errors import StorageError
 from .._model.names import new_id
-from .._model.records import FORMAT
+from .._model.records import FORMAT, format_of
 from . import files, qcow2
 
 RECORD = "record.json"
-_PAYLOAD = re.compile(r"(kernel|initrd|raw|state|layer|memory|new)-[0-9a-f]+")
+_PAYLOAD = re.compile(r"(kernel|initrd|raw|state|layer|memory|pages|new)-[0-9a-f]+")
 
 
 class _Damaged(StorageError):
@@ -43,7 +43,9 @@ def is_sealed(name: str) -> bool:
 
 
 def encode(record: Record) -> bytes:
-    return json.dumps({"format": FORMAT, **codec.dump(record)}, indent=1).encode() + b"\n"
+    return (
+        json.dumps({"format": format_of(record), **codec.dump(record)}, indent=1).encode() + b"\n"
+    )
 
 
 def decode(kind: type[R], text: bytes, origin: object) -> R:
@@ -173,6 +175,24 @@ class Folder:
 
     def new_layer(self, size: int) -> str:
         return qcow2.new_layer(self.path, size)
+
+    def copy_layer(self, name: str) -> str:
+        files.write_new(self.path / (copy := f"layer-{new_id()}"), size=self.size(name))
+        files.fill(self.path / name, self.path / copy)
+        return copy
+
+    def open(self, name: str) -> int:
+        """Return a descriptor for reading one file."""
+        return os.open(self.path / name, os.O_RDONLY)
+
+    def inode(self, name: str) -> int:
+        return (self.path / name).stat().st_ino
+
+    def is_only_holder(self, name: str) -> bool:
+        """Whether it has a file that no other folder shares."""
+        with contextlib.suppress(FileNotFoundError):
+            return (self.path / name).stat().st_nlink == 1
+        return False
 
     def unverified(self, names: Iterable[str]) -> list[str]:
         """Return those that one stat cannot show to be what the digests in their names say."""

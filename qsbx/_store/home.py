@@ -30,6 +30,7 @@ T = TypeVar("T")
 _FOLDERS = (
     *("owners", "locks", "runtimes", "images", "templates", "sandboxes", "names", "checkpoints"),
     *("volumes", "trash", "reserved", "tokens", "arrivals", "departures", "routes", "outbox"),
+    "labels",
 )
 
 
@@ -183,6 +184,12 @@ class Home:
         """Move a folder out of sight in one step, and remove it. This blocks."""
         with contextlib.suppress(FileNotFoundError):
             folders.remove(self.owners.take(folder).path)
+
+    def set_aside(self, folder: Folder, name: str) -> Folder:
+        """Move one file out of a folder, if it is there, and return it for `discard`."""
+        with contextlib.suppress(FileNotFoundError):
+            return self.owners.take(Folder(folder.file(name)))
+        return self.owners.unused()
 
     async def discard(self, folder: Folder) -> int:
         """Like `remove`, returning the bytes freed. It is moved before any other task runs."""

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 from pathlib import Path
 from typing import Generic
 
@@ -40,9 +40,12 @@ class Repository(Generic[R]):
             return sorted(os.listdir(self._path))
         return []
 
-    def items(self, skip: Container[str] = ()) -> Iterator[tuple[Folder, R]]:
+    def items(
+        self, skip: Container[str] = (), among: Iterable[str] | None = None
+    ) -> Iterator[tuple[Folder, R]]:
         """Yield each record that can be read, with its folder. `read` says why one cannot."""
-        for folder in (Folder(self._path / key) for key in self.list_keys() if key not in skip):
+        keys = self.list_keys() if among is None else among
+        for folder in (Folder(self._path / key) for key in keys if key not in skip):
             try:
                 record = folder.read(self.kind)
             except StorageError:

@@ -11,6 +11,7 @@ from .._model.records import Manifest, Snapshot
 from .._model.states import State
 from . import files, locks
 from .folders import Folder
+from .labels import LabelIndex
 from .namespaces import NamedRepository, Namespaces
 from .repository import Repository
 
@@ -27,25 +28,37 @@ class Sandboxes(Repository[Manifest]):
         super().__init__(home / "sandboxes", Manifest, "sandbox")
         self._names = home / "names"
         self.names = Namespaces("sandbox", Manifest, self._names, self._path)
+        self.labels = LabelIndex(home)
 
     def stage(self, staging: Folder, manifest: Manifest, *, durable: bool) -> None:
         """Write a sandbox's record into a staging folder, so that `publish` only has to rename."""
         if durable:
             # A new sandbox's memory is about to be marked as used up, so it need not last.
-            unsaved = manifest.memory if manifest.state is State.CREATING else None
-            staging.sync(name for name in manifest.files() if name != unsaved)
+            is_new = manifest.state is State.CREATING
+            staging.sync((manifest.without_memory() if is_new else manifest).files())
         else:
             staging.file(_DISPOSABLE).touch(0o600)
         staging.commit(manifest, durable=durable)
 
     def publish(self, staged: Folder, manifest: Manifest, *, durable: bool) -> None:
         """Turn a staged folder into a sandbox, whose name is free. This needs the home's lock."""
+        self.labels.add(manifest.id, manifest.labels.items())
         self.names.link(manifest)
         if durable:
             files.sync(self._names)
         staged.path.rename(self.folder(manifest.id).path)
         if durable:
             files.sync(self._path)
+
+    def unlist(self, manifest: Manifest) -> None:
+        """Free the name and the labels of one that has gone. This needs the home's lock."""
+        self.names.unlink(manifest)
+        self.labels.remove(manifest.id, manifest.labels.items())
+
+    def remove_dangling(self) -> None:
+        """Like `unlist`, for all that crashes have left."""
+        self.names.remove_dangling()
+        self.labels.remove_dangling(set(self.list_keys()))
 
     def sync(self) -> None:
         files.sync(self._path, self._names)

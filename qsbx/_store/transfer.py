@@ -9,6 +9,8 @@ import struct
 import zlib
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 
+import attrs
+
 from .._model.errors import InvalidOption, StorageError
 from .._model.migration import Listed, Piece
 from .._model.records import Manifest, Snapshot
@@ -23,8 +25,18 @@ _SUM = struct.Struct(">II")
 
 
 def changing(manifest: Manifest) -> list[str]:
-    """Return the files that a running guest writes to."""
-    return manifest.own_files() if manifest.state.has_process else []
+    """Return the files of an offer that QEMU sends, since they are a running guest's."""
+    if not manifest.state.has_process:
+        return []
+    return [*filter(None, [manifest.memory]), *manifest.own_files()]
+
+
+def as_offered(manifest: Manifest) -> Manifest:
+    """Return the manifest for a move. That of a running guest names its RAM, and not its base."""
+    manifest = attrs.evolve(manifest, exposures=())
+    if manifest.state.has_process:
+        return attrs.evolve(manifest, memory=memory.new_name("memory"))
+    return manifest if manifest.state.has_memory else manifest.without_memory()
 
 
 class Outgoing:
@@ -36,9 +48,13 @@ class Outgoing:
         self._changing = changing(manifest)
         self._paths = {name: place.file(name) for place, each in own for name in each.files()}
         self._paths |= {name: folder.file(name) for name in manifest.files()}
+        self._ram = {}
+        if manifest.state.has_process:
+            del self._paths[name := str(manifest.memory)]
+            self._ram[name] = Listed(size=manifest.hardware.memory, used=0, digest=None)
 
     def describe(self) -> dict[str, Listed]:
-        listed = {}
+        listed = dict(self._ram)
         for name, path in self._paths.items():
             is_final = name not in self._changing
             digest = (files.digest_in_name(name) or files.digest(path)) if is_final else None
@@ -95,12 +111,23 @@ def _is_written_to(sandbox: Folder, name: str) -> bool:
 
 
 def write(folder: Folder, pieces: Iterable[Piece], sizes: Mapping[str, int]) -> None:
-    """Write into the files that `sizes` names. A piece with no data stands for a block of zeros."""
+    """Write into the files that `sizes` names."""
     for piece in pieces:
-        data = piece.data or bytes(files.BLOCK)
-        if piece.offset + len(data) > sizes.get(piece.name, -1):
-            raise InvalidOption(f"the move has no place for a piece of {piece.name[:100]!r}")
-        files.write_into(folder.file(piece.name), data, piece.offset)
+        files.write_into(folder.file(piece.name), _data(piece, sizes), piece.offset)
+
+
+def correct(ram: memory.Ram, name: str, pieces: Iterable[Piece]) -> None:
+    """Write into the RAM that an offer has named."""
+    for piece in pieces:
+        ram.write(_data(piece, {name: ram.size}), piece.offset)
+
+
+def _data(piece: Piece, sizes: Mapping[str, int]) -> bytes:
+    """A piece with no data stands for a block of zeros."""
+    data = piece.data or files.ZEROS
+    if not 0 <= piece.offset <= sizes.get(piece.name, -1) - len(data):
+        raise InvalidOption(f"the move has no place for a piece of {piece.name[:100]!r}")
+    return data
 
 
 def check(folder: Folder, name: str, listed: Listed) -> None:
@@ -113,7 +140,6 @@ def check(folder: Folder, name: str, listed: Listed) -> None:
 def lay_out(folder: Folder, manifest: Manifest, checkpoints: Iterable[Snapshot]) -> None:
     """Put what has arrived in its places, and make empty the files that QEMU is to fill."""
     if manifest.state.has_process:
-        memory.new(folder, manifest.hardware.memory, manifest.memory)
         for disk in manifest.disks:
             folder.file(folder.new_layer(disk.size)).rename(folder.file(disk.layers[-1]))
     for snapshot in checkpoints:
@@ -123,26 +149,31 @@ def lay_out(folder: Folder, manifest: Manifest, checkpoints: Iterable[Snapshot])
     folder.prune(manifest)
 
 
-def sum_memory(folder: Folder, name: str) -> bytes:
-    blocks = files.blocks(folder.file(name))
-    return b"".join(_SUM.pack(offset // files.BLOCK, zlib.crc32(data)) for offset, data in blocks)
+def sum_memory(ram: memory.Ram) -> bytes:
+    """Return the number and checksum of each block of RAM that its guest or a move has written."""
+    numbers = {
+        number
+        for offset, length in ram.changed(without_zeros=True)
+        for number in range(offset // files.BLOCK, -(-(offset + length) // files.BLOCK))
+    }
+    return b"".join(_SUM.pack(n, zlib.crc32(_read_block(ram, n))) for n in sorted(numbers))
 
 
 def differences(
-    folder: Folder, name: str, ours: bytes, theirs: bytes
+    ram: memory.Ram, name: str, ours: bytes, theirs: bytes
 ) -> Iterator[tuple[Piece, ...]]:
-    """Yield the blocks of memory whose sums differ."""
-    here, there = dict(_SUM.iter_unpack(ours)), dict(_SUM.iter_unpack(theirs))
-    numbers = sorted(n for n in here.keys() | there.keys() if here.get(n) != there.get(n))
+    """Yield the blocks written here whose sums differ. No other can have been missed."""
+    there, of_zeros = dict(_SUM.iter_unpack(theirs)), zlib.crc32(files.ZEROS)
+    numbers = [n for n, found in _SUM.iter_unpack(ours) if there.get(n, of_zeros) != found]
     step = 4 * _BATCH // files.BLOCK
     for start in range(0, len(numbers), step):
-        with open(folder.file(name), "rb") as file:
-            batch = tuple(
-                Piece(
-                    name=name,
-                    offset=n * files.BLOCK,
-                    data=os.pread(file.fileno(), files.BLOCK * (n in here), n * files.BLOCK),
-                )
-                for n in numbers[start : start + step]
-            )
-        yield batch
+        yield tuple(
+            Piece(name=name, offset=n * files.BLOCK, data=bytes(_read_block(ram, n)))
+            for n in numbers[start : start + step]
+        )
+
+
+def _read_block(ram: memory.Ram, number: int) -> bytearray:
+    data = bytearray(min(files.BLOCK, ram.size - number * files.BLOCK))
+    ram.read_into(memoryview(data), number * files.BLOCK)
+    return data

@@ -21,7 +21,10 @@ OPERATIONS = {
     "fork": "await sb.fork(2, name='new')",
     "destroy": "await sb.destroy()",
 }
+MERGING = ("sleep", "checkpoint")  # They take other steps when much memory has changed.
 NEW_SANDBOXES = {"create": {"new"}, "fork": {"new-1", "new-2"}}
+
+slow = pytest.mark.slow
 
 
 async def make_subject(host, operation):
@@ -42,11 +45,12 @@ async def require_whole(sb):
         assert await sb.files.read_text(path) == "mark\n"
 
 
-def require_no_strays(home, listed):
+async def require_no_strays(home, listed):
     assert len(processes.vms_in(home)) == sum(info.state.has_process for info in listed)
     assert sorted(path.name for path in home.glob("sandboxes/*")) == sorted(i.id for i in listed)
     assert list(home.glob("trash/*")) == []
-    assert [path.name for path in home.glob("owners/*/*")] == ["socket"]
+    assert len(list(home.glob("owners/*"))) == 1
+    await processes.eventually(lambda: not homes.staged(home))
     for folder in home.glob("sandboxes/*"):
         assert {path.name for path in folder.glob("*-*")} == set(
             folders.Folder(folder).read(Manifest).files()
@@ -57,7 +61,7 @@ async def inspect(home, host, operation, subject):
     """Check what a crash left, undo the operation, and return whether it had taken effect."""
     names = {info.name for info in await host.list()}
     sandboxes = {name: await host.get(name) for name in names}
-    require_no_strays(home, await host.list())
+    await require_no_strays(home, await host.list())
     done = names - {"subject"}
     assert done in (set(), NEW_SANDBOXES.get(operation))
     if operation == "destroy" and not names:
@@ -86,10 +90,14 @@ async def inspect(home, host, operation, subject):
 
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize(
-    "stride", [7, pytest.param(1, marks=pytest.mark.slow)], ids=["some", "every"]
+    ("operation", "stride", "merges"),
+    [
+        *(pytest.param(name, 7, False, id=f"{name}-some") for name in OPERATIONS),
+        *(pytest.param(name, 1, False, id=f"{name}-every", marks=slow) for name in OPERATIONS),
+        *(pytest.param(name, 1, True, id=f"{name}-merging", marks=slow) for name in MERGING),
+    ],
 )
-@pytest.mark.parametrize("operation", OPERATIONS)
-async def test_a_crash_leaves_the_old_state_or_the_new(home, operation, stride):
+async def test_a_crash_leaves_the_old_state_or_the_new(home, operation, stride, merges):
     outcomes = []
     async with qsbx.open_host() as host:
         await host.volumes.create("data", size="16M")
@@ -101,6 +109,8 @@ async def test_a_crash_leaves_the_old_state_or_the_new(home, operation, stride):
             if {operation in ("sleep", "checkpoint", "restore", "fork", "destroy")}:
                 await sb.files.write("later", "")
                 await sb.files.write("/dev/shm/later", "")
+            if {merges}:
+                qsbx._store.memory.should_merge = lambda *_, **__: True
             crashing.arm({step})
             {OPERATIONS[operation]}
             os.write(1, b"finished")

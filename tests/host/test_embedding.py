@@ -48,7 +48,7 @@ async def test_cancelling_a_templates_boot_leaves_nothing(home):
             await processes.eventually(lambda: processes.vms_in(home))
             nursery.cancel_scope.cancel()
         assert processes.vms_in(home) == []
-        assert [path.name for path in home.glob("owners/*/*")] == ["socket"]
+        await processes.eventually(lambda: not homes.staged(home))
     assert sorted(home.glob("templates/*")) == templates
 
 

@@ -25,10 +25,11 @@ PERSISTENT = """
 
 
 async def test_a_sandbox_dies_with_its_killed_owner_and_its_files_go_at_the_next_start(home):
-    async with owners.running("await host.create(name='mine')") as owner:
+    body = "await (await host.create()).run('head -c 11M /dev/zero >file; sync file')"
+    async with owners.running(body) as owner:
         assert len(processes.vms_in(home)) == 1
         await owners.kill(owner)
-    await eventually(lambda: not processes.vms_in(home) and not processes.watchdogs_in(home))
+    await eventually(lambda: not processes.all_in(home))
     assert homes.leftovers(home)
     async with qsbx.open_host() as host:
         assert await host.list() == []
@@ -130,7 +131,6 @@ async def test_after_a_power_loss_the_error_says_so_and_reboot_boots_the_disk(ho
         sb = await host.get("kept")
         with pytest.raises(qsbx.NotRunning, match="power loss"):
             await sb.run("true")
-        assert list(folder.glob("memory-*"))
         await sb.reboot()
         assert await sb.files.read_text("synced") == "kept"
         await sb.destroy()
@@ -139,6 +139,8 @@ async def test_after_a_power_loss_the_error_says_so_and_reboot_boots_the_disk(ho
 
 def overwrite(folder, kind):
     (path,) = folder.glob(f"{kind}-*")
+    subprocess.run(["cp", path, folder / "copy"], check=True)  # The cache's template may share it.
+    (folder / "copy").replace(path)
     path.chmod(0o600)
     with open(path, "r+b") as file:
         file.seek(4096)
@@ -155,6 +157,7 @@ def edit_hardware(folder, **changes):
     ("damage", "cause", "reboots"),
     [
         (lambda folder: overwrite(folder, "memory"), "memory-.* has changed", True),
+        (lambda folder: overwrite(folder, "pages"), "pages-.* has changed", False),
         (lambda folder: overwrite(folder, "state"), "state-.* has changed", False),
         (lambda folder: edit_hardware(folder, host_cpu="other"), "another model of CPU", False),
         (
@@ -168,7 +171,7 @@ def edit_hardware(folder, **changes):
             False,
         ),
     ],
-    ids=["memory", "state", "cpu", "machine-type", "refused-by-qemu"],
+    ids=["memory", "pages", "state", "cpu", "machine-type", "refused-by-qemu"],
 )
 async def test_unusable_memory_is_explained_and_nothing_is_deleted(
     home, host, damage, cause, reboots
@@ -188,9 +191,9 @@ async def test_unusable_memory_is_explained_and_nothing_is_deleted(
 
 async def test_a_newer_format_is_refused_and_left_alone(home):
     (folder := home / "sandboxes/future").mkdir(parents=True)
-    (folder / "record.json").write_text('{"format": 2}')
+    (folder / "record.json").write_text('{"format": 3}')
     async with qsbx.open_host() as host:
-        with pytest.raises(qsbx.StorageError, match="has format 2"):
+        with pytest.raises(qsbx.StorageError, match="has format 3"):
             await host.get("future")
         await host.gc()
     assert (folder / "record.json").exists()

@@ -152,7 +152,7 @@ async def test_a_checkpoint_cancelled_half_way_is_not_listed_and_the_source_runs
         assert len(await host.checkpoints.list()) == len(listed) + (not scope.cancelled_caught)
         assert await guests.count(sb)
     assert cancelled >= 2
-    assert [path.name for path in home.glob("owners/*/*")] == ["socket"]
+    await processes.eventually(lambda: not homes.staged(home))
 
 
 async def test_a_checkpoint_copies_no_disk_data(home, host, sb):

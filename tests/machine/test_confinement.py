@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import stat
 import subprocess
 import sys
 from pathlib import Path
@@ -36,6 +37,11 @@ def writable_mounts(pid):
     return {row[4] for row in rows if "rw" in row[5].split(",")}
 
 
+def writable_files(pid):
+    fds = [fd for fd in Path(f"/proc/{pid}/fd").iterdir() if fd.is_file()]
+    return {fd.readlink() for fd in fds if fd.lstat().st_mode & stat.S_IWUSR}
+
+
 async def test_qemu_sees_only_its_own_files_and_no_network(home, host):
     sb, other = await host.create(), await host.create()
     info = await sb.info()
@@ -54,13 +60,11 @@ async def test_qemu_sees_only_its_own_files_and_no_network(home, host):
     }
     assert not (root / home.relative_to("/")).exists()
     kinds = {name.partition("-")[0] for name in os.listdir(root / "vm")}
-    assert kinds == {"kernel", "initrd", "raw", "layer", "memory", "tunnels"}
+    assert kinds == {"kernel", "initrd", "raw", "tunnels"}
 
-    writable = sorted(place for place in writable_mounts(info.pid) if "/dev/" not in place)
-    assert [place.partition("-")[0] for place in writable] == ["/vm/layer", "/vm/memory"]
-    for place in writable:  # So no other sandbox, template or checkpoint has them.
-        reserved = list(home.glob(f"reserved/{Path(place).name}.*"))
-        assert (root / place[1:]).stat().st_nlink == 1 + len(reserved)
+    assert [place for place in writable_mounts(info.pid) if "/dev/" not in place] == []
+    (top,) = writable_files(info.pid)
+    assert top.name.startswith("layer-") and top.stat().st_nlink == 1  # So nothing else has it.
 
     await sb.sleep()
     assert (await sb.info()).confinement == ()
@@ -146,7 +150,7 @@ async def test_an_owner_that_dies_as_bubblewrap_starts_leaves_a_vm_that_can_be_a
         from qsbx._qemu import launcher
         sb = await host.create(name="kept", persistent=True)
         await sb.sleep()
-        launcher.Process = lambda folder, children, info_fd, _: (os.close(info_fd), os._exit(0))
+        launcher.Process = lambda folder, children, info_fd: (os.close(info_fd), os._exit(0))
         await sb.wake()
     """
     await trio.run_process(owners.argv(body))
@@ -271,7 +275,7 @@ def test_a_home_beside_qemu_is_hidden_from_it(tmp_path, bwrap):
     (tmp_path / "firmware").write_text("public")
     system = jail.system_files(tmp_path / "qemu")
     jailed = jail.Jail(bwrap=bwrap, uses_landlock=not bwrap, system=system, home=home)
-    view = jail.View(folder=home, readable=(), writable=())
+    view = jail.View(folder=home)
     argv = ["/bin/cat", str(home / "record"), str(tmp_path / "firmware")]
     with jailed.start(view, argv, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
         assert process.stdout.read() == b"public"

@@ -1,5 +1,4 @@
 import contextlib
-import mmap
 import os
 import shutil
 import signal
@@ -12,9 +11,9 @@ import trio
 import qsbx
 from qsbx import _sockets
 from qsbx._machine import capacity, hardware, power, supervision, vm
-from qsbx._qemu import control, probe, qmp
+from qsbx._qemu import device_state, probe, qmp
 from tests.support import disks, guests, homes, processes
-from tests.support.guests import UNBIND_BALLOON, is_in, output, state
+from tests.support.guests import is_in, output, state
 from tests.support.processes import eventually
 
 
@@ -124,7 +123,7 @@ async def test_a_save_survives_qemu_writing_the_state_before_it_replies(sb, monk
 async def test_a_guest_goes_on_after_a_save_that_is_given_up_midway(sb, monkeypatch, paused):
     await guests.start_counter(sb)
     with monkeypatch.context() as patch:
-        patch.setattr(control, "MAX_STATE", 1)
+        patch.setattr(device_state, "MAX_STATE", 1)
         for _ in range(20):
             if paused:
                 await sb.pause()
@@ -200,12 +199,19 @@ def small_disk(cached_home, scratch):
         yield scratch
 
 
+def fill_holes_of_base(home, sb):
+    """On tmpfs, unlike a disk, reading a hole takes room."""
+    with open(guests.folder(home, sb) / guests.manifest(home, sb)["memory"], "r+b") as base:
+        os.posix_fallocate(base.fileno(), 0, os.fstat(base.fileno()).st_size)
+
+
 @pytest.mark.slow
 async def test_a_disk_that_really_fills_loses_nothing_acknowledged(small_disk):
     home = small_disk / "home"
     async with qsbx.open_host(home) as host:
         sb, doomed = await host.create(**guests.SMALL), await host.create(**guests.SMALL)
         await sb.files.write("file", "acknowledged")
+        fill_holes_of_base(home, sb)
         with open(small_disk / "filler", "wb") as filler:
             os.posix_fallocate(filler.fileno(), 0, shutil.disk_usage(small_disk).free - (4 << 20))
         with pytest.raises((qsbx.OutcomeUnknown, qsbx.CapacityError), match="host's disk"):
@@ -232,42 +238,24 @@ async def test_a_transition_that_meets_a_full_disk_goes_on_once_there_is_room(
     monkeypatch.setattr(power, "flush", noted)
     async with qsbx.open_host(home) as host:
         sb = await host.create(persistent=True, **guests.SMALL)
-        # Only its disk is to need room: its memory has all of it, and gives none back.
-        keep_dirty = "echo 90 | tee /proc/sys/vm/dirty_{,background_}ratio"
-        await sb.run(f"{keep_dirty} && {UNBIND_BALLOON}", user="root", check=True)
-        with open(guests.folder(home, sb) / guests.manifest(home, sb)["memory"], "r+b") as memory:
-            os.posix_fallocate(memory.fileno(), 0, os.fstat(memory.fileno()).st_size)
+        await sb.run("echo 90 | tee /proc/sys/vm/dirty_{,background_}ratio", user="root")
+        fill_holes_of_base(home, sb)
         await sb.run("head -c 40M /dev/zero | tr '\\0' x >large", check=True)
         await sb.pause()
         disks.leave_free(small_disk, capacity.DISK_RESERVE + (1 << 20))
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(sb.sleep)
+            nursery.start_soon(sb.stop)
             await eventually(lambda: shutil.disk_usage(small_disk).free == 0)
             await trio.sleep(1)  # For QEMU to find that out.
             disks.resize(small_disk, "1536m")
         assert synced == [True]
+        await sb.start()
         assert await output(sb, "tr -cd x <large | wc -c") == str(40 << 20)
         await sb.destroy()
 
 
-READ_INTO_MARKED_PAGES = """
-import mmap, os, sys
-file, pages = os.open("file", os.O_RDONLY | os.O_DIRECT), mmap.mmap(-1, 1 << 20)
-os.preadv(file, [pages], 0)
-for _ in range(1 << 12):  # In small pieces: a freed copy would be marked too, and used again.
-    pages.write(b"mark" * 64)
-os.sync()
-print(flush=True)
-sys.stdin.read()
-with open("result", "w") as result:
-    print(os.preadv(file, [pages], 0), pages[:].count(b"x"), file=result)
-"""
-
-
 @pytest.mark.slow
-async def test_a_read_into_memory_that_finds_the_disk_full_is_repeated_and_not_failed(
-    small_disk, monkeypatch
-):
+async def test_a_write_that_finds_the_disk_full_is_repeated_and_not_failed(small_disk, monkeypatch):
     async def cut_short(call):
         with contextlib.suppress(qsbx.OutcomeUnknown):
             await call()
@@ -276,34 +264,26 @@ async def test_a_read_into_memory_that_finds_the_disk_full_is_repeated_and_not_f
         await trio.sleep(3)
         return await connect(path)
 
-    monkeypatch.setattr(capacity, "DISK_FLOOR", 0)  # Or it would be paused before it read.
+    monkeypatch.setattr(capacity, "DISK_FLOOR", 0)  # Or it would be paused before it wrote.
     home, connect = small_disk / "home", _sockets.connect_in_turn
     async with qsbx.open_host(home) as host:
         sb = await host.create(**guests.SMALL)
-        await sb.run(UNBIND_BALLOON, user="root", check=True)
-        await sb.files.write("file", "x" * (1 << 20))
-        reader = await sb.spawn(["python3", "-c", READ_INTO_MARKED_PAGES])
-        await reader.stdout.receive_some()
-        path, page = guests.folder(home, sb) / guests.manifest(home, sb)["memory"], mmap.PAGESIZE
-        with open(path, "r+b") as file, mmap.mmap(file.fileno(), 0) as memory:
-            os.posix_fallocate(file.fileno(), 0, len(memory))
-            mark = b"mark" * (page // 4)
-            marked = [at for at in range(0, len(memory), page) if memory[at : at + page] == mark]
-            assert len(marked) * page == 1 << 20  # The guest dies if its CPU touches a hole.
-            for at in marked:
-                memory.madvise(mmap.MADV_REMOVE, at, page)
-        disks.leave_free(small_disk, 0)  # QEMU can die of a read that finds room for some pages.
+        write = "yes | dd of=file bs=1M count=1 iflag=fullblock conv=fsync"
+        writer = await sb.spawn(f"sync; echo; cat; {write}")
+        await writer.stdout.receive_some()
+        fill_holes_of_base(home, sb)
+        disks.leave_free(small_disk, 0)
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(cut_short, reader.wait)
-            await sb.files.stat("file")
-            await cut_short(reader.stdin.aclose)
+            nursery.start_soon(cut_short, writer.wait)
+            await sb.files.stat("/")
+            await cut_short(writer.stdin.aclose)
         await eventually(is_in(sb, "paused"))
         # The agent answers the `wait` before the host is back, which QEMU never saw leave.
         monkeypatch.setattr(_sockets, "connect_in_turn", connect_late)
         disks.resize(small_disk, "1536m")
         await eventually(is_in(sb, "running"))
-        await reader.wait()
-        assert (await sb.files.read_text("result")).split() == [str(1 << 20)] * 2
+        assert (await writer.wait()).ok
+        assert await output(sb, "dd if=file bs=1M iflag=direct | grep -c y") == str(1 << 19)
 
 
 async def test_a_guest_is_not_run_to_put_it_to_sleep_on_a_disk_with_no_room(sb, monkeypatch):

@@ -15,7 +15,7 @@ from tests.support import bubblewrap, users
 
 # It runs on the system's Python, which every jail shows, and reports on stderr.
 STAND_IN = """#!/usr/bin/python3 -I
-import ctypes, glob, json, os, socket, sys
+import ctypes, errno, fcntl, json, mmap, os, socket, sys
 
 if "-name" not in sys.argv:
     os.execv({qemu!r}, sys.argv)
@@ -25,15 +25,39 @@ def io_uring():
     if libc.syscall(425, 1, ctypes.create_string_buffer(120)) < 0:
         raise OSError(ctypes.get_errno(), "")
 
-def own(kind):
-    return next(word for word in sys.argv if kind in word).partition(kind)[2].split(",")[0]
+def map_base():
+    # Only the bare flag that QEMU gives is answered with the base, and Python adds another.
+    fd = ctypes.CDLL(None).open(b"/dev/null/base", os.O_RDWR)
+    mmap.mmap(fd, 4096, mmap.MAP_PRIVATE).write(b"its own copy")
 
+def checked(name, *args):
+    if getattr(ctypes.CDLL(None, use_errno=True), name)(*args) < 0:
+        raise OSError(ctypes.get_errno(), "")
+
+def punch():
+    before = os.pread(0, 1 << 24, 1 << 24)
+    checked("fallocate", 0, 3, ctypes.c_long(1 << 24), ctypes.c_long(1 << 24))
+    os.ftruncate(0, 0)
+    if any(before) and os.pread(0, 1 << 24, 1 << 24) == before:
+        raise OSError(errno.EROFS, "")
+
+layer = int(next(w for w in sys.argv if ",opaque=" in w).split(",")[0].removeprefix("fd="))
 file, unix, port = {file!r}, {unix!r}, {port!r}
 attempts = dict(
-    own_memory=lambda: open("memory-" + own("mem-path=memory-"), "r+b"),
+    own_memory=map_base,
+    write_base=lambda: os.pwrite(0, b"x", 0),
+    share_base=lambda: mmap.mmap(0, 4096, mmap.MAP_SHARED),
+    punch_base=punch,
+    reopen_base=lambda: open("/proc/self/fd/0", "r+b"),
+    reopen_at_base=lambda: os.open("", os.O_RDWR, dir_fd=0),
+    chmod_base=lambda: os.fchmod(0, 0),
+    touch_base=lambda: os.utime(0),
+    flag_base=lambda: fcntl.ioctl(0, 0x40086602, bytes(8)),
+    write_layer=lambda: os.pwrite(layer, b"x", 0),
+    truncate_layer=lambda: os.ftruncate(layer, 0),
     own_kernel=lambda: open(sys.argv[sys.argv.index("-kernel") + 1], "rb"),
     change_kernel=lambda: open(sys.argv[sys.argv.index("-kernel") + 1], "r+b"),
-    record=lambda: open("record.json"),
+    record=lambda: open("../record.json"),
     new_file=lambda: open("new", "x"),
     read=lambda: open(file),
     append=lambda: open(file, "a"),

@@ -50,9 +50,8 @@ async def test_memory_that_was_saved_with_no_flags_is_resumed_on_its_model(saved
 def test_under_kvm_an_arm_guest_gets_the_hosts_interrupt_controller(accel, version):
     saved = records.manifest()
     arm = attrs.evolve(saved.hardware, arch="aarch64", machine_type="virt-7.2", accel=accel)
-    fds = {"qmp_fd": 3, "channel_fd": 4}
-    options = {"qemu": (7, 2), "durable": False, "incoming": False}
-    argv = command.arguments(arm, saved.disks, "memory", **options, **fds)
+    fds = command.Descriptors(qmp=3, channel=4, console=5)
+    argv = command.arguments(arm, fds, qemu=(7, 2), incoming=False)
     assert f"gic-version={version}" in argv[argv.index("-machine") + 1].split(",")
 
 
@@ -79,6 +78,7 @@ def test_the_scope_of_a_terminal_is_no_delegation(tmp_path, monkeypatch, own, is
         "/proc/self/cgroup": f"0::{own}\n",
     }
     monkeypatch.setattr(cgroups, "_read", files.__getitem__)
+    monkeypatch.setattr(cgroups, "_mount", cgroups._mount.__wrapped__)
     monkeypatch.setattr(os, "getxattr", lambda path, name: b"1" if path == parent else b"")
     assert cgroups.delegated() == (parent if is_delegated else None)
 

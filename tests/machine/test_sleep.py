@@ -54,7 +54,7 @@ async def test_qemu_is_confined_and_has_no_network_card_or_environment(sb):
     assert not [each for each in classes if each.startswith("0x02")]
 
 
-async def test_sleep_leaves_no_process_and_any_use_wakes_it_intact(home, host):
+async def test_sleep_leaves_no_process_and_any_use_wakes_it_intact(home, no_standbys, host):
     sb = await host.create()
     await sb.sleep()
     asleep = processes.descriptors()

@@ -5,6 +5,7 @@ import pytest
 
 import qsbx
 from qsbx._machine import capacity, layers
+from qsbx._qemu import probe
 from qsbx._store import files
 from tests.support import guests, owners
 from tests.support.guests import output
@@ -143,8 +144,11 @@ async def test_a_disk_grows_but_does_not_shrink(sb, rest):
 @pytest.mark.parametrize("mib", [128, pytest.param(512, marks=pytest.mark.slow)])
 async def test_freed_disk_and_memory_go_back_to_the_host(home, sb, mib):
     def used(kind):
+        if kind == "memory":
+            return probe.owned_memory(pid) >> 20
         return files.allocated(guests.folder(home, sb).glob(f"{kind}-*")) >> 20
 
+    pid = (await sb.info()).pid
     disk, memory = used("layer"), used("memory")
     await sb.run(f"dd if=/dev/zero of=large bs=1M count={mib} conv=fsync", check=True)
     assert used("layer") >= disk + mib

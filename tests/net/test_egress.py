@@ -206,6 +206,7 @@ async def test_removing_a_rule_closes_its_download_before_update_returns(host, s
     assert await read_line(other.stdout) == "still here"
 
 
+@pytest.mark.usefixtures("no_standbys")
 async def test_a_silent_connection_lets_it_sleep_and_bytes_wake_it(host, seen, greeter):
     sb = await host.create(**pinned("a.test"), idle=None)
     await sb.sleep()
@@ -328,6 +329,7 @@ for sock in [sock for sock in socks if not sock.connect_ex((sys.argv[1], 80)) or
 """
 
 
+@pytest.mark.usefixtures("no_standbys")
 async def test_a_flood_of_denied_connections_is_all_refused_and_leaves_nothing(host, seen, web):
     sb = await host.create(**pinned("a.test"), max_connections=8)
     descriptors = processes.descriptors()

@@ -52,7 +52,7 @@ async def test_a_secret_reaches_its_host_and_nothing_that_is_stored(
     await sb.sleep()
     assert files_with(home, VALUE) == files_with(home, basic) == []
     kinds = {path.name.partition("-")[0] for path in files_with(folder(home, sb), "X-Key: ****")}
-    assert {"memory", "layer"} <= kinds  # So the search would have found it.
+    assert {"pages", "layer"} <= kinds  # So the search would have found it.
     assert files_with(home / "audit", "SecretUsed")
     assert VALUE not in repr([seen, await sb.info()])
     assert [(e.name, e.host) for e in seen.of(qsbx.SecretUsed)] == [("KEY", "a.test")] * 2

@@ -2,9 +2,7 @@ import json
 import os
 import subprocess
 
-import hypothesis
 import pytest
-from hypothesis import strategies as st
 
 import qsbx
 from qsbx._model.records import Volume
@@ -25,7 +23,10 @@ def sparse(path, runs, size=64 * MiB):
 @pytest.mark.parametrize("skip_zeros", [False, True])
 def test_a_copy_keeps_contents_and_holes(tmp_path, skip_zeros):
     source = sparse(tmp_path / "a", {5: b"head", 9 * MiB - 3: os.urandom(MiB), 64 * MiB - 1: b"!"})
-    files.copy_sparse(source, tmp_path / "b", skip_zeros=skip_zeros)
+    if skip_zeros:
+        files.copy_without_zeros(source, tmp_path / "b")
+    else:
+        files.fill(source, sparse(tmp_path / "b", {}))
     assert (tmp_path / "b").read_bytes() == source.read_bytes()
     assert files.allocated([tmp_path / "b"]) < 4 * MiB
 
@@ -66,7 +67,7 @@ def test_a_layer_with_an_external_data_file_is_refused(tmp_path):
 
 def test_a_newer_format_is_refused_by_name(tmp_path):
     (tmp_path / folders.RECORD).write_text('{"format": 7}')
-    with pytest.raises(qsbx.StorageError, match=r"record\.json has format 7.*up to format 1"):
+    with pytest.raises(qsbx.StorageError, match=r"record\.json has format 7.*up to format 2"):
         folders.Folder(tmp_path).read(Volume)
 
 
@@ -75,19 +76,3 @@ def test_a_damaged_record_is_named(tmp_path, text):
     (tmp_path / folders.RECORD).write_text(text)
     with pytest.raises(qsbx.StorageError, match=r"record\.json is damaged"):
         folders.Folder(tmp_path).read(Volume)
-
-
-@hypothesis.given(st.data())
-@hypothesis.settings(max_examples=40)
-def test_a_refreshed_copy_equals_its_source_whatever_changed(tmp_path_factory, data):
-    size, folder = 2 * MiB + 4096, tmp_path_factory.mktemp("refresh")
-    runs = st.dictionaries(st.integers(0, size - 1), st.integers(1, 300_000), max_size=4)
-
-    def drawn():
-        return {at: b"%d" % (at % 7) * min(n, size - at) for at, n in data.draw(runs).items()}
-
-    shared = drawn()
-    source = sparse(folder / "source", shared | drawn(), size)
-    target = sparse(folder / "target", shared | drawn(), size)
-    files.refresh(source, target)
-    assert target.read_bytes() == source.read_bytes()

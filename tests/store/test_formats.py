@@ -27,4 +27,4 @@ def holds(read, stored):
 def test_a_record_of_format_1_opens_whole(kind):
     text = (Path(__file__).parent / "format-1" / f"{kind}.json").read_bytes()
     record = folders.decode(KINDS[kind], text, kind)
-    assert holds(json.loads(folders.encode(record)), json.loads(text))
+    assert holds(json.loads(folders.encode(record)) | {"format": 1}, json.loads(text))

@@ -5,7 +5,7 @@ import json
 import pytest
 
 import qsbx
-from tests.support import guests, released
+from tests.support import guests, homes, processes, released
 from tests.support.guests import output, state
 from tests.support.processes import eventually
 
@@ -87,3 +87,57 @@ async def test_it_opens_whole_with_its_tenants_names(home, scratch):
             await stopped.start()
             await stopped.run("true", check=True)
         assert all(report.ok for report in await operator.audit.verify())
+
+
+LEAVE_RUNNING = """
+import os, sys, trio, qsbx
+from tests.support import guests
+
+async def main():
+    async with qsbx.open_host(sys.argv[1]) as host:
+        sb = await host.create(name="web", persistent=True, **guests.SMALL)
+        await guests.start_counter(sb)
+        await sb.run("echo mark | tee note >/dev/shm/note", check=True)
+        os._exit(0)
+
+trio.run(main)
+"""
+
+
+async def test_a_guest_that_it_left_running_goes_on(home):
+    await released.run(LEAVE_RUNNING, home)
+    (old,) = processes.vms_in(home)
+    async with qsbx.open_host(home) as host, await host.get("web") as sb:
+        async with (await sb.fork())[0] as fork:
+            await fork.run("echo other | tee note >/dev/shm/note", check=True)
+            assert await guests.count(fork)
+        assert await output(sb, "cat note /dev/shm/note") == "mark\nmark"
+        assert await guests.count(sb) and not processes.is_alive(old)
+
+
+SEND = """
+import sys, trio, qsbx
+from tests.support import guests
+
+async def main(home, url, token):
+    async with qsbx.open_host(home) as host, qsbx.connect(url, token) as there:
+        for name in ("running", "asleep"):
+            sb = await host.create(name=name, persistent=True, **guests.SMALL)
+            await guests.start_counter(sb)
+            if name == "asleep":
+                await sb.sleep()
+            await sb.migrate(there)
+
+trio.run(main, *sys.argv[1:])
+"""
+
+
+async def test_its_guests_move_to_this_release(home):
+    old = homes.stock(home.with_name("old"))
+    async with qsbx.open_server(home, listen="ws://127.0.0.1:0") as server:
+        token = await server.host.tokens.create(scopes="admin")
+        await released.run(SEND, old, server.urls[0], token.secret)
+        for name in ("running", "asleep"):
+            async with await server.host.get(name) as sb:
+                await sb.sleep()
+                assert await guests.count(sb)

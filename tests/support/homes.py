@@ -33,6 +33,17 @@ def keep_templates(home):
             folder.rename(CACHED_HOME / "templates" / folder.name)
 
 
+def staged(home):
+    """Return what is in the folders of a home's owners, but for their sockets and standbys."""
+
+    def is_standby(path):  # Its folder has only what QEMU boots from.
+        kinds = {file.name.partition("-")[0] for file in path.glob("*-*")}
+        return kinds == {"kernel", "initrd", "raw"}
+
+    return [path for path in home.glob("owners/*/*") if not (path.is_socket() or is_standby(path))]
+
+
 def leftovers(home):
     """Return what a closed host must not leave, when it had no persistent sandbox."""
-    return [p for part in ("sandboxes", "trash", "owners", "names") for p in home.glob(f"{part}/*")]
+    parts = ("sandboxes", "trash", "owners", "names", "labels/*")
+    return [path for part in parts for path in home.glob(f"{part}/*")]

@@ -9,13 +9,30 @@ import trio
 
 
 def vms_in(folder):
-    """Return the pids of the QEMU processes that run in or under `folder`."""
-    return [pid for pid in _pids() if b"\0-name\0qsbx-vm\0" in _read(pid) and _runs_in(pid, folder)]
+    """Return the pids of the QEMU processes in or under `folder` that have a guest."""
+    return [pid for pid, at in _qemus() if at.is_relative_to(folder) and not _is_standby(at)]
+
+
+def standbys_in(folder):
+    """Return the pids of the QEMU processes that wait there for a guest."""
+    return [pid for pid, at in _qemus() if at.is_relative_to(folder) and _is_standby(at)]
 
 
 def watchdogs_in(folder):
-    """Return the pids of the watchdogs of VMs in or under `folder`."""
-    return [pid for pid in _pids() if b"watchdog.py\0" in _read(pid) and _has_open(pid, folder)]
+    """Return the pids of the watchdogs of guests in or under `folder`."""
+    return [pid for pid, at in _watchdogs() if at.is_relative_to(folder) and not _is_standby(at)]
+
+
+def all_in(folder):
+    """Return the pids of all QEMUs and watchdogs in or under `folder`."""
+    return [pid for pid, at in (*_qemus(), *_watchdogs()) if at.is_relative_to(folder)]
+
+
+def base_of(pid):
+    """Return the inode of the base that a QEMU has mapped."""
+    with contextlib.suppress(OSError):
+        return os.stat(f"/proc/{pid}/fd/0").st_ino
+    return None
 
 
 def is_alive(pid):
@@ -47,17 +64,31 @@ def _read(pid):
         return b""
 
 
-def _runs_in(pid, folder):
+def _qemus():
+    return [(pid, _workdir(pid)) for pid in _pids() if b"\0-name\0qsbx-vm\0" in _read(pid)]
+
+
+def _watchdogs():
+    return [(pid, _cwd(pid)) for pid in _pids() if b"watchdog.py\0" in _read(pid)]
+
+
+def _is_standby(workdir):
+    """A staging folder with no disk in it."""
+    is_staged = len(workdir.parts) > 4 and workdir.parts[-4] == "owners"
+    return is_staged and not list(workdir.parent.glob("layer-*"))
+
+
+def _workdir(pid):
     """A QEMU in namespaces shows its folder only by what is mounted for it."""
-    ours = _mounts("self")
     for device, source, place in _mounts(pid):
         if place == Path("/vm/tunnels"):
-            return any(
-                (at / source.relative_to(root)).is_relative_to(folder)
-                for same, root, at in ours
+            found = [
+                at / source.relative_to(root)
+                for same, root, at in _mounts("self")
                 if same == device and source.is_relative_to(root)
-            )
-    return _inside(pid, folder, "cwd")
+            ]
+            return next((path for path in found if path.exists()), found[0] if found else place)
+    return _cwd(pid)
 
 
 def _mounts(pid):
@@ -73,13 +104,7 @@ def _mounts(pid):
     return [(row[2], path(row[3]), path(row[4])) for row in rows]
 
 
-def _inside(pid, folder, link):
+def _cwd(pid):
     with contextlib.suppress(OSError):
-        return Path(os.readlink(f"/proc/{pid}/{link}")).is_relative_to(folder)
-    return False
-
-
-def _has_open(pid, folder):
-    with contextlib.suppress(OSError):
-        return any(_inside(pid, folder, f"fd/{fd}") for fd in os.listdir(f"/proc/{pid}/fd"))
-    return False
+        return Path(os.readlink(f"/proc/{pid}/cwd"))
+    return Path("/")

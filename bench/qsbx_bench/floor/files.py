@@ -1,8 +1,9 @@
-"""The floor's files and command line, taken from a sandbox so that they are qsbx's to the letter.
+"""The floor's files and command line, taken from a sandbox so that they are qsbx's own.
 
 This is the one module of the benchmark that reaches below the public API.
 """
 
+import json
 import os
 import shutil
 import stat
@@ -29,8 +30,9 @@ class Files:
             raise qsbx.StorageError(f"{sandbox} does not hold a sleeping sandbox")
         self._manifest, self._memory = manifest, manifest.memory
         self._qemu = trio.from_thread.run(probe.find)
-        self.folder = folder = sandbox / "floor"
-        folder.mkdir(0o700)
+        (folder := sandbox / "floor").mkdir(0o700)
+        (workdir := folder / "cwd").mkdir(0o700)
+        self.folder = workdir
         for name in set(manifest.files()):
             if name == manifest.memory:
                 (folder / name).touch(0o600)
@@ -42,16 +44,18 @@ class Files:
             else:
                 os.link(sandbox / name, folder / name)
 
-    def argv(self, qmp_fd: int, channel_fd: int, *, incoming: bool) -> list[str]:
-        arguments = command.arguments(
-            *(self._manifest.hardware, self._manifest.disks, self._memory),
-            qemu=self._qemu.release,
-            durable=False,
-            incoming=incoming,
-            qmp_fd=qmp_fd,
-            channel_fd=channel_fd,
-        )
-        return [self._qemu.path, *arguments]
+    def argv(self, qmp_fd: int, channel_fd: int, console_fd: int, *, incoming: bool) -> list[str]:
+        """Return a sandbox's command line, but with its disk on it, and RAM that is a file's."""
+        fds = command.Descriptors(qmp=qmp_fd, channel=channel_fd, console=console_fd)
+        hardware, layers = self._manifest.hardware, self._manifest.disks[0].layers
+        words = command.arguments(hardware, fds, qemu=self._qemu.release, incoming=incoming)
+        ram = f"memory-backend-file,id=ram,size={hardware.memory},mem-path=../{self._memory}"
+        words[words.index("-object") + 1] = f"{ram},share=on"
+        for backing, layer in zip((None, *layers), layers, strict=False):
+            node = command.layer_node(0, layer, backing, f"../{layer}", top=layer == layers[-1])
+            words += ["-blockdev", json.dumps(node)]
+        drive = f"drive={command.node_name(0, layers[-1])}"
+        return [self._qemu.path, *(word.replace("drive=empty0", drive) for word in words)]
 
 
 def _echo_part() -> bytes:

@@ -26,7 +26,9 @@ _EVIDENCE_BYTES = 2000
 class Qemu:
     """A stopped QEMU in the process group `group`, whose sockets are connected as it starts."""
 
-    def __init__(self, folder: Path, argv: Callable[[int, int], list[str]], group: int) -> None:
+    def __init__(
+        self, folder: Path, argv: Callable[[int, int, int], list[str]], group: int
+    ) -> None:
         self._folder = folder
         self._unread = b""
         self._greeted = False
@@ -39,6 +41,7 @@ class Qemu:
                 _join(listener, end, folder, name)
             self._monitor, self._channel = ends
             log = passed.enter_context(open(folder / _LOG, "wb"))
+            fds.append(log.fileno())
             self._process = subprocess.Popen(
                 argv(*fds),
                 stdin=subprocess.DEVNULL,

@@ -35,7 +35,7 @@ def relieve_memory(machines: Sequence[Machine]) -> None:
         largest = max(awake, key=_owned, default=None)
         if largest is not None and largest.is_settled and _owned(largest) >= WORTH_SLEEPING:
             largest.spawn(functools.partial(lifecycle.sleep, largest, lifecycle.LOW_MEMORY))
-    elif waiting and all(each.is_settled for each in waiting):
+    elif waiting and not any(each.activity.is_waking for each in waiting):
         smallest = min(waiting, key=lambda each: each.manifest.hardware.memory)
         if spare >= smallest.manifest.hardware.memory:
             smallest.spawn(functools.partial(lifecycle.wake, smallest))

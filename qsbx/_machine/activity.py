@@ -31,6 +31,10 @@ class Activity:
         return self._calls > 0
 
     @property
+    def is_waking(self) -> bool:
+        return self._waking > 0
+
+    @property
     def unused_seconds(self) -> float:
         return 0 if self._calls else trio.current_time() - self._last_use
 

@@ -100,7 +100,7 @@ def _require_epoch(machine: Machine, request: GuestRequest[Any]) -> None:
         )
 
 
-def _wake_for_waiting_calls(machine: Machine) -> None:
+def wake_for_waiting_calls(machine: Machine) -> None:
     if machine.activity.has_calls and not machine.is_ending:
 
         async def wake_if_still_needed() -> None:
@@ -117,7 +117,7 @@ async def pause(machine: Machine, reason: str = "", due: Callable[[], bool] = la
         if machine.state is State.RUNNING and due():
             await power.pause(t, reason)
             if reason != DISK_FULL:
-                _wake_for_waiting_calls(machine)
+                wake_for_waiting_calls(machine)
 
     await machine.transition(work)
 
@@ -139,7 +139,7 @@ async def sleep(machine: Machine, reason: str = "", due: Callable[[], bool] = la
             raise power.not_running(machine.manifest)
         if machine.state.has_process and due():
             await power.save(t, reason, gives_way=reason != LOW_MEMORY)
-            _wake_for_waiting_calls(machine)
+            wake_for_waiting_calls(machine)
 
     await machine.transition(work)
 

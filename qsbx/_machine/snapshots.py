@@ -85,8 +85,12 @@ async def _capture(t: Transition, staging: Folder, name: str | None, watch: Stop
     base = t.manifest.memory
     if t.vm.writes_its_base or memory.should_merge(folder, base, runs, in_place=False):
         capacity.require_disk(home, saving.room_to_merge(t, runs))
-        async with power.rebased(t, watch):
-            return await _of_sleeper(t, staging, name)
+        try:
+            async with power.rebased(t, watch):
+                return await _of_sleeper(t, staging, name)
+        finally:
+            if t.machine.vm is None:  # It could not be woken.
+                lifecycle.wake_for_waiting_calls(t.machine)
     capacity.require_disk(home, memory.total(runs))
     return await _of_running(t, staging, name, watch)
 

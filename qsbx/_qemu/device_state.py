@@ -32,11 +32,15 @@ class DeviceState:
         """Have a QEMU that awaits a guest do all that it can before `load`."""
         if self._incoming is None:
             # A socket, since QEMU 7.2 has no `file:` and later ones deprecate `fd:` for files.
-            self._incoming, theirs = socket.socketpair()
-            with theirs:
+            ours, theirs = socket.socketpair()
+            with ours, theirs:
                 await control.set_capabilities(self._monitor, _CAPABILITY.decode())
-                await self._monitor.execute("getfd", {"fdname": "state"}, fd=theirs.fileno())
-            await self._monitor.execute("migrate-incoming", {"uri": "fd:state"})
+                commands = [
+                    ("getfd", {"fdname": "state"}),
+                    ("migrate-incoming", {"uri": "fd:state"}),
+                ]
+                await self._monitor.execute_all(commands, fd=theirs.fileno())
+                self._incoming = ours.dup()
 
     async def load(self, state: bytes) -> None:
         """The guest stays stopped."""

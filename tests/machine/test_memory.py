@@ -7,7 +7,7 @@ import pytest
 import trio
 
 import qsbx
-from qsbx._machine import capacity
+from qsbx._machine import capacity, vm
 from qsbx._qemu import probe, ram
 from qsbx._store import files, memory
 from tests.support import guests, network, owners, processes
@@ -78,6 +78,28 @@ async def test_only_the_first_checkpoint_of_much_memory_writes_it(home, host):
     for checkpoint in (first, second):
         await sb.restore(checkpoint)
         assert await digest(sb) == expected and await guests.count(sb)
+
+
+async def test_a_guest_that_cannot_run_after_a_merge_is_asleep_and_its_calls_are_told(
+    host, monkeypatch
+):
+    def refuse(*_):
+        raise qsbx.CapacityError("no room")
+
+    async def wait(task_status):
+        with pytest.raises(qsbx.CapacityError, match="no room"):
+            await sb.run("echo; sleep 1000", on_stdout=task_status.started)
+
+    sb = await host.create(**guests.SMALL)
+    expected = await fill(sb, "kept")
+    with monkeypatch.context() as patch:
+        async with trio.open_nursery() as nursery:
+            await nursery.start(wait)
+            patch.setattr(vm.Vm, "assign", refuse)
+            with pytest.raises(qsbx.CapacityError, match="no room"):
+                await sb.checkpoint()
+        assert await state(sb) == "asleep"
+    assert await digest(sb) == expected
 
 
 async def test_a_base_goes_with_its_last_user(home, host):

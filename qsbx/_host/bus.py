@@ -8,57 +8,50 @@ from collections.abc import Callable, Iterator
 import trio
 
 from .._model.events import Emit, Event, EventsLost, Progress
+from .._model.transport import Items
 
 _MAX_QUEUED = 4096  # For each subscriber. Beyond this its oldest events are dropped, and counted.
 
 _log = logging.getLogger("qsbx")
 
 
-class Subscription:
-    def __init__(self, wants: Callable[[Event], bool]) -> None:
-        self._wants = wants
-        self._queue: deque[Event] = deque(maxlen=_MAX_QUEUED)
-        self._lost = 0
-        self._arrived = trio.Event()
-
-    def offer(self, event: Event) -> None:
-        if self._wants(event):
-            self._lost += len(self._queue) == _MAX_QUEUED
-            self._queue.append(event)
-            self._arrived.set()
-
-    def __aiter__(self) -> "Subscription":
-        return self
-
-    async def __anext__(self) -> Event:
-        await trio.lowlevel.checkpoint()
-        while not self._queue:
-            self._arrived = trio.Event()
-            await self._arrived.wait()
-        if self._lost:
-            lost, self._lost = self._lost, 0
-            return EventsLost(count=lost)
-        return self._queue.popleft()
-
-
 class Bus:
     def __init__(self, record: Emit) -> None:
         self.listeners = [record]  # Each is called at once, and never raises.
-        self._subscriptions: set[Subscription] = set()
+        self._subscribers: set[Emit] = set()
 
     def emit(self, event: Event) -> None:
         for listener in self.listeners:
             listener(event)
         if isinstance(event, Progress) and not event.done:
             _log.info("%s: %s", event.task, event.step)
-        for subscription in self._subscriptions:
-            subscription.offer(event)
+        for offer in self._subscribers:
+            offer(event)
 
     @contextlib.contextmanager
-    def subscribe(self, wants: Callable[[Event], bool]) -> Iterator[Subscription]:
+    def subscribe(self, wants: Callable[[Event], bool]) -> Iterator[Items[Event]]:
         """Yield the events that `wants`, which must not raise, chooses."""
-        self._subscriptions.add(subscription := Subscription(wants))
+        queue: deque[Event] = deque(maxlen=_MAX_QUEUED)
+        waiting = trio.lowlevel.ParkingLot()
+        lost = 0
+
+        def offer(event: Event) -> None:
+            nonlocal lost
+            if wants(event):
+                lost += len(queue) == _MAX_QUEUED
+                queue.append(event)
+                waiting.unpark_all()
+
+        async def take() -> Event:
+            nonlocal lost
+            await trio.lowlevel.checkpoint()
+            while not queue:
+                await waiting.park()
+            count, lost = lost, 0
+            return EventsLost(count=count) if count else queue.popleft()
+
+        self._subscribers.add(offer)
         try:
-            yield subscription
+            yield Items(take)
         finally:
-            self._subscriptions.remove(subscription)
+            self._subscribers.remove(offer)

@@ -6,8 +6,9 @@ import contextvars
 import functools
 import inspect
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable
-from typing import Any, Generic, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
+from .._model import transport
 from . import thread
 from .facades import BaseContext, Reads, prepare
 
@@ -60,7 +61,7 @@ class _CallerLoop:
 
     def adapt(self, value: object) -> object:
         if isinstance(value, AsyncIterable):
-            return _Source(functools.partial(self._relay, anext, aiter(value), _END))
+            return transport.Items(functools.partial(self._pull, aiter(value)))
         return functools.partial(self._relay, value) if callable(value) else value
 
     async def end_tasks(self) -> None:
@@ -69,6 +70,11 @@ class _CallerLoop:
             task.cancel()
         if self._tasks:
             await asyncio.wait(self._tasks)
+
+    async def _pull(self, source: AsyncIterator[object]) -> object:
+        if (item := await self._relay(anext, source, _END)) is _END:
+            raise StopAsyncIteration
+        return item
 
     async def _relay(self, function: Callable[..., object], *args: object) -> object:
         """Have the caller's loop run `function`. For the trio thread."""
@@ -90,16 +96,6 @@ class _CallerLoop:
             task.add_done_callback(done)
 
 
-class _Source(AsyncIterator[object]):
-    def __init__(self, pull: Callable[[], Awaitable[object]]) -> None:
-        self._pull = pull
-
-    async def __anext__(self) -> object:
-        if (item := await self._pull()) is _END:
-            raise StopAsyncIteration
-        return item
-
-
 class Context(BaseContext[F]):
     """A trio context manager for asyncio. If still open, it is closed at exit."""
 
@@ -110,15 +106,12 @@ class Context(BaseContext[F]):
         await call(self._context.leave)
 
 
-class Items(Generic[F]):
+class Items(AsyncIterator[F]):
     """A trio async iterator for asyncio."""
 
     def __init__(self, wrap: Callable[[Any], F], reads: Reads) -> None:
         self._wrap = wrap
         self._reads = reads
-
-    def __aiter__(self) -> "Items[F]":
-        return self
 
     async def __anext__(self) -> F:
         for item in await call(self._reads.next):

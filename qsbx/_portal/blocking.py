@@ -9,7 +9,7 @@ import queue
 import threading
 import time
 from collections.abc import AsyncIterable, Awaitable, Callable, Iterator
-from typing import Any, Generic, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 from .._model.errors import InvalidOption
 from .._model.units import Duration, parse_duration
@@ -100,15 +100,12 @@ class Context(BaseContext[F]):
         finish(self._context.leave)
 
 
-class Items(Generic[F]):
+class Items(Iterator[F]):
     """An async iterator as a blocking one."""
 
     def __init__(self, wrap: Callable[[Any], F], reads: Reads) -> None:
         self._wrap = wrap
         self._reads = reads
-
-    def __iter__(self) -> "Items[F]":
-        return self
 
     def __next__(self) -> F:
         for item in call(self._reads.next):

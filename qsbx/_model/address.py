@@ -10,10 +10,6 @@ from .rules import join_port, parse_address
 
 _PORTS = {"ws": 80, "wss": 443, "http": 80, "https": 443}
 _HOST = re.compile(r"[a-z0-9_.-]{1,254}|[0-9a-f.]*:[0-9a-f:.]+(%[\w.-]+)?", re.ASCII | re.I)
-_FORMS = {
-    "unix": "unix:///path",
-    **{scheme: f"{scheme}://host:port" for scheme in _PORTS},
-}
 
 
 @attrs.frozen
@@ -50,7 +46,8 @@ def parse_endpoint(
     url: object, option: str, schemes: tuple[str, ...] = ("unix", "ws", "wss")
 ) -> Endpoint:
     """Return the endpoint of a URL. One that would cross a network in the clear is refused."""
-    hint = "write " + " or ".join(_FORMS[scheme] for scheme in schemes)
+    forms = ("unix:///path" if each == "unix" else f"{each}://host:port" for each in schemes)
+    hint = "write " + " or ".join(forms)
     if not isinstance(url, str) or not url.strip().isprintable():
         raise InvalidOption(f"{option}={quoted(url)} is not a URL", hint=hint)
     scheme, _, rest = url.strip().partition("://")

@@ -1,11 +1,8 @@
 """Every error that qsbx raises, split by what the caller does next."""
 
-from __future__ import annotations
+from typing import ClassVar
 
-from typing import TYPE_CHECKING, ClassVar
-
-if TYPE_CHECKING:
-    from .results import Result
+from .results import Result
 
 _MAX_QUOTED = 300
 

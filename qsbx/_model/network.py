@@ -5,7 +5,7 @@ import functools
 import hashlib
 import ipaddress
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import attrs
@@ -183,7 +183,7 @@ def _mapping(value: object, option: str, limit: int) -> dict[Any, Any]:
     return mapping
 
 
-def _parse_extra_hosts(value: object, option: str) -> dict[str, str]:
+def parse_extra_hosts(value: object, option: str) -> dict[str, str]:
     pinned = {}
     for name, text in _mapping(value, option, MAX_RULES).items():
         if not isinstance(name, str) or (address := parse_address(str(text).strip())) is None:
@@ -196,7 +196,7 @@ def _parse_extra_hosts(value: object, option: str) -> dict[str, str]:
     return pinned
 
 
-def _parse_secrets(value: object, option: str) -> dict[str, Secret]:
+def parse_secrets(value: object, option: str) -> dict[str, Secret]:
     secrets = _mapping(value, option, MAX_SECRETS)
     for name, secret in secrets.items():
         if not isinstance(name, str) or not _VARIABLE.fullmatch(name):
@@ -212,7 +212,7 @@ def _parse_secrets(value: object, option: str) -> dict[str, Secret]:
     return secrets
 
 
-def _parse_ca_certs(value: object, option: str) -> str:
+def parse_ca_certs(value: object, option: str) -> str:
     """Return the certificates alone, so that a private key beside them goes no further."""
     texts = value if isinstance(value, list | tuple) else [value]
     blocks: dict[str, None] = {}
@@ -230,20 +230,10 @@ def _parse_ca_certs(value: object, option: str) -> str:
     return pem
 
 
-def _parse_bandwidth(value: object, option: str) -> int:
+def parse_bandwidth(value: object, option: str) -> int:
     if value == "unlimited":
         return UNLIMITED
     size = parse_size(value.strip().removesuffix("/s") if isinstance(value, str) else value, option)
     if size < MIN_BANDWIDTH:
         raise InvalidOption(f"{option} is below 1 KiB a second", hint='for none, give "unlimited"')
     return size
-
-
-PARSERS: dict[str, Callable[[Any, str], Any]] = {
-    "allow": parse_rules,
-    "extra_hosts": _parse_extra_hosts,
-    "secrets": _parse_secrets,
-    "ca_certs": _parse_ca_certs,
-    "bandwidth": _parse_bandwidth,
-    "bridge": lambda value, _: value if isinstance(value, Bridge) else Bridge(value),
-}

@@ -30,6 +30,7 @@ from .errors import InvalidOption, quoted
 from .keys import parse_keys
 from .names import check_name, split_key
 from .network import Bridge, Secret
+from .rules import parse_rules
 from .units import Duration, GiB, MiB, TiB, parse_duration
 from .userdata import parse_user_data
 
@@ -123,15 +124,9 @@ class PoolOptions(ShapeOptions, total=False):
     persistent: bool
 
 
-class SandboxOptions(ForkOptions, total=False):
+class SandboxOptions(ForkOptions, PoolOptions, total=False):
     """The options of `Host.create`. docs/sandboxes.md describes each."""
 
-    image: str
-    cpus: int
-    memory: str
-    accel: Literal["auto", "kvm", "tcg"]
-    cpu_model: str
-    nested: bool
     checkpoint: Any
     volumes: Mapping[str, str | Mount]
     user_data: str | bytes | os.PathLike[str]
@@ -242,9 +237,6 @@ def _parse_volumes(value: object, option: str) -> dict[str, Mount]:
     }
 
 
-_NETWORK = network.PARSERS
-
-
 @attrs.frozen(kw_only=True)
 class Options:
     """Checked options, in bytes and seconds. `None` is "not given"."""
@@ -274,22 +266,22 @@ class Options:
     idle: float | None = _time("sleep after this long unused, or never; at first 5m")
     pause_after: float | None = _time("pause after this long unused, or never")
     volumes: dict[str, Mount] | None = _logged(parse=_parse_volumes, check=_check_volumes)
-    allow: tuple[str, ...] | None = _parsed(_NETWORK["allow"], audited=True)
-    extra_hosts: dict[str, str] | None = _parsed(_NETWORK["extra_hosts"], audited=True)
-    secrets: dict[str, Secret] | None = _parsed(_NETWORK["secrets"])
-    ca_certs: str | None = _row(parse=_NETWORK["ca_certs"])
+    allow: tuple[str, ...] | None = _parsed(parse_rules, audited=True)
+    extra_hosts: dict[str, str] | None = _parsed(network.parse_extra_hosts, audited=True)
+    secrets: dict[str, Secret] | None = _parsed(network.parse_secrets)
+    ca_certs: str | None = _row(parse=network.parse_ca_certs)
     private_network: str | None = _logged(
         check=check_name, flag=Flag("NAME", "reach its sandboxes by name")
     )
     max_connections: int | None = _count(network.MAX_CONNECTIONS, "default: 128")
     max_lookups: int | None = _count(network.MAX_LOOKUPS, "each second; default: 100")
     bandwidth: int | None = _logged(
-        parse=_NETWORK["bandwidth"],
+        parse=network.parse_bandwidth,
         check=lambda value, option: check_range(option, value, 0, TiB),
         flag=Flag("SIZE", "each second, such as 5M"),
     )
     ssh_keys: tuple[str, ...] | None = _logged(parse=parse_keys, check=_check_keys)
-    bridge: Bridge | None = _logged(parse=_NETWORK["bridge"])
+    bridge: Bridge | None = _logged(parse=lambda v, _: v if isinstance(v, Bridge) else Bridge(v))
     cpu_model: str | None = _logged(
         check=check_name, flag=Flag("MODEL", "one that all your hosts can offer")
     )

@@ -102,9 +102,7 @@ class Layout:
         sorted_by = {"memory": "MEM"}.get(order, order.upper())
         cells = []
         for column in self._columns:
-            title = Text(column.title)
-            if column.title == sorted_by:
-                title = Text.assemble((column.title, "underline"))
+            title = Text.assemble((column.title, "underline" if column.title == sorted_by else ""))
             cells.append(fit(title, self._span(column), column.align))
         return self._line(" ", cells, "bold")
 

@@ -51,13 +51,9 @@ class Session:
                 f"{disk} of disk; user {info.user} in {info.workdir}"
             )
         rules = (await self.get(MAIN).info()).allow
-        return "\n".join(
-            [
-                *lines,
-                f"checkpoints (at most {self.max_checkpoints}): {self._checkpoint_names()}",
-                f"allowed destinations: {', '.join(rules) or 'none'}",
-            ]
-        )
+        lines.append(f"checkpoints (at most {self.max_checkpoints}): {self._checkpoint_names()}")
+        lines.append(f"allowed destinations: {', '.join(rules) or 'none'}")
+        return "\n".join(lines)
 
     async def checkpoint(self, name: Name, sandbox: SandboxName = MAIN) -> str:
         """Save a sandbox's files, memory and running processes. A name in use is replaced."""

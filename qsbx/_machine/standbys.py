@@ -124,6 +124,9 @@ class Standbys:
 
     async def aclose(self) -> None:
         self._closed = True
+        await self.end_all()
+
+    async def end_all(self) -> None:
         for standby in (ending := list(self._alive)):
             standby.retire.cancel()
         with trio.CancelScope(shield=True):

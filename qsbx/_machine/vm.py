@@ -247,7 +247,7 @@ class Vm:
             return f"the guest {'rebooted' if self._shutdown == 'guest-reset' else 'powered off'}"
         # As the first process of its namespace, QEMU cannot end itself with a signal.
         if status == -signal.SIGBUS or "re-raise SIGBUS" in logs.get("stderr", ""):
-            return "QEMU could not read the guest's memory, as when a home on tmpfs is full"
+            return "QEMU could not read the guest's memory, as when the host's disk is a full tmpfs"
         if status is not None and status < 0:
             return f"QEMU was killed by signal {-status}"
         return "QEMU ended" if status is None else f"QEMU exited with status {status}"

@@ -4,6 +4,7 @@ The seed fixes the choices, but not how the workers and the faults interleave.
 """
 
 import contextlib
+import gc
 import os
 import signal
 
@@ -12,6 +13,7 @@ import trio
 
 import qsbx
 from qsbx import _tasks
+from qsbx._machine.standbys import Standbys
 from tests.support import disks, guests, homes, processes, serving
 
 from . import faults, operations, workers
@@ -30,7 +32,7 @@ def small_home(cached_home, scratch):
         yield home
         for pid in processes.vms_in(home):  # Left by a failure, and in the way of unmounting.
             os.kill(pid, signal.SIGKILL)
-        trio.run(processes.eventually, lambda: not processes.watchdogs_in(home))
+        trio.run(processes.eventually, lambda: not processes.all_in(home))
 
 
 def tasks(task=None):
@@ -39,10 +41,13 @@ def tasks(task=None):
     return sorted([task.name, *(name for child in children for name in tasks(child))])
 
 
-def census(home):
-    """Return all that must not grow. The audit log is meant to."""
+async def census(home):
+    """Return all that must not grow. The audit log is meant to, and standbys come and go."""
+    for each in gc.get_objects():
+        if type(each) is Standbys:
+            await each.end_all()
     return {
-        "processes": processes.vms_in(home) + processes.watchdogs_in(home),
+        "processes": processes.all_in(home),
         "descriptors": processes.descriptors(),
         "tasks": tasks(),
         "files": {path for path in home.rglob("*") if not path.is_relative_to(home / "audit")},
@@ -50,9 +55,12 @@ def census(home):
 
 
 async def assert_back_to(before, home):
+    async def is_back():
+        return await census(home) == before
+
     with contextlib.suppress(trio.TooSlowError):
-        await processes.eventually(lambda: census(home) == before, 20)
-    after = census(home)
+        await processes.eventually(is_back, 20)
+    after = await census(home)
     assert sorted(after["files"] ^ before["files"]) == []
     assert after == before
 
@@ -82,7 +90,7 @@ async def test_random_operations_and_faults_lose_nothing_and_leave_nothing(small
     async with qsbx.open_host(home, max_running=MAX_RUNNING) as host:
         async with serving.process(home):  # Its lock file stays, as does the template.
             await (await host.create(**guests.SMALL)).destroy()
-        before, scene = census(home), Scene(home, host, SEED)
+        before, scene = await census(home), Scene(home, host, SEED)
         try:
             missing = await soak(scene)
         finally:

@@ -1,4 +1,5 @@
 import os
+import re
 import signal
 from pathlib import Path
 
@@ -26,8 +27,10 @@ def _text(path):
         return ""
 
 
-def without_descriptors(argv):
-    return [[part for part in word.split(",") if not part.startswith("fd=")] for word in argv[1:]]
+def machine_in(argv):
+    """Leave out what says where its files are: the floor opens those by name."""
+    text = re.sub(r"\0-(object|blockdev|add-fd)\0[^\0]*", "", "\0".join(argv[1:]))
+    return re.sub(r"(fd=|fdset/|drive=)[\w-]+", "", text).split("\0")
 
 
 async def test_the_floor_is_a_sandboxs_qemu_and_wakes_from_no_process(home):
@@ -40,7 +43,7 @@ async def test_the_floor_is_a_sandboxs_qemu_and_wakes_from_no_process(home):
                 assert 0 < seconds.resumed < seconds.answered
                 (pid,) = processes.vms_in(home)
                 found = Path(f"/proc/{pid}/cmdline").read_text().split("\0")[:-1]
-                assert without_descriptors(found) == without_descriptors(wanted)
+                assert machine_in(found) == machine_in(wanted)
                 assert await floor.send(size) > 0 and await floor.receive(size) > 0
                 await floor.sleep()
 
@@ -52,7 +55,7 @@ async def test_the_floor_is_a_sandboxs_qemu_and_wakes_from_no_process(home):
     assert list(home.rglob("floor")) == []
 
 
-async def test_cancelling_the_floors_boot_leaves_no_process_or_descriptor(home):
+async def test_cancelling_the_floors_boot_leaves_no_process_or_descriptor(home, no_standbys):
     async def boot():
         async with open_floor(model):
             await trio.sleep_forever()

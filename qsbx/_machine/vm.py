@@ -223,6 +223,9 @@ class Vm:
                 await self.ended.wait()
         except QemuError as error:
             problem = str(error)
+        except trio.ClosedResourceError:  # Watching the process has failed, and let go of it.
+            if self._fault is None:
+                raise
         finally:
             self._steps.remove(scope)
         if self._fault is not None:
@@ -489,10 +492,10 @@ class Vm:
                 if self._channel is not None:
                     self._channel.detach()
                 await self.monitor.aclose()
-                self.devices.close()
                 if self.plan.cgroup is not None and self.process.pid is not None:
                     cgroups.leave(self.plan.cgroup, self.process.pid)
             finally:  # Whatever went wrong, nobody may be left waiting for this.
+                self.devices.close()
                 if self._ram is not None:
                     self._ram.close()
                 self.ended.set()

@@ -56,9 +56,11 @@ async def test_cancelling_a_templates_boot_leaves_nothing(home):
 async def test_twenty_sandboxes_leave_no_zombie_or_descriptor_and_spare_the_programs_child(host):
     child = subprocess.Popen(["sh", "-c", "exit 7"])
     await (await host.create()).destroy()
+    await processes.end_standbys()
     before = processes.descriptors()
     for _ in range(20):
         await (await host.create()).destroy()
+    await processes.end_standbys()
     assert processes.descriptors() == before
     assert child.wait() == 7
     with pytest.raises(ChildProcessError):

@@ -1,5 +1,6 @@
 """QEMUs that are started ahead."""
 
+import gc
 import os
 import re
 import shutil
@@ -7,8 +8,8 @@ import signal
 from pathlib import Path
 
 import qsbx
-from qsbx._machine import standbys
-from qsbx._qemu import confinement
+from qsbx._machine import standbys, vm
+from qsbx._qemu import confinement, qmp
 from tests.support import guests, owners, processes
 from tests.support.guests import output
 from tests.support.processes import eventually
@@ -109,3 +110,18 @@ async def test_one_with_copies_of_pages_is_not_used_once_its_base_is_written_to(
     await sb.sleep()
     assert await output(sb, "cksum </dev/shm/large") == expected
     assert (await sb.info()).pid != pid
+
+
+async def test_one_leaves_no_socket_even_if_its_monitor_fails_to_close(home, monkeypatch):
+    async def fail(self, real=qmp.Monitor.aclose):
+        await real(self)
+        raise AttributeError("made to fail")
+
+    before = processes.descriptors()
+    async with qsbx.open_host(home) as host:
+        await host.create()
+        pid = await the_standby(home)
+        await eventually(lambda: has_copies(pid))
+        held = [each for each in gc.get_objects() if type(each) is vm.Vm]  # Or Python closes it.
+        monkeypatch.setattr(qmp.Monitor, "aclose", fail)
+    assert held and processes.descriptors() == before

@@ -4,7 +4,6 @@ The seed fixes the choices, but not how the workers and the faults interleave.
 """
 
 import contextlib
-import gc
 import os
 import signal
 
@@ -13,7 +12,6 @@ import trio
 
 import qsbx
 from qsbx import _tasks
-from qsbx._machine.standbys import Standbys
 from tests.support import disks, guests, homes, processes, serving
 
 from . import faults, operations, workers
@@ -42,10 +40,8 @@ def tasks(task=None):
 
 
 async def census(home):
-    """Return all that must not grow. The audit log is meant to, and standbys come and go."""
-    for each in gc.get_objects():
-        if type(each) is Standbys:
-            await each.end_all()
+    """Return all that must not grow. The audit log is meant to."""
+    await processes.end_standbys()
     return {
         "processes": processes.all_in(home),
         "descriptors": processes.descriptors(),

@@ -1,11 +1,14 @@
 """Looking at the host's processes and descriptors."""
 
 import contextlib
+import gc
 import os
 import re
 from pathlib import Path
 
 import trio
+
+from qsbx._machine.standbys import Standbys
 
 
 def vms_in(folder):
@@ -41,6 +44,13 @@ def is_alive(pid):
 
 def descriptors():
     return len(os.listdir("/proc/self/fd"))
+
+
+async def end_standbys():
+    """End those of this process's hosts, which come and go in the way of any count."""
+    for each in gc.get_objects():
+        if type(each) is Standbys:
+            await each.end_all()
 
 
 async def eventually(condition, seconds=60):

@@ -57,11 +57,15 @@ def test_a_command_line_parses(words):
     assert app.build_parser(app.command_in(words)).parse_args(words).command is not None
 
 
+def is_known(command):
+    return catalogue._MODULES.get(command) is not None or command in catalogue._entry_points()
+
+
 @pytest.mark.parametrize("page", blocks.PAGES, ids=lambda page: page.name)
 def test_the_commands_and_flags_that_prose_names_exist(page):
     for mention in re.findall(r"`qsbx ([^`]+)`", blocks.FENCED.sub("", page.read_text())):
         words = mention.partition(" -- ")[0].split()
         command = app.command_in(words)
-        assert command is None or catalogue.knows(command), mention
+        assert command is None or is_known(command), mention
         flags = {word.partition("=")[0] for word in words if re.match(r"--?[a-z]", word)}
         assert flags <= set(flags_of(app.build_parser(command))), mention

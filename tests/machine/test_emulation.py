@@ -37,6 +37,7 @@ kill $first $second && nproc
 """
 
 
+@pytest.mark.slow
 async def test_a_kernel_can_patch_code_that_another_cpu_is_running(host):
     sb = await host.create(cpus=2, memory="512M")
     assert (await sb.run(PATCHING, user="root", check=True)).stdout == "2\n"

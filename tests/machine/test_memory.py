@@ -41,6 +41,7 @@ async def test_clones_share_one_base_and_a_sleeper_stores_only_its_changes(home,
     assert (await first.stats()).stored < 15 * 10**6
 
 
+@pytest.mark.slow
 async def test_freed_memory_goes_back_to_the_host_and_leaves_the_base_whole(home, host):
     sb = await host.create()
     expected = await fill(sb, "shared")

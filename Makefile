@@ -1,6 +1,5 @@
 BIN := .venv/bin
-# One worker more than there are cores, since tests spend much of their time waiting.
-PYTEST := $(BIN)/pytest -n $$(($$(nproc) + 1)) --maxprocesses 4 --dist worksteal $(if $(K),-k "$(K)")
+PYTEST := $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal $(if $(K),-k "$(K)")
 
 .PHONY: demo test test-slow test-kvm test-qemu-10 lint setup setup-integrations
 

@@ -107,7 +107,12 @@ class Standbys:
         standby.is_taken = True
         try:
             await standby.started.wait()
-            if vm.plan is not plan or standby.vm is None or vm.ended.is_set():
+            try:
+                async with vm.step("reach QEMU"):
+                    await vm.require_alive()  # Its end may be too recent to have been noticed.
+            except Error:
+                return None
+            if vm.plan is not plan or standby.vm is None:
                 return None
             vm.move_to(folder)
             standby.vm = None

@@ -361,7 +361,7 @@ class Vm:
         return folder.add(await self.devices.save(close_disks=close_disks), "state")
 
     async def require_alive(self) -> None:
-        """Call this after reading the RAM. The kernel takes a killed process's pages at once."""
+        """Call this after reading the RAM too: the kernel takes a killed QEMU's pages at once."""
         await self.monitor.execute("query-status")
 
     async def configure(self, wanted: Configuration, disks: Sequence[Disk]) -> dict[str, str]:

@@ -108,7 +108,7 @@ class Monitor:
         return (await self.execute_all([(command, args)], fd=fd))[0]
 
     async def execute_all(self, commands: Sequence[Command], *, fd: int | None = None) -> list[Any]:
-        """Like `execute`, in one round trip. Each is run even if one before it fails."""
+        """Like `execute`, for each in turn, with one trip to the asyncio thread."""
         async with self._one_at_a_time:
             return await self._translated(self._execute(commands, fd))
 
@@ -172,11 +172,7 @@ class Monitor:
             raise EOFError("not connected")
         if fd is not None:
             socket.send_fds(self._socket, [b" "], [fd])
-        calls = (self._client.execute(*command) for command in commands)
-        for result in (results := await asyncio.gather(*calls, return_exceptions=True)):
-            if isinstance(result, BaseException):
-                raise result
-        return results
+        return [await self._client.execute(*command) for command in commands]
 
     async def _disconnect(self) -> None:
         if self._client is not None:

@@ -31,7 +31,7 @@ def relieve_memory(machines: Sequence[Machine]) -> None:
     if not (awake or waiting):
         return
     if (spare := capacity.spare_memory()) < 0:
-        # While the largest is busy, as with the sleep of the last call, the others run on.
+        # One at a time: while the largest is still going to sleep, the others run on.
         largest = max(awake, key=_owned, default=None)
         if largest is not None and largest.is_settled and _owned(largest) >= WORTH_SLEEPING:
             largest.spawn(functools.partial(lifecycle.sleep, largest, lifecycle.LOW_MEMORY))

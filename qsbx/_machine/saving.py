@@ -36,7 +36,7 @@ def room_to_merge(t: Transition, runs: list[memory.Run]) -> int:
 
 
 class Saving:
-    """One try. If it `gives_way`, each long step ends with Interrupted once a call waits."""
+    """One try at saving a guest. If it `gives_way`, a waiting call raises Interrupted in it."""
 
     def __init__(self, t: Transition, *, gives_way: bool) -> None:
         self._t, self._folder = t, t.machine.folder

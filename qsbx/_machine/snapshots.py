@@ -65,7 +65,7 @@ async def capture(machine: Machine, staging: Folder, name: str | None) -> Snapsh
             raise power.not_running(machine.manifest)
         before, watch = machine.manifest, Stopwatch()
         if before.state is State.PAUSED or must_wake():
-            await power.resume(t)  # Merging layers needs QEMU, and a rebase a running guest.
+            await power.resume(t)  # Merging layers or memory starts from a running guest.
         await shorten_chains(t)
         snapshot = await _capture(t, staging, name, watch)
         machine.context.emit(watch.event(before.id, "checkpoint"))

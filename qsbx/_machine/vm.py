@@ -276,7 +276,7 @@ class Vm:
                 ram.close()
         except (ProcessLookupError, FileNotFoundError) as error:
             raise QemuGone(f"QEMU has gone: {error.strerror}") from None
-        await self.throttle([0])  # Whose answer also shows that the pid was still QEMU's.
+        await self.throttle([0])  # The root disk's. `attach` does the others.
         self._connected = True
         if self.plan.settings.mode != "off":
             found.add(Protection.DISK_THROTTLE)

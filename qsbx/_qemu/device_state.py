@@ -11,7 +11,7 @@ from .. import _linux
 from . import control
 from .qmp import Monitor, QemuError
 
-MAX_STATE = 64 << 20  # It is some tens of kilobytes for each vCPU.
+MAX_STATE = 64 << 20  # It is about 400 KB, and grows with vCPUs.
 # The streams of format 1 leave out RAM by this, and QEMU loads only a stream that agrees with it.
 _CAPABILITY = b"x-ignore-shared"
 _HEADER, _SUBSECTION, _DESCRIPTION, _CONFIGURATION = 8, b"\5", b"\6", b"\7"

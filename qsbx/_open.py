@@ -1,4 +1,7 @@
-"""The entry points, which wire the handles to a host."""
+"""The entry points, which wire the handles to a host.
+
+The host is imported only by those that run one, since a client of a server needs none of it.
+"""
 
 import contextlib
 import os
@@ -11,8 +14,6 @@ from . import _tasks
 from ._api.host import Host
 from ._api.options import read_options
 from ._api.sandbox import Sandbox
-from ._host import doctor
-from ._host.embedded import open_embedded
 from ._model.address import parse_endpoint
 from ._model.errors import InvalidOption
 from ._model.info import Check
@@ -20,11 +21,10 @@ from ._model.names import new_id
 from ._model.options import SandboxOptions
 from ._model.records import Route
 from ._model.units import Duration, parse_duration
-from ._qemu.settings import read_settings
 from ._remote.remote import Remote
 from ._remote.router import Router
 from ._remote.wire import Dialler
-from ._store.home import locate
+from ._store.location import locate
 from ._text import without_bom
 
 
@@ -60,6 +60,9 @@ async def open_host(
         disk_bandwidth: The most that one sandbox reads and writes in a second; by default "1G".
         disk_iops: The most requests that its disks serve in a second; by default 50,000.
     """
+    from ._host.embedded import open_embedded
+    from ._qemu.settings import read_settings
+
     opening = open_embedded(
         home,
         max_running=max_running,
@@ -135,4 +138,6 @@ def check_options(**options: Unpack[SandboxOptions]) -> dict[str, Any]:
 
 async def diagnose(home: str | os.PathLike[str] | None = None) -> list[Check]:
     """Check QEMU, KVM, confinement, the builder's tools and the home, with a fix for each fault."""
+    from ._host import doctor
+
     return await doctor.diagnose(locate(home))

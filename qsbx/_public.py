@@ -114,4 +114,5 @@ from ._open import (
     open_host as open_host,
     open_sandbox as open_sandbox,
 )
-from ._serve import Server as Server, local_url as local_url, open_server as open_server
+from ._serve import Server as Server, open_server as open_server
+from ._store.location import local_url as local_url

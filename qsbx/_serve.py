@@ -1,4 +1,4 @@
-"""Running a server."""
+"""Running a server. Its parts are imported when it opens, since a client needs none."""
 
 import contextlib
 import functools
@@ -11,15 +11,10 @@ import trio
 
 from . import _listening, _tasks
 from ._api.host import Host
-from ._gateway.gateway import Site
-from ._host.embedded import open_embedded
 from ._model.address import Endpoint, parse_endpoint
 from ._model.errors import AlreadyExists, Error, InvalidOption
 from ._model.units import Duration, parse_duration
-from ._qemu.settings import read_settings
-from ._remote import server as remote
-from ._server.authenticator import Authenticator
-from ._store.home import Home, locate
+from ._store.location import local_url, locate
 
 _LOOK_SECONDS = 0.25
 
@@ -48,11 +43,6 @@ class Server:
                 since = trio.current_time()
             elif trio.current_time() - since >= seconds:
                 return
-
-
-def local_url(home: str | os.PathLike[str] | None = None) -> str:
-    """Return the URL at which a home's server always listens, if it has one."""
-    return str(Endpoint("unix", str(Home(locate(home)).server_socket)))
 
 
 @contextlib.asynccontextmanager
@@ -89,6 +79,13 @@ async def open_server(
         grace: How long a client may be out of touch before its sandboxes are destroyed, unless
             they are persistent.
     """
+    from ._gateway.gateway import Site
+    from ._host.embedded import open_embedded
+    from ._qemu.settings import read_settings
+    from ._remote import server as remote
+    from ._server.authenticator import Authenticator
+    from ._store.home import Home
+
     own = parse_endpoint(local_url(home), "home")
     urls = [listen] if isinstance(listen, str) else listen
     endpoints = [e for url in urls if (e := parse_endpoint(url, "listen")) != own] + [own]

@@ -1,4 +1,7 @@
-"""The handles on a host's images, checkpoints and volumes."""
+"""The handles on a host's images, checkpoints and volumes.
+
+`dockerfiles` and `importing` are imported on use, since they bring in much of the host.
+"""
 
 import builtins
 import contextlib
@@ -13,7 +16,7 @@ from .._model.info import Checkpoint, ImageInfo, VolumeInfo
 from .._model.names import check_name
 from .._model.options import DEFAULT_IMAGE, SandboxOptions, ShapeOptions, parse_options
 from .._model.transport import Request, Transport
-from . import dockerfiles, importing, local
+from . import local
 from .local import LocalPath
 from .options import read_options
 from .running import OutputCallback
@@ -54,6 +57,8 @@ class Images:
             options: Those of the sandbox that builds it, such as `allow` and `disk`.
         """
         checked = read_options(options, SandboxOptions.__annotations__)
+        from . import dockerfiles
+
         return await dockerfiles.build(
             self._transport, image_name, context, dockerfile, build_args or {}, on_output, checked
         )
@@ -88,6 +93,8 @@ class Images:
             credentials: The registry's user and password. By default, those of `docker login`.
             insecure: Reach the registry without TLS, or without checking its certificate.
         """
+        from . import importing
+
         return await importing.import_image(self._transport, source, name, credentials, insecure)
 
 
@@ -168,6 +175,8 @@ async def _import(
     source: Archive,
     name: str | None,
 ) -> T:
+    from . import importing
+
     if name is not None:
         check_name(name, kind)
     with contextlib.ExitStack() as stack:

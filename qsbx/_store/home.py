@@ -12,12 +12,13 @@ from typing import TypeVar
 import trio
 
 from .. import _tasks
-from .._model.errors import CapacityError, InvalidOption, StorageError
+from .._model.errors import CapacityError, StorageError
 from .._model.migration import Withdrawal
 from .._model.names import new_id
 from .._model.records import Departure, Image, Runtime, Snapshot, Volume
 from . import files, folders, locks
 from .folders import Folder
+from .location import locate as locate
 from .marks import Receipts, Tokens
 from .namespaces import NamedRepository
 from .owners import Owners
@@ -32,17 +33,6 @@ _FOLDERS = (
     *("volumes", "trash", "reserved", "tokens", "arrivals", "departures", "routes", "outbox"),
     "labels",
 )
-
-
-def locate(home: str | os.PathLike[str] | None) -> Path:
-    """Return the home to use: the one given, else $QSBX_HOME, else the XDG data folder's."""
-    chosen = home or os.environ.get("QSBX_HOME")
-    if chosen and not (isinstance(chosen, str | os.PathLike) and "\0" not in str(chosen)):
-        raise InvalidOption(f"home={chosen!r} is not a path")
-    if not chosen:
-        data = os.environ.get("XDG_DATA_HOME", "")
-        chosen = Path(data if os.path.isabs(data) else "~/.local/share", "qsbx")
-    return Path(os.path.abspath(os.path.expanduser(chosen)))
 
 
 async def blocking(function: Callable[..., T], *args: object) -> T:
@@ -107,7 +97,6 @@ class Home:
         self.outbox = Repository(path / "outbox", Withdrawal, "revocation")
         self.audit = path / "audit"
         self.authority = path / "authority.pem"
-        self.server_socket = path / "server.sock"
 
     def lock(
         self, name: str = "home", on_wait: Callable[[], None] = lambda: None

@@ -11,7 +11,7 @@ import trio
 
 import qsbx
 
-from . import options
+from . import command_flags, options
 from .hosts import open_host
 from .parsing import Commands, add_command, add_sandbox, completes
 from .progress import working
@@ -43,7 +43,7 @@ def register(commands: Commands) -> None:
     add_source(parser)
     parser.add_argument("called", nargs="?", metavar="NAME", help="the same as --name")
     parser.add_argument("--name", help="the sandbox's name, and its hostname")
-    options.add_command_flags(parser, "as exported")
+    command_flags.add_setting(parser, "as exported")
     options.add_changeable_flags(parser)
 
 

@@ -1,6 +1,5 @@
 """Running a command on this process's own streams, with or without a terminal in the guest."""
 
-import argparse
 import contextlib
 import functools
 import math
@@ -14,32 +13,14 @@ import qsbx
 
 from . import stdio
 from .output import complain
-from .parsing import time_or_never
 
-TIMED_OUT, QSBX_FAILED = 124, 125
+TIMED_OUT = 124
 
 _SHELL = ["/bin/sh", "-c", 'case $SHELL in */nologin|*/false) exec sh; esac; exec "$SHELL"']
 _POLL_SECONDS = (0.5, 1, 2)
 _HANG_UP_SECONDS = 5
 # Images seldom have more terminal descriptions than these, and the agent's default suits others.
 _COMMON_TERMINALS = ("dumb", "linux", "screen", "screen-256color", "vt100", "xterm")
-
-
-def add_command_line(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("-t", "--tty", action="store_true", help="give the command a terminal")
-    parser.add_argument("--timeout", type=time_or_never, metavar="TIME", help="such as 90s or 5m")
-    parser.add_argument("argv", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
-    parser.set_defaults(failure=QSBX_FAILED)
-
-
-def command_line(args: argparse.Namespace) -> str | list[str]:
-    argv: list[str] = args.argv[1:] if args.argv[:1] == ["--"] else args.argv
-    if not argv:
-        args.usage_error("there is no command to run")
-    if argv[0].startswith("-"):
-        args.usage_error(f"{argv[0]!r} is no command: options go first, as the usage shows")
-    # One word with spaces in it can only be meant for a shell.
-    return argv[0] if len(argv) == 1 and len(argv[0].split()) > 1 else argv
 
 
 def status_of(ended: qsbx.Exit) -> int:

@@ -6,7 +6,7 @@ from typing import Any
 import qsbx
 
 from .. import _notices
-from . import options, tilde
+from . import command_flags, options, tilde
 from .hosts import open_host, open_named
 from .output import add_json_flag, print_json
 from .parsing import Commands, add_command, add_sandbox
@@ -53,7 +53,7 @@ def register(commands: Commands) -> None:
     parser.add_argument("called", nargs="?", metavar="NAME", help="the same as --name")
     parser.add_argument("--name", help="the copy's name; several get -1, -2 and so on")
     parser.add_argument("-n", "--count", type=int, default=1, metavar="N", help="default: 1")
-    options.add_command_flags(parser, "the sandbox's")
+    command_flags.add_setting(parser, "the sandbox's")
     _add_changes(parser, new=True)
     add_json_flag(parser)
 

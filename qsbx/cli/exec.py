@@ -4,7 +4,7 @@ import argparse
 import os
 from typing import Any
 
-from . import attached, options, tilde
+from . import attached, command_flags, tilde
 from .hosts import open_named
 from .parsing import Commands, add_command, add_sandbox
 
@@ -25,13 +25,13 @@ def register(commands: Commands) -> None:
         usage="qsbx exec [options] SANDBOX [--] COMMAND [ARG ...]",
     )
     add_sandbox(parser)
-    options.add_command_flags(parser, "the sandbox's")
+    command_flags.add_setting(parser, "the sandbox's")
     add = parser.add_argument
     add("-i", "--interactive", action="store_true", help="pass on stdin even from a terminal")
     add("-d", "--detach", action="store_true", help="leave it running as a job, and print its id")
     add("--name", help="with -d: the job's name")
     add("--keep-awake", action="store_true", help="with -d: do not idle while it runs")
-    attached.add_command_line(parser)
+    command_flags.add_command_line(parser)
 
     parser = add_command(
         commands,
@@ -42,16 +42,16 @@ def register(commands: Commands) -> None:
         ["shell web", "shell -u root -w /etc web"],
     )
     add_sandbox(parser)
-    options.add_command_flags(parser, "the sandbox's")
-    parser.set_defaults(failure=attached.QSBX_FAILED)
+    command_flags.add_setting(parser, "the sandbox's")
+    parser.set_defaults(failure=command_flags.QSBX_FAILED)
 
 
 def _command_options(args: argparse.Namespace) -> dict[str, Any]:
-    return {"env": options.variables(args), "user": args.user}
+    return {"env": command_flags.variables(args), "user": args.user}
 
 
 async def _exec(args: argparse.Namespace) -> int:
-    command, settings = attached.command_line(args), _command_options(args)
+    command, settings = command_flags.command_line(args), _command_options(args)
     if not args.detach and (args.name or args.keep_awake):
         args.usage_error("--name and --keep-awake go with --detach")
     async with open_named(args, args.sandbox) as sb:

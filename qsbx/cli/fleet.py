@@ -10,11 +10,12 @@ import trio
 import qsbx
 import qsbx.fleet
 
-from .hosts import fleet_address, keep_signals_from_ray, open_fleet, read_token
+from .hosts import fleet_address, keep_signals_from_ray, open_fleet
 from .migrate import add_timeout_flag, add_wait_flag, report_drain
 from .output import add_json_flag, add_list_flags, one_line, print_list
 from .parsing import Commands, add_command, add_group
 from .progress import working
+from .texts import read_token
 
 _FLEET = "-H fleet://10.0.0.1:6379"
 _JOIN = "-H wss://a.example.com:7463 --token-file a.token fleet join 10.0.0.1:6379"

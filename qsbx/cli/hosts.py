@@ -13,7 +13,7 @@ import qsbx
 
 from . import on_demand
 from .progress import follow
-from .texts import read_text
+from .texts import read_token
 
 if TYPE_CHECKING:
     from qsbx.fleet import Fleet
@@ -75,14 +75,3 @@ def open_fleet(args: argparse.Namespace) -> contextlib.AbstractAsyncContextManag
 def keep_signals_from_ray() -> None:
     """Ray would treat SIGTERM as a crash, and print a stack."""
     os.environ.setdefault("RAY_DISABLE_FAILURE_SIGNAL_HANDLER", "1")
-
-
-def read_token(file: str | None, variable: str) -> str | None:
-    if file is None:
-        return os.environ.get(variable, "").strip() or None
-    if len(words := read_text(file).split()) != 1:
-        raise qsbx.InvalidOption(
-            f"{file} must hold one token and nothing else",
-            hint="make it with `qsbx token create > FILE`",
-        )
-    return words[0]

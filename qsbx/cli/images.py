@@ -7,7 +7,7 @@ import sys
 
 import qsbx
 
-from . import archives, network, options
+from . import archives, command_flags, network, options
 from .hosts import open_host
 from .output import add_list_flags, for_each, print_list, when
 from .parsing import Commands, add_command, add_group, add_sandbox
@@ -87,7 +87,7 @@ async def _build(args: argparse.Namespace) -> None:
                 args.name,
                 args.context,
                 dockerfile=args.file,
-                build_args=dict(map(options.variable, args.build_arg)),
+                build_args=dict(map(command_flags.variable, args.build_arg)),
                 on_output=show,
                 **builder,
             )

@@ -9,10 +9,11 @@ import attrs
 
 import qsbx
 
-from .hosts import open_host, read_token
+from .hosts import open_host
 from .output import add_json_flag, note, one_line, print_json
 from .parsing import Commands, add_command, add_sandbox, time_or_never
 from .progress import working
+from .texts import read_token
 
 
 def register(commands: Commands) -> None:

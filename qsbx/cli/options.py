@@ -1,18 +1,14 @@
 """The flags that describe a sandbox."""
 
 import argparse
-import io
-import os
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import qsbx
 
 from .._model.options import TABLE, ShapeOptions, UpdateOptions
-from . import description, flags, network
+from . import command_flags, description, flags, network
 from .parsing import completes
-from .texts import read_text
 
 _SHAPE = ("image", *ShapeOptions.__annotations__)
 _CHANGEABLE = [name for name in TABLE if name in UpdateOptions.__annotations__]
@@ -24,16 +20,6 @@ def add_shape_flags(parser: argparse.ArgumentParser, *, image: bool = True) -> N
 
 def shape(args: argparse.Namespace) -> dict[str, Any]:
     return flags.read(args, _SHAPE)
-
-
-def add_command_flags(parser: argparse.ArgumentParser, whose: str) -> None:
-    """Add the user, the workdir and the variables, which by default are `whose`."""
-    add = parser.add_argument
-    add("-u", "--user", help=f"default: {whose}")
-    add("-w", "--workdir", metavar="PATH", help=f"default: {whose}")
-    text = "set a variable; without a value, to this shell's"
-    add("-e", "--env", action="append", default=[], metavar="NAME[=VALUE]", help=text)
-    add("--env-file", action="append", default=[], metavar="FILE", help="set those of a .env file")
 
 
 def add_changeable_flags(parser: argparse.ArgumentParser, *, new: bool = True) -> None:
@@ -51,7 +37,7 @@ def add_sandbox_flags(parser: argparse.ArgumentParser) -> None:
     add_shape_flags(parser)
     others = (name for name in TABLE if name not in (*_SHAPE, *_CHANGEABLE, *network.OPTIONS))
     completes(flags.add(parser, others)["checkpoint"], "checkpoint")
-    add_command_flags(parser, "the image's")
+    command_flags.add_setting(parser, "the image's")
     add("--user-data", type=Path, metavar="FILE", help="for cloud-init, in an image that has it")
     text = "attach a named volume"
     add("-v", "--volume", action="append", default=[], metavar="NAME:PATH[:ro]", help=text)
@@ -68,7 +54,7 @@ def sandbox_options(args: argparse.Namespace) -> dict[str, Any]:
     from_flags = {
         **flags.read(argparse.Namespace(**given), TABLE),
         **{name: given.get(name) for name in ("user", "workdir", "user_data")},
-        "env": variables(args) if "env" in given else None,
+        "env": command_flags.variables(args) if "env" in given else None,
         "labels": labels(args.label),
         "volumes": dict(map(_volume, given.get("volume", ()))),
         "ssh_keys": [description.ssh_key(key, Path()) for key in args.ssh_key],
@@ -90,34 +76,6 @@ def sandbox_options(args: argparse.Namespace) -> dict[str, Any]:
 
 def labels(texts: list[str]) -> dict[str, str]:
     return {key: value for key, _, value in (text.partition("=") for text in texts)}
-
-
-def variables(args: argparse.Namespace) -> dict[str, str]:
-    return dict([*(p for file in args.env_file for p in _env_file(file)), *map(variable, args.env)])
-
-
-def _env_file(file: str) -> Iterator[tuple[str, str]]:
-    """Read a dotenv file, expanding nothing. A bare name has this shell's value, if any."""
-    from dotenv.parser import parse_stream  # `dotenv_values` would pass over a faulty line.
-
-    for name, value, (text, line), is_faulty in parse_stream(io.StringIO(read_text(file))):
-        if is_faulty:
-            line += text[: len(text) - len(text.lstrip())].count("\n")  # Blank lines before it.
-            raise qsbx.InvalidOption(  # The line is not quoted, since it may hold a password.
-                f"{file}, line {line}: this is not NAME=VALUE", hint="check its spaces and quotes"
-            )
-        if name is not None and (value is not None or name in os.environ):
-            yield name, os.environ[name] if value is None else value
-
-
-def variable(text: str) -> tuple[str, str]:
-    """Read NAME=VALUE, or a NAME whose value is this shell's."""
-    name, has_value, value = text.partition("=")
-    if name.split() != [name]:
-        raise qsbx.InvalidOption(f"{name!r} cannot name a variable", hint="write NAME=VALUE")
-    if not has_value and name not in os.environ:
-        raise qsbx.InvalidOption(f"{name} is not set in this shell", hint=f"give {name}=VALUE")
-    return name, value if has_value else os.environ[name]
 
 
 def _volume(text: str) -> tuple[str, qsbx.Mount]:

@@ -9,7 +9,7 @@ import trio
 
 import qsbx
 
-from . import attached, options, tilde
+from . import attached, command_flags, options, tilde
 from .hosts import open_host
 from .output import note
 from .parsing import Commands, add_command
@@ -30,12 +30,12 @@ def register(commands: Commands) -> None:
     )
     always = "as in `docker run`; always on"
     parser.add_argument("-i", "--interactive", "--rm", action="store_true", help=always)
-    attached.add_command_line(parser)
+    command_flags.add_command_line(parser)
     options.add_sandbox_flags(parser)
 
 
 async def _run(args: argparse.Namespace) -> int:
-    command, settings = attached.command_line(args), options.sandbox_options(args)
+    command, settings = command_flags.command_line(args), options.sandbox_options(args)
     start = attached.on_terminal if args.tty else attached.on_pipes
     async with (
         open_host(args) as host,

@@ -15,6 +15,7 @@ import qsbx
 from . import on_demand
 from .output import note
 from .parsing import Commands, add_command
+from .server_settings import home_path
 
 _SETTINGS = (
     *("listen", "tls_cert", "tls_key", "gateway", "gateway_domain", "grace"),
@@ -61,7 +62,7 @@ def register(commands: Commands) -> None:
 
 
 async def _serve(args: argparse.Namespace) -> int:
-    home = on_demand.home_path(args.home)
+    home = home_path(args.home)
     settings = {name: value for name in _SETTINGS if (value := getattr(args, name)) is not None}
     pools = [_parse_pool(text) for text in args.pool]
     if args.stop:

@@ -13,6 +13,7 @@ from . import attached, on_demand, ssh_files, sshd, stdio
 from .hosts import open_named
 from .output import note
 from .parsing import Commands, add_command
+from .server_settings import home_path
 
 _HANG_UP_SECONDS = 5
 
@@ -44,7 +45,7 @@ def register(commands: Commands) -> None:
 def _host_flags(args: argparse.Namespace) -> list[str]:
     """Return the global flags that lead to this same host from any folder and environment."""
     if not args.host:
-        return ["--home", str(on_demand.home_path(args.home))]
+        return ["--home", str(home_path(args.home))]
     flags = ["--host", args.host]
     for flag, file in (("--token-file", args.token_file), ("--ca-certs", args.ca_certs)):
         if file:

@@ -12,7 +12,7 @@ from hypothesis import given, strategies
 
 import qsbx
 from qsbx.cli import app, catalogue, main, options, parsing
-from qsbx.cli.attached import command_line
+from qsbx.cli.command_flags import command_line
 from qsbx.cli.jobs import last_lines
 
 ROOT = Path(__file__).parents[2]

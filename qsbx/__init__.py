@@ -12,6 +12,8 @@ else:
 
     def __getattr__(name):
         is_module = name in ("aio", "cli", "fleet", "integrations", "sync", "tofu")
+        if name == "local_url":  # `qsbx exec` needs this, and none of the rest.
+            return _importlib.import_module("._store.location", __name__).local_url
         if name == "__all__" or not (is_module or name.startswith("_")):
             public = vars(_importlib.import_module("._public", __name__))
             exports = {key: value for key, value in public.items() if not key.startswith("_")}

@@ -44,11 +44,24 @@ class PendingCalls:
     def __init__(self) -> None:
         self._numbers = itertools.count(1)
         self._session = ""
+        self._inherited: tuple[str, object, Call] | None = None
         self.waiting: dict[int, Call] = {}
         self.streams: set[int] = set()
         self.outbox: deque[Call | bytes] = deque()
 
+    def skip(self, numbers: int) -> None:
+        """Leave out the first numbers, which the session has used already."""
+        self._numbers = itertools.count(numbers + 1)
+
+    def inherit(self, op: str, args: object, now: float) -> None:
+        """Await a repeatable call that was sent under the next number. `add` gives it out, once."""
+        call = self.add(op, args, repeatable=True, now=now)
+        call.sent, self._inherited = True, (op, args, call)
+
     def add(self, op: str, args: object, *, repeatable: bool, now: float) -> Call:
+        if self._inherited is not None and self._inherited[:2] == (op, args):
+            call, self._inherited = self._inherited[2], None
+            return call
         number = next(self._numbers)
         call = Call(number, messages.pack(messages.CALL, number, op, args), repeatable, now)
         self.waiting[number] = call

@@ -78,6 +78,16 @@ class Remote:
         """Connect in a task of `spawn`'s, until `aclose`. A first attempt is not repeated."""
         spawn(self._run)
 
+    def take_over(self, calls: int, unanswered: Request[Any] | None) -> None:
+        """Before `start`: go on with a session that has had so many calls, as after a break.
+
+        `unanswered` is the last of them. Making it again waits for the reply to that one.
+        """
+        self._pending.skip(calls - (unanswered is not None))
+        if unanswered is not None:
+            self._pending.inherit(unanswered.op, codec.dump(unanswered), trio.current_time())
+        self._tried.set()
+
     async def connect(self, spawn: _tasks.Spawn) -> None:
         """Like `start`, but wait for the first attempt, and raise its failure."""
         self.start(spawn)

@@ -1,9 +1,11 @@
 """Finding the one command that was asked for. Nothing heavy is imported until it is known."""
 
 import argparse
-import difflib
+import atexit
+import gc
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 
 import qsbx
@@ -64,6 +66,7 @@ def build_parser(command: str | None) -> Parser:
     parser.add_argument("--version", action="version", version=f"qsbx {qsbx.__version__}")
     _add_global_flags(parser)
     parser.set_defaults(command=None, failure=FAILED, runs_until_stopped=False, is_local=False)
+    parser.set_defaults(shortcut=lambda args: None)  # If it gives a status, `command` is not run.
     commands = parser.add_subparsers(prog="qsbx", metavar="COMMAND", help=argparse.SUPPRESS)
     if command is not None and (register := catalogue.load(command)):
         register(commands)
@@ -74,8 +77,17 @@ def build_parser(command: str | None) -> Parser:
     return parser
 
 
+def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
+    from .output import complain
+
+    complain("warning", str(message))
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command line, and return its exit status."""
+    if argv is None:  # The process is ours. Collecting finds little in imports, or at the exit.
+        gc.disable()
+        atexit.register(gc.freeze)
     if "_ARGCOMPLETE" in os.environ:
         from . import completion
 
@@ -86,6 +98,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     command = command_in(words)
     parser = build_parser(command)
     if command is not None and catalogue.load(command) is None:
+        import difflib
+
         close = difflib.get_close_matches(command, catalogue.summaries(), n=1)
         hint = f"did you mean {close[0]}?" if close else "`qsbx --help` lists them"
         parser.exit(2, f"qsbx: error: there is no command {command!r}\nhint: {hint}\n")
@@ -97,7 +111,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     apply_environment(args)
     if problem := _misplaced_flag(args, given):
         parser.error(problem)
+    warnings.showwarning = _show_warning
+    status: int | None = args.shortcut(args)
+    if status is not None:
+        return status
 
     from .runner import run_command
 
+    if argv is None:
+        gc.freeze()
+        gc.enable()
     return run_command(args)

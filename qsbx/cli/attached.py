@@ -5,7 +5,7 @@ import functools
 import math
 import os
 import signal
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import trio
 
@@ -13,6 +13,9 @@ import qsbx
 
 from . import stdio
 from .output import complain
+
+if TYPE_CHECKING:
+    from .._quick.client import Started
 
 TIMED_OUT = 124
 
@@ -41,6 +44,14 @@ async def on_pipes(
         on_stderr=functools.partial(stdio.write, 2),
         **options,
     )
+
+
+async def take_over(started: "Started") -> qsbx.Exit:
+    """Like `on_pipes`, for a command that the quick client has started."""
+    from .._quick import takeover
+
+    stdout, stderr = (functools.partial(stdio.write, fd) for fd in (1, 2))
+    return await takeover.finish(started, stdio.chunks(), stdout, stderr)
 
 
 async def on_terminal(

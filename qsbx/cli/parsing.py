@@ -3,6 +3,7 @@
 import argparse
 import functools
 import os
+import signal
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -46,6 +47,12 @@ def apply_environment(args: argparse.Namespace) -> None:
         if getattr(args, name) is None:
             setattr(args, name, os.environ.get(f"QSBX_{name.upper()}"))
         setattr(args, name, getattr(args, name) or None)
+
+
+def stop_signals() -> tuple[int, ...]:
+    """Return the signals that cancel a command."""
+    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    return (signal.SIGINT, signal.SIGTERM, *(() if under_nohup else (signal.SIGHUP,)))
 
 
 def add_command(

@@ -4,7 +4,6 @@ import argparse
 import os
 import signal
 import sys
-import warnings
 
 import trio
 
@@ -12,14 +11,13 @@ import qsbx
 
 from .._tasks import first_error
 from .output import complain
+from .parsing import stop_signals
 
 
 async def _until_signalled(args: argparse.Namespace) -> int:
     """Run the command. A signal cancels it, and so lets it clean up."""
     status = 0
-    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
-    handled = (signal.SIGINT, signal.SIGTERM, *(() if under_nohup else (signal.SIGHUP,)))
-    with trio.open_signal_receiver(*handled) as signals:
+    with trio.open_signal_receiver(*stop_signals()) as signals:
         async with trio.open_nursery() as nursery:
 
             async def watch() -> None:
@@ -43,7 +41,6 @@ def _explain(error: BaseException) -> str:
 
 def run_command(args: argparse.Namespace) -> int:
     """Return the command's exit status. An expected error is printed without a traceback."""
-    warnings.showwarning = lambda message, *_, **__: complain("warning", str(message))
     try:
         status = trio.run(_until_signalled, args)
         sys.stdout.flush()

@@ -39,7 +39,7 @@ async def expand(
     return found.stdout.rstrip("/") + path[1:] or "/"
 
 
-async def for_create(host: qsbx.Host, options: dict[str, Any]) -> dict[str, Any]:
+async def for_create(host: "qsbx.Host", options: dict[str, Any]) -> dict[str, Any]:
     """Expand the `workdir` of a sandbox that is yet to be made, by probing a temporary one."""
     if not starts_at_home(options.get("workdir")):
         return options

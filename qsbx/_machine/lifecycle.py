@@ -35,7 +35,7 @@ async def wake(machine: Machine) -> None:
     """
     machine.activity.touch()
     if not machine.is_answering:
-        with machine.activity.waking():
+        with machine.activity.waking(), machine.unless_let_through():
             await machine.transition(power.resume, launches=_is_asleep(machine))
 
 

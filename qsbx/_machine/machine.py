@@ -92,6 +92,7 @@ class Machine:
         self._turn = trio.Semaphore(1)
         self._first_in_queue = trio.Lock()
         self._cancel_on_end: set[trio.CancelScope] = set()
+        self._queued_calls: set[trio.CancelScope] = set()
 
     @property
     def manifest(self) -> Manifest:
@@ -184,6 +185,23 @@ class Machine:
         finally:
             self._cancel_on_end.remove(scope)
 
+    @contextlib.contextmanager
+    def unless_let_through(self) -> Iterator[None]:
+        """Cut short a call's wait for a turn, once the move that has the turn has no need of that.
+
+        Raises Migrated if that is because the sandbox has been handed over.
+        """
+        self._queued_calls.add(scope := trio.CancelScope())
+        if self._phase is Phase.MOVED:
+            scope.cancel()
+        try:
+            with scope:
+                yield
+        finally:
+            self._queued_calls.remove(scope)
+        if self._phase is Phase.MOVED:
+            raise self.refusal()
+
     def spawn(self, job: Callable[[], Awaitable[object]]) -> None:
         """Start a task that is this sandbox's. If it fails, the sandbox does, and the host goes on.
 
@@ -267,6 +285,9 @@ class Machine:
         if not states.can_enter(self._phase, phase):
             raise AssertionError(f"a sandbox cannot go from {self._phase} to {phase}")
         self._phase = phase
+        if phase in (Phase.COPYING, Phase.MOVED):
+            for scope in self._queued_calls:
+                scope.cancel()
 
     def _supervise_new_vm(self) -> None:
         is_listed = self._phase not in (Phase.SPARE, Phase.ARRIVING)

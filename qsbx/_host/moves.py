@@ -105,6 +105,6 @@ class Moves:
         return await self.arrivals.settle(move, self._invited(move))
 
     async def before_adopting(self, machine: Machine) -> None:
-        await blocking(arrival.complete, self._home, machine.manifest)
+        await arrival.complete(self._home, machine.manifest)
         if machine.manifest.leaving is not None:
             machine.context.spawn(lambda: self.departures.keep_asking(machine))

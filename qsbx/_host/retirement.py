@@ -120,7 +120,8 @@ class Retirement:
     async def _close_departure(self, sandbox: str, leaving: Leaving) -> None:
         async with self._home.lock():
             if _last_move(self._home, sandbox) == leaving:
-                await blocking(next_hosts.close_departure, self._home, sandbox)
+                closed = await blocking(next_hosts.close_departure, self._home, sandbox)
+                await self._home.discard(closed)
 
     async def _retire(self, infos: Collection[TokenInfo], refused: Collection[str]) -> None:
         home = self._home

@@ -22,7 +22,7 @@ from .._model.errors import Error, OutcomeUnknown, SandboxGone
 from .._model.events import StateChanged
 from .._model.info import SandboxInfo, sandbox_info
 from .._model.migration import Carried
-from .._model.records import Manifest
+from .._model.records import Leaving, Manifest
 from .._model.states import Phase, State
 from .._model.transport import Migrated, Transport
 from .._net.gate import Gate
@@ -148,7 +148,7 @@ class Machine:
     @property
     def is_answering(self) -> bool:
         """Whether a call can go straight to the guest."""
-        is_free = self._phase is Phase.COPYING or (self.is_settled and not self.is_ending)
+        is_free = self._phase is Phase.ANSWERING or (self.is_settled and not self.is_ending)
         return is_free and self.state is State.RUNNING
 
     def info(self) -> SandboxInfo:
@@ -285,7 +285,7 @@ class Machine:
         if not states.can_enter(self._phase, phase):
             raise AssertionError(f"a sandbox cannot go from {self._phase} to {phase}")
         self._phase = phase
-        if phase in (Phase.COPYING, Phase.MOVED):
+        if phase in (Phase.ANSWERING, Phase.MOVED):
             for scope in self._queued_calls:
                 scope.cancel()
 
@@ -390,6 +390,13 @@ class Transition:
         except OSError:
             self._set_manifest(self._changed(changes, base))
 
+    async def mark_leaving(self, leaving: Leaving) -> None:
+        """Record that it may be handed over. One that ends with this process needs no file."""
+        if self.manifest.durable:
+            await self.commit(leaving=leaving)
+        else:
+            self._set_manifest(self._changed({"leaving": leaving}))
+
     async def report(self, health: Health) -> None:
         """Record what is wrong with the guest. That is the sandbox's `reason` while it runs."""
         self._machine._health = health
@@ -439,15 +446,16 @@ class Transition:
         self.vm.process.folder = machine._folder.path
 
     @contextlib.contextmanager
-    def copying(self) -> Iterator[None]:
+    def answering(self) -> Iterator[None]:
         """Let calls reach a running guest during the block, though this transition goes on."""
         machine = self._machine
         if machine._phase is Phase.OWNED and machine._vm is not None:
-            machine._enter(Phase.COPYING)
+            machine._enter(Phase.ANSWERING)
+            machine._supervise_new_vm()
         try:
             yield
         finally:
-            if machine._phase is Phase.COPYING:
+            if machine._phase is Phase.ANSWERING:
                 machine._enter(Phase.OWNED if self.manifest.leaving is None else Phase.HELD)
 
     def export(self, relay: str) -> Carried:

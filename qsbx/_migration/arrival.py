@@ -3,6 +3,9 @@
 A sandbox arrives in a locked folder in the trash, so a crash leaves it for the next sweep. The
 handover is the rename that makes it a sandbox. Before its guest runs, a receipt is stored. That
 proves the handover for as long as the invitation lasts, even after the sandbox has ended.
+
+While the guest is stopped, nothing is deleted, and only a durable sandbox is synced: either can
+wait for seconds on a busy disk.
 """
 
 import contextlib
@@ -90,7 +93,7 @@ class Arrivals:
         if is_here and move not in self._home.receipts:
             with contextlib.suppress(SandboxGone):
                 machine = await self._registry.machine(sandbox)
-                await blocking(complete, self._home, machine.manifest)
+                await complete(self._home, machine.manifest)
         return move in self._home.receipts
 
     def connect(self, move: str, name: str) -> trio.SocketStream:
@@ -214,6 +217,7 @@ class Arrival:
         # All that can be done before the handover is, so that the guest stops only briefly.
         await blocking(transfer.lay_out, folder, manifest, self._offer.checkpoints)
         await blocking(lambda: self._home.sandboxes.stage(folder, manifest, durable=True))
+        await blocking(next_hosts.keep_last, self._home, manifest.id)
         if manifest.state.has_process:
             launch = functools.partial(power.launch, manifest=manifest, incoming=True)
             vm = await self._machine.transition(launch, wait_out=True)
@@ -252,18 +256,18 @@ class Arrival:
         failures: list[Exception] = []
 
         async def work(t: Transition) -> None:
-            old_log = None
+            spent: list[Folder] = []
             try:
                 async with self._home.lock():
                     self._require_free_names()
-                    old_log = await blocking(self._publish, request)
+                    spent.append(await blocking(self._publish, request))
                     self._own(t, request.carried)
-                    await blocking(complete, self._home, t.manifest)
+                    spent.append(await blocking(_add_receipt, self._home, t.manifest))
             except Exception as error:
                 failures.append(error)
             decided.set()
-            if old_log is not None:
-                await self._resume(t, old_log)
+            if self._taken:
+                await self._resume(t, spent)
 
         machine.spawn(functools.partial(machine.transition, work))
         with trio.CancelScope(shield=True):
@@ -314,7 +318,7 @@ class Arrival:
         home, folder = self._home, self._machine.folder
         log = moving_log.finish(folder, request.audit, request.audit_files)
         old_log = home.replace_audit_log(self._manifest.id, log)
-        home.sandboxes.publish(folder, self._manifest, durable=False)  # `complete` syncs it.
+        home.sandboxes.publish(folder, self._manifest, durable=False)  # Synced with the receipt.
         self._taken = True
         return old_log
 
@@ -327,17 +331,24 @@ class Arrival:
         if machine.clients.are_expected:
             machine.spawn(functools.partial(_wait_for_clients, machine, self._registry))
 
-    async def _resume(self, t: Transition, old_log: Folder) -> None:
+    async def _resume(self, t: Transition, spent: Sequence[Folder]) -> None:
         while self._offer.move not in self._home.receipts:  # As when the disk is full.
             if t.machine.is_ending:
                 return
             await trio.sleep(1)
             with contextlib.suppress(Error, OSError):
-                await blocking(complete, self._home, t.manifest)
+                await complete(self._home, t.manifest)
         self._context.emit(Arrived(sandbox=t.manifest.id, move=self._offer.move))
-        if t.machine.vm is not None:
-            await power.thaw(t)
-        await self._home.discard(old_log)
+        try:
+            if t.machine.vm is not None:
+                await power.thaw(t)
+        finally:
+            # In this turn, so that the sandbox cannot move on while the receipt could be lost.
+            with t.answering(), contextlib.suppress(OSError):
+                if not t.manifest.durable:
+                    await blocking(self._home.receipts.sync)
+                for folder in spent:
+                    await self._home.discard(folder)
 
 
 async def _wait_for_clients(machine: Machine, registry: Registry) -> None:
@@ -361,10 +372,18 @@ def remove_old_receipts(home: Home) -> None:
             home.receipts.remove(move)
 
 
-def complete(home: Home, manifest: Manifest) -> None:
-    """Give an arrived sandbox its volumes and its receipt, unless it has them. This blocks."""
+async def complete(home: Home, manifest: Manifest) -> None:
+    """Give an arrived sandbox its volumes and its receipt, unless it has them."""
+    await home.discard(await blocking(_add_receipt, home, manifest))
+
+
+def _add_receipt(home: Home, manifest: Manifest) -> Folder:
+    """Like `complete`, but return what is to be discarded. This blocks.
+
+    A power loss ends a sandbox that is not durable, so its guest need not wait for a sync.
+    """
     if manifest.arrived_by is None or manifest.arrived_by in home.receipts:
-        return
+        return home.owners.unused()
     for disk in _leased(manifest):
         if volumes.leased_by(home, manifest, disk) is not None:
             continue
@@ -380,9 +399,13 @@ def complete(home: Home, manifest: Manifest) -> None:
         )
         place = home.volumes.names.place(manifest.tenant, name)
         home.add(volume, place, home.sandboxes.folder(manifest.id))
-    next_hosts.close_departure(home, manifest.id)
-    home.sandboxes.sync()
+    departure = next_hosts.close_departure(home, manifest.id)
+    if manifest.durable:
+        home.sandboxes.sync()
     home.receipts.add(manifest.arrived_by)
+    if manifest.durable:
+        home.receipts.sync()
+    return departure
 
 
 def _leased(manifest: Manifest) -> list[Disk]:

@@ -21,6 +21,7 @@ from .._model.records import Departure, Leaving, Route
 from .._model.transport import R, Request
 from .._remote.remote import visit
 from .._store import owners
+from .._store.folders import Folder
 from .._store.home import Home, blocking
 from .._tasks import Spawn
 
@@ -64,12 +65,21 @@ def keep(home: Home, departure: Departure) -> None:
         home.add(departure, home.routes.folder(departure.leaving.move))
 
 
-def close_departure(home: Home, sandbox: str) -> None:
-    """Stop sending clients after a sandbox that has come back or has ended. This blocks."""
-    folder = home.departures.folder(sandbox)
-    if (departure := folder.read_if_whole(Departure)) is not None:
+def keep_last(home: Home, sandbox: str) -> None:
+    """Like `keep`, for a sandbox's last move from here, if that is on record."""
+    if (departure := home.departures.folder(sandbox).read_if_whole(Departure)) is not None:
         keep(home, departure)
-    home.remove(folder)
+
+
+def close_departure(home: Home, sandbox: str) -> Folder:
+    """Stop sending clients after a sandbox that has come back or has ended. This blocks.
+
+    Returns the record, for `discard`. After `keep_last`, this does not wait for the disk.
+    """
+    keep_last(home, sandbox)
+    with contextlib.suppress(FileNotFoundError):
+        return home.owners.take(home.departures.folder(sandbox))
+    return home.owners.unused()
 
 
 async def discard_old(home: Home) -> None:

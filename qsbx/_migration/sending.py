@@ -55,7 +55,7 @@ class Sending:
     async def run(self, scope: trio.CancelScope, on_accepted: Callable[[], None]) -> None:
         """Try, until `scope` is cancelled. An error is not raised, but kept for `failure`."""
         try:
-            with self._t.copying(), self._machine.until_end(scope), storage_errors():
+            with self._t.answering(), self._machine.until_end(scope), storage_errors():
                 await self._remote.connect(self._machine.context.spawn)
                 await self._send(scope, on_accepted)
         except Exception as error:
@@ -96,7 +96,7 @@ class Sending:
         machine, leaving = self._machine, self._leaving
         async with _tasks.open_nursery() as nursery:
             nursery.start_soon(self._send_rest_of_guest)
-            await _tasks.shielded(self._t.commit, leaving=leaving)
+            await _tasks.shielded(self._t.mark_leaving, leaving)
         await trio.lowlevel.checkpoint_if_cancelled()
         # From here on the log is the destination's, so this host's entries go to a chain beside it.
         machine.context.audit.divert(machine.id, leaving.side_chain(machine.id))

@@ -47,7 +47,7 @@ class Phase(enum.Enum):
     SPARE = enum.auto()  # A pool's guest, which nothing lists, waiting to be taken by a create.
     ARRIVING = enum.auto()  # On its way in from another host, and not listed yet.
     OWNED = enum.auto()
-    COPYING = enum.auto()  # Being copied to another host, while its guest goes on answering.
+    ANSWERING = enum.auto()  # A move, in or out, has the turn, and lets calls reach the guest.
     HELD = enum.auto()  # It may have been handed over, so it must not run until that is known.
     ENDING = enum.auto()  # Being destroyed, or given up by a host that closes.
     MOVED = enum.auto()  # Handed over. This host only relays its connections.
@@ -56,8 +56,8 @@ class Phase(enum.Enum):
 _NEXT_PHASE = {
     Phase.SPARE: {Phase.ENDING},
     Phase.ARRIVING: {Phase.OWNED, Phase.ENDING},
-    Phase.OWNED: {Phase.COPYING, Phase.HELD, Phase.ENDING},
-    Phase.COPYING: {Phase.OWNED, Phase.HELD, Phase.ENDING},
+    Phase.OWNED: {Phase.ANSWERING, Phase.HELD, Phase.ENDING},
+    Phase.ANSWERING: {Phase.OWNED, Phase.HELD, Phase.ENDING},
     Phase.HELD: {Phase.OWNED, Phase.ENDING},
     Phase.ENDING: {Phase.MOVED},
     Phase.MOVED: set(),

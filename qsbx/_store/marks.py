@@ -69,6 +69,8 @@ class Receipts:
 
     def add(self, move: str) -> None:
         (self._path / move).touch(0o600)
+
+    def sync(self) -> None:
         files.sync(self._path)
 
     def remove(self, move: str) -> None:

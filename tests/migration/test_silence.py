@@ -1,12 +1,19 @@
 """What a guest's callers do not wait for in a move. Each test holds that back, and calls on."""
 
 import contextlib
+import os
+import threading
 
+import pytest
 import trio
 
 from qsbx._machine import lifecycle, teardown
+from qsbx._machine.vm import Vm
 from qsbx._migration.departure import Departures
 from qsbx._migration.sending import Sending
+from qsbx._qemu import live_copy
+from qsbx._store import folders
+from qsbx._store.marks import Receipts
 from tests.support import guests
 from tests.support.commands import output
 from tests.support.processes import eventually
@@ -78,3 +85,90 @@ async def test_a_waiting_call_follows_before_the_source_has_cleared_up(a, b, mon
         answers = await queue_a_call(sb, nursery, monkeypatch)
         copy.release()
         await eventually(lambda: answers == ["hello"])
+
+
+@pytest.fixture
+def while_stopped(monkeypatch):
+    """The syncs, commits and removals between a move's stop of a guest and its next run."""
+    done, is_stopped = [], False
+
+    async def copy_memory(*args, real=live_copy.copy_memory):
+        nonlocal is_stopped
+        await real(*args)
+        is_stopped = True
+
+    async def run(self, real=Vm.run):
+        nonlocal is_stopped
+        is_stopped = False
+        await real(self)
+
+    def note(owner, name, describe):
+        def noted(first, *args, real=getattr(owner, name), **kwargs):
+            if is_stopped:
+                done.append((name, os.path.basename(describe(first))))
+            return real(first, *args, **kwargs)
+
+        monkeypatch.setattr(owner, name, noted)
+
+    monkeypatch.setattr(live_copy, "copy_memory", copy_memory)
+    monkeypatch.setattr(Vm, "run", run)
+    note(os, "fsync", lambda fd: os.readlink(f"/proc/self/fd/{fd}"))
+    note(folders, "remove", str)
+    note(folders.Folder, "commit", lambda folder: folder.path)
+    return done
+
+
+async def there_and_back(sb, a, b, while_stopped):
+    """Return what was done on the way back, when the first host has a departure to remove."""
+    await sb.migrate(b.host)
+    await sb.update(labels={})  # Which waits until the arrival is over.
+    while_stopped.clear()
+    await sb.migrate(a.host)
+    await sb.update(labels={})
+    assert list(a.home.glob("departures/*")) == list(a.home.glob("owners/*/*/record.json")) == []
+    return while_stopped
+
+
+async def test_a_disposable_guest_is_not_stopped_for_the_disk(a, b, while_stopped):
+    sb = await a.host.create(**guests.SMALL)
+    assert await there_and_back(sb, a, b, while_stopped) == []
+
+
+async def test_a_persistent_guest_runs_only_once_both_records_are_synced(a, b, while_stopped):
+    sb = await a.host.create(persistent=True, **guests.SMALL)
+    assert await there_and_back(sb, a, b, while_stopped) == [
+        ("commit", sb.id),
+        *(("fsync", name) for name in ("record.json.new", sb.id, sb.id)),
+        *(("fsync", name) for name in ("sandboxes", "names", "arrivals")),
+    ]
+
+
+async def test_a_guest_answers_while_its_receipt_is_synced_but_cannot_move_on(a, b, monkeypatch):
+    sb = await a.host.create(**guests.SMALL)
+    order, may_sync = [], threading.Event()
+
+    def sync(self, real=Receipts.sync):
+        may_sync.wait()
+        real(self)
+        order.append("synced")
+
+    async def move(*args, real=Departures._move):
+        order.append("moving on")
+        return await real(*args)
+
+    async def migrate(*args, real=Departures.migrate):
+        order.append("asked")
+        return await real(*args)
+
+    monkeypatch.setattr(Receipts, "sync", sync)
+    async with trio.open_nursery() as nursery:
+        try:
+            await sb.migrate(b.host)
+            monkeypatch.setattr(Departures, "_move", move)
+            monkeypatch.setattr(Departures, "migrate", migrate)
+            nursery.start_soon(sb.migrate, a.host)
+            await eventually(lambda: order)
+            assert await output(sb, "echo hello") == "hello"
+        finally:
+            may_sync.set()
+    assert order[:3] == ["asked", "synced", "moving on"]

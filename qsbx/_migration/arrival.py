@@ -74,9 +74,9 @@ class Arrivals:
         async with self._step(move) as step:
             await step.prepare()
 
-    async def sum_memory(self, move: str) -> bytes:
+    async def sum_memory(self, move: str, blocks: bytes | None) -> bytes:
         async with self._step(move) as step:
-            return await step.sum_memory()
+            return await step.sum_memory(blocks)
 
     async def take_over(self, request: TakeOver) -> None:
         async with self._step(request.move) as step:
@@ -239,12 +239,12 @@ class Arrival:
         taken, self._memory = self._memory, None
         return taken
 
-    async def sum_memory(self) -> bytes:
+    async def sum_memory(self, blocks: bytes | None) -> bytes:
         await self._load()
         if (vm := self._machine.vm) is None:
             raise InvalidOption("the move is not a live one")
         async with vm.step("check the guest's memory"):
-            return await blocking(transfer.sum_memory, vm.ram)
+            return await blocking(transfer.sum_memory, vm.ram, blocks)
 
     async def take_over(self, request: TakeOver) -> None:
         """Return once the sandbox is this host's for good. Its guest is resumed meanwhile."""

@@ -13,7 +13,7 @@ from .._audit import moving_log
 from .._machine.machine import Transition
 from .._machine.vm import Vm
 from .._model import migration as m
-from .._model.errors import Error, HostUnreachable, MigrationFailed, OutcomeUnknown
+from .._model.errors import Error, HostUnreachable, InvalidOption, MigrationFailed, OutcomeUnknown
 from .._model.events import Progress
 from .._model.records import Leaving
 from .._model.units import format_size
@@ -182,14 +182,21 @@ class Sending:
                     await self._resend_changed_memory(vm)
 
     async def _resend_changed_memory(self, vm: Vm) -> None:
+        blocks = await blocking(transfer.written_blocks, vm.ram)
         ours, theirs = await _tasks.gather(
             [
-                lambda: blocking(transfer.sum_memory, vm.ram),
-                lambda: self._remote.call(m.SumMemory(move=self._move)),
+                lambda: blocking(transfer.sum_memory, vm.ram, blocks),
+                lambda: self._ask_for_sums(blocks),
             ]
         )
         for pieces in transfer.differences(vm.ram, str(self._offered.memory), ours, theirs):
             await self._put(pieces)
+
+    async def _ask_for_sums(self, blocks: bytes) -> bytes:
+        try:
+            return await self._remote.call(m.SumMemory(move=self._move, blocks=blocks))
+        except InvalidOption:  # The first release can only sum them all.
+            return await self._remote.call(m.SumMemory(move=self._move))
 
     def _connect(self, nursery: trio.Nursery, name: str) -> socket.socket:
         ours, theirs = socket.socketpair()

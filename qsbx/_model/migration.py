@@ -186,10 +186,15 @@ class PrepareArrival(MoveRequest[Done]):
 
 @request("sum_memory", ADMIN, access=INVITATION)
 class SumMemory(MoveRequest[bytes]):
-    """Once the guest is loaded: the number and CRC-32 of each 64 KiB that is not all zeros.
+    """Once the guest is loaded: the number and CRC-32 of some of its blocks of 64 KiB.
 
     The source can then `Put` those that differ. A piece with no data stands for zeros.
+
+    Attributes:
+        blocks: Their numbers, in four bytes each. With None, all that are not all zeros.
     """
+
+    blocks: bytes | None = None
 
 
 @attrs.frozen(kw_only=True)

@@ -21,7 +21,7 @@ from .home import Home
 from .sandboxes import checkpoints_in
 
 _BATCH = 1 * MiB
-_SUM = struct.Struct(">II")
+_NUMBER, _SUM = struct.Struct(">I"), struct.Struct(">II")
 
 
 def changing(manifest: Manifest) -> list[str]:
@@ -149,14 +149,26 @@ def lay_out(folder: Folder, manifest: Manifest, checkpoints: Iterable[Snapshot])
     folder.prune(manifest)
 
 
-def sum_memory(ram: memory.Ram) -> bytes:
-    """Return the number and checksum of each block of RAM that its guest or a move has written."""
+def written_blocks(ram: memory.Ram) -> bytes:
+    """Return the number of each block of RAM that its guest or a move has written."""
     numbers = {
         number
         for offset, length in ram.changed(without_zeros=True)
         for number in range(offset // files.BLOCK, -(-(offset + length) // files.BLOCK))
     }
-    return b"".join(_SUM.pack(n, zlib.crc32(_read_block(ram, n))) for n in sorted(numbers))
+    return b"".join(map(_NUMBER.pack, sorted(numbers)))
+
+
+def sum_memory(ram: memory.Ram, blocks: bytes | None) -> bytes:
+    """Return the number and checksum of each of `blocks`, or else of the `written_blocks`."""
+    if blocks is None:
+        blocks = written_blocks(ram)
+    if len(blocks) % _NUMBER.size:
+        raise InvalidOption("the move's list of blocks is cut short")
+    numbers = sorted({number for (number,) in _NUMBER.iter_unpack(blocks)})
+    if numbers and numbers[-1] * files.BLOCK >= ram.size:
+        raise InvalidOption(f"the guest's memory has no block {numbers[-1]}")
+    return b"".join(_SUM.pack(n, zlib.crc32(_read_block(ram, n))) for n in numbers)
 
 
 def differences(

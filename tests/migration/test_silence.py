@@ -3,16 +3,19 @@
 import contextlib
 import os
 import threading
+import types
 
 import pytest
 import trio
 
+import qsbx
 from qsbx._machine import lifecycle, teardown
 from qsbx._machine.vm import Vm
+from qsbx._migration.arrival import Arrivals
 from qsbx._migration.departure import Departures
 from qsbx._migration.sending import Sending
 from qsbx._qemu import live_copy
-from qsbx._store import folders
+from qsbx._store import files, folders, transfer
 from qsbx._store.marks import Receipts
 from tests.support import guests
 from tests.support.commands import output
@@ -103,7 +106,9 @@ def while_stopped(monkeypatch):
         await real(self)
 
     def note(owner, name, describe):
-        def noted(first, *args, real=getattr(owner, name), **kwargs):
+        real = getattr(owner, name)
+
+        def noted(first, *args, **kwargs):
             if is_stopped:
                 done.append((name, os.path.basename(describe(first))))
             return real(first, *args, **kwargs)
@@ -172,3 +177,40 @@ async def test_a_guest_answers_while_its_receipt_is_synced_but_cannot_move_on(a,
         finally:
             may_sync.set()
     assert order[:3] == ["asked", "synced", "moving on"]
+
+
+async def test_only_what_the_guest_wrote_is_checked_and_it_is_corrected(a, b, monkeypatch):
+    sb = await a.host.create(**guests.SMALL)
+    sums, sent = [], []
+
+    def sum_memory(ram, blocks, real=transfer.sum_memory):
+        sums.append((blocks, transfer.written_blocks(ram)))
+        return real(ram, blocks)
+
+    async def lose_a_write(self, move, blocks, real=Arrivals.sum_memory):
+        await real(self, move, b"")  # Which loads the guest.
+        lost = int.from_bytes(blocks[-4:]) * files.BLOCK
+        self._find(move)._machine.vm.ram.write(os.urandom(files.BLOCK), lost)
+        sent.append(lost)
+        return await real(self, move, blocks)
+
+    def correct(ram, name, pieces, real=transfer.correct):
+        sent.extend(piece.offset for piece in pieces)
+        real(ram, name, pieces)
+
+    monkeypatch.setattr(live_copy, "misses_writes", lambda *_: True)
+    monkeypatch.setattr(transfer, "sum_memory", sum_memory)
+    monkeypatch.setattr(transfer, "correct", correct)
+    monkeypatch.setattr(Arrivals, "sum_memory", lose_a_write)
+    await sb.migrate(b.host)
+    (asked,) = {blocks for blocks, _ in sums if blocks}
+    written_here, written_there = sorted({written for blocks, written in sums if blocks}, key=len)
+    assert asked == written_here and len(asked) < len(written_there)
+    assert sent[0] in sent[1:]
+    assert await output(sb, "echo hello") == "hello"
+
+
+@pytest.mark.parametrize("blocks", [b"\0\0\0", (2).to_bytes(4)])
+def test_a_list_of_blocks_that_the_guest_does_not_have_is_refused(blocks):
+    with pytest.raises(qsbx.InvalidOption):
+        transfer.sum_memory(types.SimpleNamespace(size=2 * files.BLOCK), blocks)

@@ -132,6 +132,28 @@ trio.run(main, *sys.argv[1:])
 """
 
 
+THERE_AND_BACK = """
+import sys, trio, qsbx
+from tests.support import guests
+
+async def main(home, url, token):
+    async with qsbx.open_host(home) as host, qsbx.connect(url, token) as there:
+        sb = await host.create(**guests.SMALL)
+        await guests.start_counter(sb)
+        for target in (there, host):
+            assert (await sb.migrate(target)).live and await guests.count(sb)
+
+trio.run(main, *sys.argv[1:])
+"""
+
+
+async def test_its_guests_move_back_from_this_release(home):
+    async with qsbx.open_server(home, listen="ws://127.0.0.1:0") as server:
+        token = await server.host.tokens.create(scopes="admin")
+        old = homes.stock(home.with_name("old"))
+        await released.run(THERE_AND_BACK, old, server.urls[0], token.secret)
+
+
 async def test_its_guests_move_to_this_release(home):
     old = homes.stock(home.with_name("old"))
     async with qsbx.open_server(home, listen="ws://127.0.0.1:0") as server:

@@ -93,11 +93,11 @@ class Bench:
         return result
 
     @contextlib.asynccontextmanager
-    async def events(self) -> AsyncIterator["Phases"]:
-        """Follow the host from now on, for the phases of what is timed in the block."""
+    async def events(self, host: qsbx.Host | None = None) -> AsyncIterator["Phases"]:
+        """Follow a host from now on, for the phases of what is timed in the block."""
         async with contextlib.AsyncExitStack() as stack:
             try:
-                events = await stack.enter_async_context(self.host.events())
+                events = await stack.enter_async_context((host or self.host).events())
             except (qsbx.InvalidOption, qsbx.PermissionDenied):  # A fleet, or a narrow token.
                 events = None
             yield Phases(self, events)

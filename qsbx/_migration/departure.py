@@ -13,6 +13,7 @@ import trio
 
 from .._machine import power, teardown
 from .._machine.machine import Machine, Transition
+from .._machine.stopwatch import Stopwatch
 from .._model import migration as m
 from .._model.errors import Error
 from .._model.events import Departed
@@ -75,12 +76,14 @@ class Departures:
         self, leaving: Leaving, timeout: float, scope: trio.CancelScope, t: Transition
     ) -> m.Migration:
         machine, began, manifest, url = t.machine, time.monotonic(), t.manifest, leaving.to.url
+        watch = Stopwatch()
         if machine.state is State.PAUSED or (machine.vm and machine.vm.writes_its_base):
             await power.save(t, manifest.reason)
+            watch.lap("sleep")
         live = machine.vm is not None
         self._relays[leaving.move] = relay = new_id()
         remote = Remote(Dialler.of(leaving.to), new_id(), reconnect_timeout=0)
-        sending = Sending(t, leaving, remote, relay)
+        sending = Sending(t, leaving, remote, relay, watch)
         try:
             scope.relative_deadline = timeout
             await sending.run(scope, functools.partial(self._forwarding.announce, machine, leaving))
@@ -92,14 +95,17 @@ class Departures:
                 raise sending.failure(
                     f"it was not done in {timeout:g} s" if late else "it was given up"
                 )
-            downtime = 0.0
+            watch.lap("hand over")
             if sending.stopped_at is not None:
                 with contextlib.suppress(Error):  # The sandbox's next use tells of any failure.
                     await remote.call(Wake(sandbox=manifest.id))
-                downtime = time.monotonic() - sending.stopped_at
+                watch.lap("resume")
+                watch.paused = watch.seconds - sending.stopped_at
         finally:
             await remote.aclose(1.0)
         await self._clear_up(t, leaving)
+        watch.lap("clear up")
+        machine.context.emit(watch.event(manifest.id, "migrate"))
         return m.Migration(
             sandbox=manifest.id,
             name=manifest.name,
@@ -107,7 +113,7 @@ class Departures:
             live=live,
             sent=sending.sent,
             duration=time.monotonic() - began,
-            downtime=downtime,
+            downtime=watch.paused,
         )
 
     async def _wait_for_outcome(self, t: Transition, leaving: Leaving) -> bool:

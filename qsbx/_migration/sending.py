@@ -11,6 +11,7 @@ import trio
 from .. import _tasks
 from .._audit import moving_log
 from .._machine.machine import Transition
+from .._machine.stopwatch import Stopwatch
 from .._machine.vm import Vm
 from .._model import migration as m
 from .._model.errors import Error, HostUnreachable, InvalidOption, MigrationFailed, OutcomeUnknown
@@ -31,14 +32,16 @@ _REPORT_SECONDS = 0.2
 class Sending:
     """One try at a move. `relay` is the client that is to carry the guest's open connections.
 
-    The only change to the sandbox's files is the `leaving` mark, just before the handover.
+    The only change to the sandbox is the `leaving` mark, just before the handover.
 
     Attributes:
         taken: Whether the destination has taken over, or None if that is unknown.
-        stopped_at: When the guest stopped, by the monotonic clock.
+        stopped_at: When the guest stopped, in the seconds of `watch`.
     """
 
-    def __init__(self, t: Transition, leaving: Leaving, remote: Remote, relay: str) -> None:
+    def __init__(
+        self, t: Transition, leaving: Leaving, remote: Remote, relay: str, watch: Stopwatch
+    ) -> None:
         self._t, self._machine = t, t.machine
         self._leaving, self._move = leaving, leaving.move
         self._remote, self._relay = remote, relay
@@ -48,6 +51,7 @@ class Sending:
         self._offered = t.manifest
         self._accepted = False
         self._error: Exception | None = None
+        self._watch = watch
         self.sent = 0
         self.taken: bool | None = False
         self.stopped_at: float | None = None
@@ -81,9 +85,11 @@ class Sending:
                 on_accepted()
                 nursery.start_soon(self._send_heartbeats)
                 await self._send_files(outgoing, missing)
+                self._watch.lap("offer and send files")
                 self.report("checking the files")
                 await self._remote.call(m.PrepareArrival(move=self._move))
                 await self._send_log()
+                self._watch.lap("prepare the destination")
                 if (vm := machine.vm) is not None:
                     await self._copy_guest(vm, functools.partial(self._connect, nursery))
                 scope.deadline = float("inf")  # The timeout does not cut a handover short.
@@ -98,6 +104,7 @@ class Sending:
             nursery.start_soon(self._send_rest_of_guest)
             await _tasks.shielded(self._t.mark_leaving, leaving)
         await trio.lowlevel.checkpoint_if_cancelled()
+        self._watch.lap("record")
         # From here on the log is the destination's, so this host's entries go to a chain beside it.
         machine.context.audit.divert(machine.id, leaving.side_chain(machine.id))
         while not (rest := self._log.more())[1]:
@@ -168,8 +175,10 @@ class Sending:
         disks = self._machine.manifest.disks
         async with vm.step("copy the guest", float("inf")):
             await live_copy.mirror_disks(vm.monitor, disks, connect, self.report)
+            self._watch.lap("copy disks")
             await live_copy.copy_memory(vm.monitor, len(disks), connect, self.report)
-        self.stopped_at = time.monotonic()
+        self._watch.lap("copy memory")
+        self.stopped_at = self._watch.seconds
 
     async def _send_rest_of_guest(self) -> None:
         if (vm := self._machine.vm) is not None:
@@ -178,8 +187,10 @@ class Sending:
             async with vm.step("send the last of the guest"):
                 await control.wait_channel_closed(vm.monitor)
                 await live_copy.send_rest(vm.monitor, len(self._machine.manifest.disks))
+                self._watch.lap("send the rest")
                 if live_copy.misses_writes(vm.monitor, self._offered.hardware.accel):
                     await self._resend_changed_memory(vm)
+                    self._watch.lap("check memory")
 
     async def _resend_changed_memory(self, vm: Vm) -> None:
         blocks = await blocking(transfer.written_blocks, vm.ram)

@@ -94,11 +94,11 @@ class Progress(Event):
 
 @attrs.frozen(kw_only=True)
 class Timed(Event):
-    """A "create", "wake", "sleep" or "checkpoint" has ended.
+    """A "create", "wake", "sleep", "checkpoint" or "migrate" has ended.
 
     Attributes:
         phases: The seconds that each part took, in order. Their names may change between releases.
-        paused: For a checkpoint, the seconds for which the guest was stopped.
+        paused: For a checkpoint or a move, the seconds for which the guest was stopped.
     """
 
     operation: str

@@ -214,3 +214,16 @@ async def test_only_what_the_guest_wrote_is_checked_and_it_is_corrected(a, b, mo
 def test_a_list_of_blocks_that_the_guest_does_not_have_is_refused(blocks):
     with pytest.raises(qsbx.InvalidOption):
         transfer.sum_memory(types.SimpleNamespace(size=2 * files.BLOCK), blocks)
+
+
+async def test_the_source_tells_what_the_pause_consisted_of(a, b):
+    sb = await a.host.create(**guests.SMALL)
+    async with a.host.events() as events:
+        moved = await sb.migrate(b.host)
+        while not isinstance(timed := await anext(events), qsbx.Timed):
+            pass
+    assert (timed.sandbox, timed.operation, timed.paused) == (sb.id, "migrate", moved.downtime)
+    names = list(timed.phases)
+    stopped = names[names.index("copy memory") + 1 : names.index("clear up")]
+    assert (stopped[0], stopped[-1]) == ("send the rest", "resume")
+    assert timed.paused == pytest.approx(sum(timed.phases[name] for name in stopped))

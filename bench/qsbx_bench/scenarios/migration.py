@@ -41,10 +41,13 @@ async def migrate(bench: Bench) -> None:
         await cat.stdin.send_all(line := b"%d\n" % next(numbers))
         require(await cat.stdout.receive_some() == line, "a line was lost or repeated")
 
-    async def move(target: qsbx.Host) -> None:
-        await bench.timed("migration", lambda: sb.migrate(target))
-        await trio.sleep(0.2)
-        done.set()
+    async def move(source: qsbx.Host, target: qsbx.Host) -> None:
+        async with bench.events(source) as phases:
+            moved = await bench.timed("migration", lambda: sb.migrate(target))
+            await trio.sleep(0.2)
+            done.set()
+            await phases.add("migration", sb, "migrate")
+        bench.add("migration's pause", moved.downtime * 1000)
 
     # These two must be destroyed before the second server ends.
     async with (
@@ -56,14 +59,14 @@ async def migrate(bench: Bench) -> None:
         await parked.migrate(other)  # It takes the image across, and keeps it there.
         cat = await sb.spawn(["cat"])
         await sb.migrate(other)
-        targets = itertools.cycle([bench.host, other])
-        for target in itertools.islice(targets, bench.settings.samples):
+        ways = itertools.cycle([(other, bench.host), (bench.host, other)])
+        for source, target in itertools.islice(ways, bench.settings.samples):
             await sb.sleep()
             await bench.settle()
             await bench.timed("wake + echo", echo)
             done, longest = trio.Event(), 0.0
             async with trio.open_nursery() as nursery:
-                nursery.start_soon(move, target)
+                nursery.start_soon(move, source, target)
                 while not done.is_set():
                     began = time.perf_counter()
                     await echo()

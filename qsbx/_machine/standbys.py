@@ -186,8 +186,9 @@ class Standbys:
                     await left.kill()
                 await context.home.discard(folder)
             finally:
+                # The last close of a removed file frees its space, and waits for the disk.
+                await blocking(descriptors.close)
                 self._alive.remove(standby)
-                descriptors.close()
                 standby.gone.set()
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import threading
 import types
 
@@ -227,3 +228,21 @@ async def test_the_source_tells_what_the_pause_consisted_of(a, b):
     stopped = names[names.index("copy memory") + 1 : names.index("clear up")]
     assert (stopped[0], stopped[-1]) == ("send the rest", "resume")
     assert timed.paused == pytest.approx(sum(timed.phases[name] for name in stopped))
+
+
+async def test_the_base_that_a_guest_leaves_is_not_freed_on_the_event_loop(a, b, monkeypatch):
+    threads = []
+
+    def close(fd, real=os.close):
+        if re.search(r"/(memory|new)-\w+ \(deleted\)$", os.readlink(f"/proc/self/fd/{fd}")):
+            threads.append(threading.current_thread())
+        real(fd)
+
+    monkeypatch.setattr(os, "close", close)
+    sb = await a.host.create(**guests.SMALL)
+    await sb.migrate(b.host)
+    await sb.sleep()  # Which gives it a base of its own, and a standby on that.
+    await sb.wake()
+    await sb.migrate(a.host)
+    await eventually(lambda: threads)
+    assert threading.current_thread() not in threads

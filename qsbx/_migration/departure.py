@@ -143,9 +143,6 @@ class Departures:
         if taken:
             self._forwarding.begin(t, leaving, relay)
             machine.channel.fail_all(MigratedMeanwhile(machine.refusal().message))
-            machine.context.emit(
-                Departed(sandbox=manifest.id, url=leaving.to.url, move=leaving.move)
-            )
             return
         machine.context.audit.divert(manifest.id, None)
         if manifest.leaving is not None:
@@ -163,6 +160,8 @@ class Departures:
     async def _clear_up(self, t: Transition, leaving: Leaving) -> None:
         """Remove this host's copy. After a crash in here, the next owner asks and does it again."""
         machine = t.machine
+        # Its entry starts a chain in the audit log, which clients that follow must not wait for.
+        machine.context.emit(Departed(sandbox=machine.id, url=leaving.to.url, move=leaving.move))
         await t.drop_vm()
         try:
             await self._forwarding.record(machine.manifest, leaving)

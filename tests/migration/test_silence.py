@@ -246,3 +246,15 @@ async def test_the_base_that_a_guest_leaves_is_not_freed_on_the_event_loop(a, b,
     await sb.migrate(a.host)
     await eventually(lambda: threads)
     assert threading.current_thread() not in threads
+
+
+async def test_clients_follow_before_the_source_logs_the_departure(a, b, monkeypatch):
+    sb = await a.host.create(**guests.SMALL)
+
+    def chains():
+        return len(list(a.home.glob(f"audit/{sb.id}*")))
+
+    async with moving(sb, b, Hold(monkeypatch, Vm, "run")):
+        await eventually(lambda: sb._link.transport._moved.host_of(sb.id))
+        assert chains() == 1
+    assert chains() == 2

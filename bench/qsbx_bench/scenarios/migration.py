@@ -67,9 +67,11 @@ async def migrate(bench: Bench) -> None:
             done, longest = trio.Event(), 0.0
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(move, source, target)
+                due = time.perf_counter()
                 while not done.is_set():
-                    began = time.perf_counter()
                     await echo()
-                    longest = max(longest, time.perf_counter() - began)
+                    longest = max(longest, time.perf_counter() - due)
+                    # A host that holds up this process's event loop can make the next line late.
+                    due = time.perf_counter() + _PAUSE_SECONDS
                     await trio.sleep(_PAUSE_SECONDS)
             bench.add("migration's longest silence", longest * 1000)

@@ -125,7 +125,7 @@ from ._api.local import LocalPath
 from ._api.running import DEFAULT_MAX_OUTPUT, CommandLine, OutputCallback
 from ._api.sources import Source
 from ._api.stored import Archive
-from ._api.trees import ProgressCallback
+from ._api.trees.files import ProgressCallback
 from ._model.options import DEFAULT_IMAGE
 from ._model.results import GuestPath
 from ._model.units import Duration
@@ -611,16 +611,29 @@ class Files(Facade[_Files]):
         source: LocalPath,
         destination: GuestPath,
         *,
+        exclude: Iterable[str] = (),
+        delete: bool = False,
         on_progress: ProgressCallback | None = None,
         user: str | None = None,
     ) -> Transfer:
         """Copy a local file or tree to become `destination`, merging into a folder that exists.
 
-        Modes and links are kept. A file goes inside a `destination` that ends in "/". If this
-        fails or is cancelled, the files that were complete stay. `on_progress` may be async.
+        Modes, times and links are kept, and only files that differ travel. A file goes inside a
+        `destination` that ends in "/". If this fails or is cancelled, each file is old or new.
+
+        Args:
+            exclude: Patterns as in `.gitignore`. What they match is neither copied nor deleted.
+            delete: Whether to remove what `destination` has and `source` lacks.
+            on_progress: Is given the counts so far, and may be async.
         """
         return await _portal.call(
-            self._handle.upload, source, destination, on_progress=on_progress, user=user
+            self._handle.upload,
+            source,
+            destination,
+            exclude=exclude,
+            delete=delete,
+            on_progress=on_progress,
+            user=user,
         )
 
     async def download(
@@ -628,19 +641,24 @@ class Files(Facade[_Files]):
         source: GuestPath,
         destination: LocalPath,
         *,
+        exclude: Iterable[str] = (),
+        delete: bool = False,
         max_size: str = "10 GiB",
         on_progress: ProgressCallback | None = None,
         user: str | None = None,
     ) -> Transfer:
         """Copy a file or tree out, as `upload` copies one in. Raise LimitExceeded past `max_size`.
 
-        Nothing is written outside `destination`. Links are made as they are and never followed, so
-        take care before following one yourself. Set-id bits and others' right to write are dropped.
+        Nothing is written or deleted outside `destination`. Links are made as they are and never
+        followed, so take care before following one yourself. Set-id bits and others' right to write
+        are dropped.
         """
         return await _portal.call(
             self._handle.download,
             source,
             destination,
+            exclude=exclude,
+            delete=delete,
             max_size=max_size,
             on_progress=on_progress,
             user=user,

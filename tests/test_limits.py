@@ -122,6 +122,8 @@ FIGURES = {
     "Calls waiting for one guest": [PENDING - RESERVE],
     "Clean-ups waiting behind those calls": of("_channel/channel", "_MAX_DEFERRED"),
     "Frames that a guest has not read": of("_channel/channel", "_MAX_UNSENT"),
+    "Data of cancelled calls that a guest has not read": of("_channel/channel", "_MAX_ABANDONED"),
+    "Streams of a guest that move in large chunks": of("agent/buffers", "_MAX_BUSY_STREAMS"),
     "A message to or from a guest": of("agent/frames", "MAX_PAYLOAD"),
     "In a message from a guest": [
         *of("_model/packed", "MAX_GUEST_VALUES"),
@@ -150,7 +152,18 @@ FIGURES = {
     ),
     "A shell's saved state": of("agent/shells", "_MAX_STATE"),
     "A read; a download": of("_api/files", "read_bytes(max_size) download(max_size)"),
-    "A listing or a download's tree": of("_api/trees", "MAX_ENTRIES MAX_PATH_BYTES MAX_DEPTH"),
+    "A listing or a download's tree": [
+        *of("_api/listing", "MAX_ENTRIES MAX_PATH_BYTES"),
+        *of("_api/trees/copying", "MAX_DEPTH"),
+    ],
+    "What one copy deletes": of("_api/listing", "MAX_ENTRIES"),
+    "`exclude`": of("_api/trees/transfers", "MAX_PATTERNS"),
+    "A copied file's extended attributes; its ranges of data": of(
+        "agent/scanning", "MAX_XATTRS MAX_EXTENTS"
+    ),
+    "Copied folders that a guest remembers; local folders for each": of(
+        "agent/trees", "_MAX_FOLDERS _MAX_PARTNERS"
+    ),
     "Open transfers": of("agent/files", "_MAX_TRANSFERS"),
     "File operations at work": of("agent/workers", "_MAX_THREADS"),
     "A local file given for an option": of("_text", "MAX_BYTES"),

@@ -5,10 +5,14 @@ import itertools
 import os
 from collections import deque
 
+from .loop import Loop
+
 _ROOT = "/sys/fs/cgroup"
 _WORK = f"{_ROOT}/qsbx-work"
 _HEADROOM = 24 << 20  # For the agent's threads and messages, and the kernel's own needs.
 _MAX_SPARE = 8
+_WEIGHT, _LOW_WEIGHT = 10000, 25  # Commands have 100 between them.
+_LOW_SECONDS = 0.2
 
 
 def write(path: str, value: object) -> None:
@@ -36,6 +40,32 @@ def memory() -> tuple[int, int]:
     """Return the guest's total and available memory, in bytes."""
     meminfo = read("/proc/meminfo")
     return field(meminfo, b"MemTotal:") << 10, field(meminfo, b"MemAvailable:") << 10
+
+
+class Priority:
+    """The agent goes before any command, so that it always answers. But bulk work must not."""
+
+    def __init__(self, loop: Loop) -> None:
+        self._loop = loop
+        self._is_low = self._is_renewed = False
+
+    def give_way(self) -> None:
+        """Let commands go first for a moment."""
+        self._is_renewed = self._is_low
+        if not self._is_low:
+            self._set(low=True)
+
+    def _set(self, *, low: bool) -> None:
+        if low != self._is_low:
+            with contextlib.suppress(OSError):
+                write(f"{_ROOT}/qsbx-agent/cpu.weight", _LOW_WEIGHT if low else _WEIGHT)
+        self._is_low = low
+        if low:
+            self._loop.later(_LOW_SECONDS, self._review)
+
+    def _review(self) -> None:
+        low, self._is_renewed = self._is_renewed, False
+        self._set(low=low)
 
 
 class Cgroup:
@@ -90,7 +120,7 @@ class Cgroups:
         os.mkdir(f"{_ROOT}/qsbx-agent")
         # No stronger protection, since the page cache of every transfer is charged to the agent.
         write(f"{_ROOT}/qsbx-agent/memory.low", self.output_budget + _HEADROOM)
-        write(f"{_ROOT}/qsbx-agent/cpu.weight", 10000)
+        write(f"{_ROOT}/qsbx-agent/cpu.weight", _WEIGHT)
         write(f"{_ROOT}/qsbx-agent/cgroup.procs", 0)
         os.mkdir(_WORK)
         self._work = os.open(_WORK, os.O_RDONLY)

@@ -13,7 +13,7 @@ from .pipes import Output
 from .process import Process, Spec, Started, watch_exit
 from .replay import Budget
 from .system import System
-from .wire import CHUNK
+from .wire import CHUNK, FIRST_CHUNK
 from .workers import Workers
 
 _MAX_PROCESSES = 1024  # Running, or with output that an attached reader has yet to take.
@@ -48,7 +48,7 @@ class Commands:
         """Start a command unless it has started already, and answer as `poll` would."""
         process = self._ensure_started(spec, reader)
         if spec["stdin_open"]:
-            process.answer_when(call, lambda: self._output(process, [0, 0]))
+            process.answer_when(call, lambda: self._output(process, [0, 0], CHUNK))
         else:
             self.poll(call, process.id, reader, [0, 0], True, eager)
 
@@ -77,7 +77,7 @@ class Commands:
             ended = all(output.ended for output, _ in asked)
             finished = process.over if process.is_run and len(asked) == 2 else ended
             if not wait or finished or any(_worth_sending(*each, eager) for each in asked):
-                return self._output(process, offsets)
+                return self._output(process, offsets, FIRST_CHUNK if reader is None else CHUNK)
             return None
 
         process.answer_when(call, ready)
@@ -235,9 +235,11 @@ class Commands:
         del self._table[id]
         self._finished.pop(id).discard()
 
-    def _output(self, process: Process, offsets: list[int | None]) -> dict[str, object]:
+    def _output(self, process: Process, offsets: list[int | None], limit: int) -> dict[str, object]:
         pairs = zip(process.outputs, offsets, strict=True)
-        chunks = [None if offset is None else output.chunk(offset) for output, offset in pairs]
+        chunks = [
+            None if offset is None else output.chunk(offset, limit) for output, offset in pairs
+        ]
         return {"chunks": chunks, "exit": process.exit}
 
 

@@ -6,15 +6,18 @@ import errno
 import os
 import shutil
 import stat
+from collections import deque
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from . import users
+import msgpack
+
+from . import scanning, trees, users
 from .calls import Call, Refusal
 from .system import System
 from .transfers import Reading, Writing, make_parents, require_regular, temporary_name
-from .wire import CHUNK
-from .workers import Workers
+from .wire import CHUNK, FIRST_CHUNK
+from .workers import Done, Workers
 
 T = TypeVar("T")
 
@@ -33,14 +36,19 @@ class Files:
     def __init__(self, workers: Workers, system: System) -> None:
         self._workers = workers
         self._system = system
-        self._transfers: dict[str, Reading | Writing] = {}
+        self._transfers: dict[str, object] = {}
+        self._pairings = trees.Pairings()
         self._running: list[dict[str, Any]] = []
         self._released: set[str] = set()
+        self._queues: dict[str, deque[tuple[Callable[[], object], Done]]] = {}
 
     def handler(self, operation: Callable[..., object]) -> Callable[..., None]:
-        """Return a request handler that runs `operation` with absolute paths, as the user."""
+        """Return a request handler that runs `operation` with absolute paths, as the user.
 
-        def handle(call: Call, user: str | None, **args: Any) -> None:
+        Requests that name one `queue` run in turn. Side by side, they would only contend.
+        """
+
+        def handle(call: Call, user: str | None, queue: str = "", **args: Any) -> None:
             defaults = self._system.defaults
             for key in args.keys() & {"path", "destination"}:
                 args[key] = os.path.join(defaults.workdir, args[key])
@@ -58,11 +66,24 @@ class Files:
                     self._transfers.pop(id, None)
                     self._released.intersection_update(each.get("id") for each in self._running)
                 call.settle(result, error)
+                if queue:
+                    self._start_next(queue)
 
             self._running.append(args)
+            if queue in self._queues:
+                self._queues[queue].append((job, done))
+                return
+            if queue:
+                self._queues[queue] = deque()
             self._workers.submit(job, done)
 
         return handle
+
+    def _start_next(self, queue: str) -> None:
+        if self._queues[queue]:
+            self._workers.submit(*self._queues[queue].popleft())
+        else:
+            del self._queues[queue]
 
     def release(self, prefix: str) -> None:
         """Close transfers, including those that a worker has yet to open."""
@@ -73,9 +94,9 @@ class Files:
 
     def open(self, id: str, path: bytes, offset: int, length: int) -> object:
         reading = Reading(path)
-        if len(data := reading.read(offset, length)) == CHUNK:
+        if len(data := reading.read(offset, length)) >= FIRST_CHUNK:
             self._keep(id, reading)
-        return {"data": data, "size": reading.size}
+        return {"data": data, "size": reading.size, "chunk": CHUNK}
 
     def read(self, id: str, path: bytes, offset: int, length: int) -> object:
         reading = self._transfer(id, Reading)
@@ -85,7 +106,7 @@ class Files:
         self,
         id: str,
         path: bytes,
-        data: bytes,
+        data: bytes | memoryview,
         mode: int | None,
         last: bool,
         sync: bool,
@@ -94,7 +115,9 @@ class Files:
         self._keep(id, Writing(path, mode, replace=replace, small=last))
         self.write(id, path, 0, data, last, sync)
 
-    def write(self, id: str, path: bytes, offset: int, data: bytes, last: bool, sync: bool) -> None:
+    def write(
+        self, id: str, path: bytes, offset: int, data: bytes | memoryview, last: bool, sync: bool
+    ) -> None:
         writing = self._transfer(id, Writing)
         if last:
             self._transfers.pop(id, None)
@@ -102,7 +125,27 @@ class Files:
         if last:
             writing.commit(sync=sync)
 
-    def _keep(self, id: str, transfer: Reading | Writing) -> None:
+    def list_tree(self, id: str, path: bytes, folders: list[bytes], page: int) -> object:
+        if page:
+            return self._transfer(id, trees.Listing).page(page)
+        listing = trees.Listing(path, folders, self._pairings)
+        if not (first := listing.page(0))["last"]:
+            self._keep(id, listing)
+        return first
+
+    def change_tree(
+        self, path: bytes, action: str, paths: list[bytes], details: bytes, data: bytes | memoryview
+    ) -> None:
+        items = list(zip(paths, msgpack.unpackb(details), strict=True))
+        if action == "commit":
+            for _, (id, *stamp) in items:
+                writing = self._transfer(id, Writing)
+                del self._transfers[id]
+                writing.commit(sync=False, stamp=scanning.Stamp(*stamp))
+        else:
+            trees.change(path, action, items, memoryview(data), self._pairings)
+
+    def _keep(self, id: str, transfer: object) -> None:
         if len(self._transfers) >= _MAX_TRANSFERS:
             raise Refusal("capacity", f"at most {_MAX_TRANSFERS} transfers can be open")
         self._transfers[id] = transfer

@@ -14,6 +14,7 @@ MNT_DETACH = 2
 
 _ID_CALLS = {"x86_64": (117, 119, 116), "aarch64": (147, 149, 159)}
 _SETRESUID, _SETRESGID, _SETGROUPS = _ID_CALLS[os.uname().machine]
+_CACHESTAT = 451
 _PR_SET_NAME = 15
 _POWER_OFF = 0x4321FEDC
 
@@ -52,6 +53,12 @@ def join_namespace(fd: int) -> None:
 
 def syncfs(fd: int) -> None:
     _check(libc.syncfs(fd))
+
+
+def is_cached(fd: int, offset: int, length: int) -> bool:
+    """Whether any of a range of a file is in the page cache, or that cannot be told."""
+    span, counts = (ctypes.c_uint64 * 2)(offset, length), (ctypes.c_uint64 * 5)()
+    return bool(libc.syscall(_CACHESTAT, fd, span, counts, 0) or counts[0])
 
 
 def set_name(name: bytes) -> None:

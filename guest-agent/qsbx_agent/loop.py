@@ -29,6 +29,7 @@ class Loop:
         self._watched: dict[int, Callback] = {}
         self._fresh: set[int] = set()  # Watched since the last poll.
         self._timers: set[Timer] = set()
+        self._is_hurried = False
         self._posted: deque[Callback] = deque()
         self._wakeup = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
         self.watch(self._wakeup, READ, self._run_posted)
@@ -56,10 +57,16 @@ class Loop:
         self._posted.append(callback)
         os.eventfd_write(self._wakeup, 1)
 
+    def hurry(self) -> None:
+        """Have the next turn come without waiting for an event."""
+        self._is_hurried = True
+
     def run(self, after_each_turn: Callback) -> None:
         while True:
             timeout = -1.0
-            if self._timers:
+            if self._is_hurried:
+                timeout, self._is_hurried = 0, False
+            elif self._timers:
                 soonest = min(timer.when for timer in self._timers)
                 timeout = min(max(0.0, soonest - time.monotonic()), 3600)
             self._fresh.clear()

@@ -8,10 +8,11 @@ import struct
 import termios
 from collections import deque
 
+from . import buffers
 from .calls import Call, Refusal
 from .loop import READ, WRITE, Callback, Loop, Timer
 from .replay import Budget, Replay
-from .wire import CHUNK
+from .wire import CHUNK, STDIN_CHUNK
 
 _READ_SIZE = 64 << 10
 _MAX_READERS = 64
@@ -65,8 +66,8 @@ class Output:
             self.buffer.trim()
             self._adjust()
 
-    def chunk(self, offset: int) -> dict[str, object]:
-        start, data = self.buffer.read(offset, CHUNK)
+    def chunk(self, offset: int, limit: int) -> dict[str, object]:
+        start, data = self.buffer.read(offset, limit)
         eof = self.ended and start + len(data) == self.buffer.end
         return {"offset": start, "data": data, "eof": eof}
 
@@ -145,6 +146,7 @@ class Input:
         self._fd: int | None = None
         self._queue: deque[tuple[memoryview, bool, Call | None]] = deque()
         self._closed = False
+        self._room = 0
         self._terminal = self._mid_line = False
 
     def open(self, fd: int | None, *, terminal: bool = False) -> None:
@@ -155,14 +157,15 @@ class Input:
             os.set_blocking(fd, False)
             self._write()
 
-    def send(self, data: bytes, eof: bool, call: Call | None) -> None:
+    def send(self, data: bytes | memoryview, eof: bool, call: Call | None) -> None:
         if len(self._queue) >= _MAX_QUEUED_WRITES + eof:
             raise Refusal("capacity", "too many writes are waiting for the process to read")
         if data:
-            self._mid_line = not data.endswith((b"\n", b"\r", _CTRL_D))
+            self._mid_line = data[-1] not in b"\n\r" + _CTRL_D
+            self._make_room(len(data))
         if eof and self._terminal:
             # A terminal cannot be half closed. Within a line, the first Ctrl-D only ends the line.
-            data, eof = data + _CTRL_D * (1 + self._mid_line), False
+            data, eof = bytes(data) + _CTRL_D * (1 + self._mid_line), False
         self._queue.append((memoryview(data), eof, call))
         if self._closed:
             self.close()
@@ -179,10 +182,18 @@ class Input:
         if self._fd is not None:
             self._loop.close(self._fd)
         self._fd, self._closed = None, True
+        self._make_room(0)
         while self._queue:
             data, _, call = self._queue.popleft()
             if call is not None:
                 call.reply({"broken": len(data) > 0})
+
+    def _make_room(self, size: int) -> None:
+        busy = size >= STDIN_CHUNK and self._fd is not None and not self._terminal
+        before, self._room = self._room, buffers.room_for(self, busy=busy)
+        if self._room > before and self._fd is not None:
+            with contextlib.suppress(OSError):
+                fcntl.fcntl(self._fd, fcntl.F_SETPIPE_SZ, self._room)
 
     def _write(self) -> None:
         while self._queue and self._fd is not None:
@@ -198,7 +209,7 @@ class Input:
             self._queue.popleft()
             self._loop.unwatch(self._fd)
             if call is not None:
-                call.reply({"broken": False})
+                call.reply({"broken": False, "room": self._room})
             if eof:
                 self.close()
         return None

@@ -1,7 +1,10 @@
 """A process's recent output, addressed by byte offset. No I/O."""
 
+from collections import deque
+
 MIN_CAPACITY = 16 << 10
 MAX_CAPACITY = 4 << 20
+_JOIN_BELOW = 32 << 10
 
 
 class Budget:
@@ -41,8 +44,8 @@ class Replay:
 
     def __init__(self, budget: Budget) -> None:
         self._budget = budget
-        self._data = bytearray()
-        self.start = self.end = 0
+        self._pieces: deque[bytes] = deque()  # One buffer would be copied whole as it slid along.
+        self._first_at = self.start = self.end = 0
         self.readers: dict[str, int] = {}
 
     @property
@@ -51,17 +54,28 @@ class Replay:
         return self._budget.capacity - (self.end - self._acknowledged())
 
     def append(self, data: bytes) -> None:
-        self._data += data
+        if self._pieces and len(self._pieces[-1]) + len(data) < _JOIN_BELOW:
+            self._pieces[-1] += data
+        else:
+            self._pieces.append(data)
         self.end += len(data)
-        if len(self._data) > MIN_CAPACITY:
+        if self.end - self.start > MIN_CAPACITY:
             self._budget.update(self, large=True)
             self.trim()
 
     def read(self, offset: int, limit: int) -> tuple[int, bytes]:
         """Return data from `offset`, or from the nearest offset kept, with where it starts."""
         offset = min(max(offset, self.start), self.end)
-        with memoryview(self._data) as view:
-            return offset, bytes(view[offset - self.start : offset - self.start + limit])
+        parts, at = list[bytes | memoryview](), self.end
+        for piece in reversed(self._pieces):
+            if at <= offset:
+                break
+            at -= len(piece)
+            if at >= offset and at + len(piece) <= offset + limit:
+                parts.append(piece)
+            elif at < offset + limit:
+                parts.append(memoryview(piece)[max(0, offset - at) : offset + limit - at])
+        return offset, b"".join(reversed(parts))
 
     def acknowledge(self, reader: str, offset: int) -> None:
         """Attach `reader` if need be, and note that it has all before `offset`."""
@@ -71,12 +85,15 @@ class Replay:
     def trim(self) -> None:
         keep_from = min(self._acknowledged(), self.end - self._budget.capacity)
         if keep_from > self.start:
-            del self._data[: keep_from - self.start]
-            self.start = keep_from
+            self.start, pieces = keep_from, self._pieces
+            while pieces and self._first_at + len(pieces[0]) <= keep_from:
+                self._first_at += len(pieces.popleft())
+            if (unwanted := keep_from - self._first_at) > self._budget.capacity // 4:
+                pieces[0], self._first_at = pieces[0][unwanted:], keep_from
 
     def clear(self) -> None:
-        self._data = bytearray()
-        self.start = self.end
+        self._pieces.clear()
+        self._first_at = self.start = self.end
         self.readers.clear()
         self._budget.update(self, large=False)
 

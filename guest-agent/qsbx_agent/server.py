@@ -6,26 +6,29 @@ import os
 import resource
 from collections.abc import Callable
 
-from . import files, imaging, init, wire
+from . import buffers, files, imaging, init, scanning, wire
 from .calls import Call, Refusal
 from .card import Card
 from .census import Census
-from .cgroups import Cgroups
+from .cgroups import Cgroups, Priority
 from .commands import Commands
 from .loop import Loop
 from .network import Network
-from .port import Port
+from .port import BulkPort, Port
 from .system import System
 from .work import Work
 from .workers import Workers
 
 _MAX_DESCRIPTORS = 65536
+_BULK_WORK = {"read_file", "write_file", "list_tree", "read_tree", "change_tree"}
 
 
 class Server:
     def __init__(self, loop: Loop, gate: init.Gate | None) -> None:
         cgroups, workers = Cgroups(), Workers(loop)
-        self.responder = wire.Responder()
+        self.responder = wire.Responder(buffers.take)
+        self.bulk = BulkPort(loop, self.responder, self._receive_completed)
+        self._priority = Priority(loop)
         self._parked: dict[str, Call] = {}
         self._owner = ""
         self._system = system = System(loop, cgroups, gate)
@@ -61,6 +64,9 @@ class Server:
             "read_file": as_user(self._files.read),
             "stat": as_user(files.describe),
             "list": as_user(files.list_folder),
+            "list_tree": as_user(self._files.list_tree),
+            "inspect_tree": as_user(scanning.inspect),
+            "read_tree": as_user(scanning.read),
             **self._network.handlers,
         }
         self._once: dict[str, Callable[..., None]] = {
@@ -70,6 +76,7 @@ class Server:
             "open_shell": commands.open_shell,
             "create_file": as_user(self._files.create),
             "write_file": as_user(self._files.write),
+            "change_tree": as_user(self._files.change_tree),
             "mkdir": as_user(files.make_folder),
             "remove": as_user(files.remove),
             "move": as_user(files.move),
@@ -87,6 +94,10 @@ class Server:
                 self._greet(event)
             elif event.id in self._parked:
                 self._parked[event.id].drop()
+
+    def _receive_completed(self) -> None:
+        for request in self.responder.completed():
+            self._dispatch(request)
 
     def _greet(self, hello: wire.Hello) -> None:
         self._system.set_clock(None, hello.body["now"])
@@ -107,6 +118,9 @@ class Server:
 
     def _dispatch(self, request: wire.Request) -> None:
         call = Call(self.responder, self._parked, request.id, once=request.op in self._once)
+        # Not for all of a stream, whose program would then interrupt the agent at every packet.
+        if request.op in _BULK_WORK or (request.op in ("run", "spawn") and self.bulk.is_busy):
+            self._priority.give_way()
         try:
             handler = self._repeatable.get(request.op) or self._once.get(request.op)
             if handler is None:
@@ -129,10 +143,17 @@ def serve(gate: init.Gate | None) -> None:
     """Serve the host for ever. Commands inherit the limits that are set here."""
     resource.setrlimit(resource.RLIMIT_NOFILE, (_MAX_DESCRIPTORS, 1 << 20))
     resource.setrlimit(resource.RLIMIT_NPROC, (resource.RLIM_INFINITY, resource.RLIM_INFINITY))
+    buffers.keep_freed_memory()
     loop = Loop()
     server = Server(loop, gate)
     port = Port(loop, server.responder.outbox, server.receive)
+
+    def end_turn() -> None:
+        port.flush()
+        server.bulk.move()
+        port.flush()
+
     # The collector would otherwise touch every page of the agent, soon after each wake.
     gc.collect()
     gc.freeze()
-    loop.run(port.flush)
+    loop.run(end_turn)

@@ -6,10 +6,12 @@ Reads and writes are safe to repeat, so a connection outlasts a sleep or a lost 
 import socket
 import struct
 
+from . import buffers
 from .calls import Call
 from .loop import EDGE, READ, WRITE, Loop
+from .wire import SOCKET_CHUNK
 
-CHUNK = 128 << 10  # Each connection can hold this much of the agent's memory in each direction.
+_SO_SNDBUFFORCE = 32
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 
 
@@ -24,8 +26,8 @@ class Connection:
     def __init__(self, loop: Loop, sock: socket.socket) -> None:
         self._loop = loop
         self._socket = sock
-        self._chunk = b""  # The last one read, until the host asks for what follows it.
-        self._chunk_at = self._written = 0
+        self._chunk: bytes | memoryview = b""  # The last read, until the host asks for the next.
+        self._chunk_at = self._written = self._room = self._next_read = 0
         self._broken = False
         self._reader: Call | None = None
         self._writer: tuple[Call, memoryview, bool] | None = None
@@ -38,15 +40,20 @@ class Connection:
             self._reader.drop()
         if self._chunk and offset == self._chunk_at:
             return call.reply({"data": self._chunk, "broken": False})
+        self._next_read = buffers.room_for((self, READ), busy=len(self._chunk) >= SOCKET_CHUNK // 4)
         self._chunk, self._chunk_at, self._reader = b"", offset, call
         call.park(self._forget_reader)
         return self._read()
 
-    def write(self, call: Call, offset: int, data: bytes, eof: bool) -> None:
+    def write(self, call: Call, offset: int, data: bytes | memoryview, eof: bool) -> None:
         """Answer once the socket has taken `data`, less any that it took before."""
         if self._writer is not None:
             self._writer[0].drop()
         self._writer = (call, memoryview(data)[max(0, self._written - offset) :], eof)
+        room = buffers.room_for((self, WRITE), busy=len(data) >= SOCKET_CHUNK // 4)
+        if room > self._room:  # So that one call takes a whole chunk.
+            self._socket.setsockopt(socket.SOL_SOCKET, _SO_SNDBUFFORCE, room)
+        self._room = room
         call.park(self._forget_writer)
         self._write()
 
@@ -57,6 +64,8 @@ class Connection:
         self._socket.close()
         self._broken = True
         self._ready()
+        for direction in (READ, WRITE):
+            buffers.room_for((self, direction), busy=False)
 
     def _forget_reader(self) -> None:
         self._reader = None
@@ -72,13 +81,28 @@ class Connection:
         if (call := self._reader) is None:
             return
         try:
-            self._chunk = self._socket.recv(CHUNK)
+            if self._next_read:
+                self._chunk = self._gather(buffers.take(self._next_read))
+            else:
+                self._chunk = self._socket.recv(SOCKET_CHUNK)
         except BlockingIOError:
             return
         except OSError:
             self._broken = True
         self._reader = None
         call.reply({"data": self._chunk, "broken": self._broken and not self._chunk})
+
+    def _gather(self, space: memoryview) -> memoryview:
+        """Each read lets the sender's kernel pass on more of what it holds."""
+        have = count = self._socket.recv_into(space)
+        try:
+            while count and have < len(space):
+                have += (count := self._socket.recv_into(space[have:]))
+        except BlockingIOError:
+            pass
+        except OSError:  # The kernel reports a reset only once.
+            self._broken = True
+        return space[:have]
 
     def _write(self) -> None:
         if self._writer is None:
@@ -100,4 +124,4 @@ class Connection:
             # The kernel reports a reset only once, and the reader must hear of it too.
             self._broken |= isinstance(error, ConnectionResetError)
         self._writer = None
-        call.reply({"broken": broken})
+        call.reply({"broken": broken, "room": self._room})

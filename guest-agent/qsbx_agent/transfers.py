@@ -2,16 +2,16 @@
 
 import contextlib
 import errno
-import mmap
 import os
 import stat
-import threading
+from collections.abc import Callable
 
-from . import linux
-from .wire import CHUNK
+from . import buffers, linux
+from .scanning import Stamp, set_xattrs
+from .wire import CHUNK, FIRST_CHUNK
 
 _KINDS = {stat.S_IFIFO: "FIFO", stat.S_IFSOCK: "socket"}
-_aligned = threading.local()
+_BLOCK = 4096
 
 
 def require_regular(info: os.stat_result, path: bytes) -> None:
@@ -57,6 +57,16 @@ class _OpenFile:
         if self._fd >= 0:
             os.close(self._fd)
 
+    def _directly(self, move: Callable[..., int], flags: int, data: memoryview, offset: int) -> int:
+        """Bypass the page cache if possible: that is quicker, and a fork has less to copy."""
+        if len(data) < FIRST_CHUNK or len(data) % _BLOCK or offset % _BLOCK:
+            return 0
+        try:
+            with linux.closing(os.open(f"/proc/self/fd/{self._fd}", flags | os.O_DIRECT)) as fd:
+                return move(fd, [data], offset)
+        except OSError:  # If direct I/O is not the cause, the buffered call fails too.
+            return 0
+
 
 class Reading(_OpenFile):
     def __init__(self, path: bytes) -> None:
@@ -64,14 +74,20 @@ class Reading(_OpenFile):
         self._fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
         self.size = os.fstat(self._fd).st_size
 
-    def read(self, offset: int, length: int) -> bytes:
+    def read(self, offset: int, length: int) -> memoryview:
         """Return `length` bytes, or fewer only at the end. Files in /proc come in small pieces."""
-        data, length = b"", min(length, CHUNK)
-        while len(data) < length:
-            if not (more := os.pread(self._fd, length - len(data), offset + len(data))):
-                break
-            data += more
-        return data
+        length, have = min(length, CHUNK), 0
+        if offset + length > self.size:  # Most are small, and need no large buffer.
+            data = b""
+            while more := os.pread(self._fd, length - len(data), offset + len(data)):
+                data += more
+            return memoryview(data)
+        space = buffers.take(length)
+        if offset and not linux.is_cached(self._fd, offset, length):
+            have = self._directly(os.preadv, os.O_RDONLY, space, offset)
+        while have < length and (count := os.preadv(self._fd, [space[have:]], offset + have)):
+            have += count
+        return space[:have]
 
 
 class Writing(_OpenFile):
@@ -86,6 +102,7 @@ class Writing(_OpenFile):
             raise OSError(errno.EISDIR, os.strerror(errno.EISDIR), path)
         self._path = path if replace else os.path.realpath(path)
         self._mode = mode
+        self._stamp: Stamp | None = None
         self._old: os.stat_result | None = None
         try:
             old = os.stat(path, follow_symlinks=not replace)
@@ -108,11 +125,11 @@ class Writing(_OpenFile):
             self._fd = os.memfd_create("upload") if small else _spool()
             self._in_place = True
 
-    def write(self, offset: int, data: bytes) -> None:
+    def write(self, offset: int, data: bytes | memoryview) -> None:
         view = memoryview(data)
         try:
-            if offset and len(data) == CHUNK and not self._in_place:
-                written = self._write_directly(offset, data)
+            if offset and not self._in_place:
+                written = self._directly(os.pwritev, os.O_WRONLY, view, offset)
                 view, offset = view[written:], offset + written
             while view:
                 written = os.pwrite(self._fd, view, offset)
@@ -120,7 +137,11 @@ class Writing(_OpenFile):
         except OSError as error:
             raise OSError(error.errno, error.strerror, self._path) from None
 
-    def commit(self, *, sync: bool) -> None:
+    def commit(self, *, sync: bool, stamp: Stamp | None = None) -> None:
+        """Put the contents in place. A `stamp` gives them its size, times and attributes."""
+        self._stamp = stamp
+        if stamp is not None:
+            os.ftruncate(self._fd, stamp.size)
         if self._in_place:
             return self._overwrite(sync)
         if sync:
@@ -136,23 +157,13 @@ class Writing(_OpenFile):
             os.close(folder)
         return os.fsync(self._fd) if sync else None
 
-    def _write_directly(self, offset: int, data: bytes) -> int:
-        """Bypass the page cache if possible: that is quicker, and a fork has less to copy."""
-        if not hasattr(_aligned, "buffer"):
-            _aligned.buffer = mmap.mmap(-1, CHUNK, mmap.MAP_PRIVATE)
-        _aligned.buffer[:] = data
-        try:
-            fd = os.open(f"/proc/self/fd/{self._fd}", os.O_WRONLY | os.O_DIRECT)
-            with linux.closing(fd):
-                return os.pwrite(fd, _aligned.buffer, offset)
-        except OSError:  # If direct I/O is not the cause, the buffered write fails too.
-            return 0
-
     def _install(self, folder: int) -> None:
         temporary = temporary_name()
         os.link(f"/proc/self/fd/{self._fd}", temporary, dst_dir_fd=folder, follow_symlinks=True)
         try:
             self._set_metadata()
+            with _as_root():
+                self._set_stamp(self._fd)
             os.rename(temporary, self._path, src_dir_fd=folder)
         except OSError:
             with _as_root():
@@ -173,6 +184,12 @@ class Writing(_OpenFile):
             # As with any write, changing another user's program drops its set-id bits.
             return os.fchmod(self._fd, mode if mine else mode & 0o1777)
 
+    def _set_stamp(self, fd: int) -> None:
+        if self._stamp is not None:
+            set_xattrs(fd, self._stamp.xattrs)
+            with contextlib.suppress(PermissionError):
+                os.utime(fd, ns=(self._stamp.atime, self._stamp.mtime))
+
     def _overwrite(self, sync: bool) -> None:
         with open(self._path, "wb") as file:
             offset = 0
@@ -181,6 +198,7 @@ class Writing(_OpenFile):
             file.flush()
             if self._old is None and self._mode is not None:
                 os.fchmod(file.fileno(), self._mode)
+            self._set_stamp(file.fileno())
             if sync:
                 linux.syncfs(file.fileno())
 

@@ -5,17 +5,22 @@ loss the caller starts another and repeats what is unanswered, and the responder
 nothing takes effect twice.
 """
 
+import functools
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import msgpack
 
-from . import frames
+from . import bulk, frames
 
-VERSION = 2
-CHUNK = 256 << 10  # The most data of one stream in a message, so that other streams get a turn.
-STDIN_CHUNK = 64 << 10  # Smaller, as the agent holds it for as long as the process does not read.
+VERSION = 3
+CHUNK = 1 << 20  # The most data of one stream in a message, so that other streams get a turn.
+FIRST_CHUNK = 256 << 10  # Of a file: what an agent of any version reads at once.
+# Smaller, as the agent holds one for as long as a program does not read, unless it offers room.
+STDIN_CHUNK, SOCKET_CHUNK = 64 << 10, 128 << 10
+_BULK_VERSION = 3
+_BULK_FROM = 16 << 10  # Less data than this stays in its message.
 MAX_PENDING = 4096  # Unanswered requests. The responder remembers this many replies.
 _MAX_REQUEST = frames.MAX_PAYLOAD - 64  # It must still fit with any session and number.
 _FRAME_WASTE = 4 << 10  # A small frame costs its reader as much as this many bytes of a large one.
@@ -58,9 +63,39 @@ class OutOfStep(NamedTuple):
     """Bytes were lost. The caller must say hello again."""
 
 
+def _holders(body: Any) -> list[dict[str, Any]]:
+    """Return the maps of a request's arguments or a reply's value that have `data`."""
+    if type(body) is not dict:
+        return []
+    chunks = body.get("chunks")
+    maps = chunks[:2] if type(chunks) is list else [body]
+    return [each for each in maps if type(each) is dict and "data" in each]
+
+
+def _detach(body: Any) -> tuple[Any, list[bytes | memoryview]]:
+    """Return `body` with its size in the place of each large `data`, and those data."""
+    large = [each for each in _holders(body) if len(each["data"]) >= _BULK_FROM]
+    if not large:
+        return body, []
+
+    def sized(each: Any) -> Any:
+        is_large = any(each is other for other in large)
+        return {**each, "data": len(each["data"])} if is_large else each
+
+    light = sized(body) if large[0] is body else {**body, "chunks": [*map(sized, body["chunks"])]}
+    return light, [each["data"] for each in large]
+
+
 class _End:
-    def __init__(self, unpack: Callable[[bytes], Any] = msgpack.unpackb) -> None:
+    def __init__(
+        self,
+        unpack: Callable[[bytes], Any] = msgpack.unpackb,
+        allocate: bulk.Allocate = bulk.plain_buffer,
+    ) -> None:
         self._unpack = unpack
+        self._allocate = allocate
+        self.lane = bulk.Lane("")
+        self._arriving: dict[str, tuple[object, deque[dict[str, Any]], Callable[[], None]]] = {}
         self.outbox: deque[bytes] = deque()
         self._decoder = frames.Decoder()
         self._session: str | None = None
@@ -70,6 +105,29 @@ class _End:
     def _begin(self, session: str) -> None:
         self._session, self._sent, self._received = session, 0, 0
         self.outbox.clear()
+        self.lane = bulk.Lane(session, self._allocate)
+        self._arriving.clear()
+
+    def _announced(self, body: Any) -> list[dict[str, Any]]:
+        """Return the maps of `body` that have a size in the place of their data."""
+        holders = [each for each in _holders(body) if type(each["data"]) is int]
+        if not all(0 < holder["data"] <= frames.MAX_PAYLOAD for holder in holders):
+            raise Violation("a message announces an impossible amount of data")
+        return holders
+
+    def _expect(self, id: str, holders: list[dict[str, Any]], then: Callable[[], None]) -> None:
+        """Fill `holders` from the lane and call `then`, unless `id` leaves `_arriving` first."""
+        self._arriving[id] = (key := object(), deque(holders), then)
+        for holder in holders:
+            self.lane.expect(holder["data"], functools.partial(self._fill, id, key))
+
+    def _fill(self, id: str, key: object, data: memoryview) -> None:
+        if id in self._arriving and self._arriving[id][0] is key:
+            _, holders, then = self._arriving[id]
+            holders.popleft()["data"] = data
+            if not holders:
+                del self._arriving[id]
+                then()
 
     def _post(self, kind: int, *fields: object) -> None:
         self.outbox.append(frames.encode(msgpack.packb((kind, self._session, *fields))))
@@ -104,6 +162,7 @@ class Caller(_End):
 
     Attributes:
         waste: A running total, in bytes, of what was received and answered no request.
+        abandoned: At most how many bytes of cancelled requests the lane has yet to send.
     """
 
     def __init__(self, unpack: Callable[[bytes], Any] = msgpack.unpackb) -> None:
@@ -111,41 +170,44 @@ class Caller(_End):
         self._pending: dict[str, tuple[str, object]] = {}
         self._numbers: dict[str, int] = {}  # Of the pending requests, in this session.
         self._excused = 0  # Replies to cancelled requests that may yet come.
-        self.waste = 0
+        self._has_lane = False
+        self._completed: list[Reply] = []
+        self.waste = self.abandoned = 0
 
     def hello(self, session: str, epoch: str, body: object) -> None:
         """Start a session, or repeat its unanswered hello. `session` must never be reused later."""
-        self._in_step = False
+        self._in_step, self.abandoned = False, 0
         self._begin(session)
         self._post(HELLO, VERSION, epoch, body)
 
     def disconnect(self) -> None:
+        self._begin("")
         self._in_step, self._session = False, None
         self._decoder = frames.Decoder()
-        self.outbox.clear()
 
     def request(self, id: str, op: str, args: object) -> None:
         """Send a request now if there is a session, and again in each new one until answered.
 
         Raises ValueError or OverflowError for one that cannot be sent, session or no session.
         """
-        payload = msgpack.packb((REQUEST, self._session, self._sent + 1, id, op, args))
-        if len(payload) > _MAX_REQUEST:
-            raise ValueError(
-                f"a message of {len(payload)} bytes exceeds the limit of {_MAX_REQUEST}"
-            )
-        if self._in_step:
-            self.outbox.append(frames.encode(payload))
-            self._numbers[id] = self._sent = self._sent + 1
+        light, data = _detach(args)
+        size = len(msgpack.packb((REQUEST, id, op, light))) + sum(map(len, data))
+        if size > _MAX_REQUEST:
+            raise ValueError(f"a message of {size} bytes exceeds the limit of {_MAX_REQUEST}")
         self._pending[id] = (op, args)
+        if self._in_step:
+            self._send(id, op, args)
 
     def cancel(self, id: str) -> None:
         """Stop repeating a request, and stop the agent waiting on its behalf."""
         number = self._numbers.pop(id, 0)
-        if self._pending.pop(id, None) is None or not self._in_step:
+        if (request := self._pending.pop(id, None)) is None or not self._in_step:
             return
+        self._arriving.pop(id, None)
+        in_lane = sum(map(len, _detach(request[1])[1])) * self._has_lane
+        self.abandoned = self.abandoned + in_lane if self.lane.outbox else 0
         # A guest that does not read must not make the host hold requests that nobody wants.
-        if (age := self._sent - number) < len(self.outbox):
+        if not in_lane and (age := self._sent - number) < len(self.outbox):
             self.outbox[-1 - age] = frames.encode(
                 msgpack.packb((CANCEL, self._session, number, id))
             )
@@ -163,42 +225,75 @@ class Caller(_End):
                     lost = True
                 case [int(kind), session, int(version), body] if kind == WELCOME:
                     if session == self._session and session and not self._in_step:
-                        self._resume()
+                        self._resume(version)
                         events.append(Welcome(version, body))
                 case [int(kind), session, int(n), str(id), bool(ok), value] if kind == REPLY:
                     is_next = self._is_next(session, n)
                     lost = is_next is None
-                    if is_next and self._pending.pop(id, None) is not None:
-                        del self._numbers[id]
-                        events.append(Reply(id, ok, value))
-                        waste = 0
-                    elif is_next and self._excused:
-                        self._excused, waste = self._excused - 1, 0
+                    if is_next:
+                        waste = self._accept(Reply(id, ok, value), size)
+                        events += self.completed()
                 case [int(kind), session] if kind == LOST:
                     lost = session == self._session
                 case _:
                     raise Violation("a message has no known shape")
             if lost and self._in_step:
                 self._in_step, self._session = False, None
+                self._arriving.clear()
                 events.append(OutOfStep())
                 waste += _SESSION_WASTE
             self.waste += waste
         self.waste += self._decoder.discarded - discarded
         return events
 
-    def _resume(self) -> None:
-        self._in_step = True
+    def completed(self) -> list[Reply]:
+        """Return the replies whose data the lane has brought since the last call."""
+        replies, self._completed = self._completed, []
+        return replies
+
+    def _accept(self, reply: Reply, size: int) -> int:
+        """Take the next reply of the session, from a message of `size`. Return what it wasted."""
+
+        def complete() -> None:
+            del self._pending[reply.id], self._numbers[reply.id]
+            for holder in _holders(reply.value):
+                if isinstance(holder["data"], memoryview):
+                    holder["data"] = bytes(holder["data"])
+            self._completed.append(reply)
+
+        holders = self._announced(reply.value)
+        if holders and (size > 2 * _BULK_FROM or self.lane.expecting > 4 * MAX_PENDING):
+            raise Violation("it announces data in a large message, or far more than it sends")
+        if reply.id in self._pending and reply.id not in self._arriving:
+            self._expect(reply.id, holders, complete) if holders else complete()
+            return 0
+        for holder in holders:
+            self.lane.expect(holder["data"], lambda _: None)
+        if self._excused:
+            self._excused -= 1
+            return 0
+        return size + _FRAME_WASTE + sum(holder["data"] for holder in holders)
+
+    def _resume(self, version: int) -> None:
+        self._in_step, self._has_lane = True, version >= _BULK_VERSION
         for id, (op, args) in self._pending.items():
-            self._post_numbered(REQUEST, id, op, args)
-            self._numbers[id] = self._sent
+            self._send(id, op, args)
+
+    def _send(self, id: str, op: str, args: object) -> None:
+        light, data = _detach(args) if self._has_lane else (args, [])
+        self._post_numbered(REQUEST, id, op, light)
+        self._numbers[id] = self._sent
+        for each in data:
+            self.lane.send(each)
 
 
 class Responder(_End):
     """The agent's end. Bytes to send gather in `outbox`."""
 
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, allocate: bulk.Allocate = bulk.plain_buffer) -> None:
+        super().__init__(allocate=allocate)
         self.epoch = ""
+        self._completed: deque[Request] = deque()
         self._running: set[str] = set()
         self._answered: OrderedDict[str, tuple[bool, object]] = OrderedDict()
         self._old_sessions: deque[str | None] = deque(maxlen=64)
@@ -211,9 +306,14 @@ class Responder(_End):
             elif message[0] == HELLO:
                 yield from self._greet(message[1], message[3], message[4])
             elif is_next := self._is_next(message[1], message[2]):
-                yield from self._admit(message[0], *message[3:])
+                yield from self._take(message[0], *message[3:])
             elif is_next is None or not self._in_step:
                 self._report_loss()
+
+    def completed(self) -> Iterator[Request]:
+        """Yield the requests whose data the lane has brought since the last call."""
+        while self._completed:
+            yield from self._admit(self._completed.popleft())
 
     def welcome(self, body: object) -> None:
         self._post(WELCOME, VERSION, body)
@@ -221,7 +321,7 @@ class Responder(_End):
     def reply(self, id: str, ok: bool, value: object, *, remember: bool) -> None:
         """Answer a request. `remember` is for one that must not run again if it is repeated."""
         if id in self._running:
-            self._post_numbered(REPLY, id, ok, value)
+            self._post_reply(id, ok, value)
             self._running.remove(id)
             if remember:
                 self._answered[id] = (ok, value)
@@ -242,7 +342,7 @@ class Responder(_End):
             return
         if session != self._session:
             self._old_sessions.append(self._session)
-        self._begin(session)
+            self._begin(session)
         self._in_step = True
         if new_epoch := epoch != self.epoch:
             self.epoch = epoch
@@ -250,11 +350,27 @@ class Responder(_End):
             self._answered.clear()
         yield Hello(new_epoch, body)
 
-    def _admit(self, kind: int, id: str, *request: Any) -> Iterator[Request | Cancel]:
+    def _take(self, kind: int, id: str, *rest: Any) -> Iterator[Request | Cancel]:
         if kind == CANCEL:
+            self._arriving.pop(id, None)  # Or a later request could overtake it.
             yield Cancel(id)
-        elif id in self._answered:
-            self._post_numbered(REPLY, id, *self._answered[id])
-        elif id not in self._running:
-            self._running.add(id)
-            yield Request(id, *request)
+            return
+        request = Request(id, *rest)
+        if holders := self._announced(request.args):
+            self._expect(id, holders, lambda: self._completed.append(request))
+        else:
+            yield from self._admit(request)
+
+    def _admit(self, request: Request) -> Iterator[Request]:
+        if request.id in self._answered:
+            self._post_reply(request.id, *self._answered[request.id])
+        elif request.id not in self._running:
+            self._running.add(request.id)
+            yield request
+
+    def _post_reply(self, id: str, ok: bool, value: object) -> None:
+        if self._in_step:
+            light, data = _detach(value)
+            self._post_numbered(REPLY, id, ok, light)
+            for each in data:
+                self.lane.send(each)

@@ -4,18 +4,18 @@ import contextlib
 import functools
 import operator
 from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable
 
 import trio
 
-from qsbx_agent.wire import CHUNK
+from qsbx_agent.wire import CHUNK, FIRST_CHUNK
 
 from .. import _tasks
 from .._model import guest
 from .._model.errors import ProtocolError
-from .._model.transport import R
+from .._model.transport import Items, R
 from .link import FileKey, Link
-from .sources import Chunks, deliver
+from .sources import Chunks
 
 _WINDOW = 4  # Chunks in flight for one file.
 
@@ -46,40 +46,79 @@ async def _call_with_chunk(link: Link, request: guest.FileRequest[R]) -> R:
         return await link.call(request)
 
 
-async def write(
-    link: Link,
-    file: FileKey,
-    source: Chunks,
-    *,
-    mode: int | None,
-    sync: bool,
-    replace: bool = False,
-    sent: Callable[[int], object] | None = None,
-) -> None:
-    """Replace a file in one step. If this fails or is cancelled, the old contents stay."""
-    id, first = link.new_resource_id(), await source.full(CHUNK)
-    only, offset = source.exhausted, len(first)
-    more = functools.partial(guest.WriteFile, **file, id=id, sync=sync)
-    create = guest.CreateFile(
-        **file, id=id, data=first, mode=mode, last=only, sync=sync, replace=replace
-    )
+class NewContents:
+    """A file's next contents, which the agent holds open as `id` until they are put in place."""
 
-    async def send(request: guest.CreateFile | guest.WriteFile) -> None:
-        await _call_with_chunk(link, request)
-        await deliver(sent, len(request.data))
+    def __init__(self, link: Link, file: FileKey, mode: int | None, *, replace: bool) -> None:
+        self.id = link.new_resource_id()
+        self.size = 0
+        self._link = link
+        self._create = functools.partial(
+            guest.CreateFile, **file, id=self.id, mode=mode, replace=replace
+        )
+        self._write = functools.partial(guest.WriteFile, **file, id=self.id)
+        self._is_open = False
 
-    try:
-        await send(create)
-        if only:
-            return
+    async def send_whole(self, data: bytes, *, sync: bool) -> None:
+        """Send contents of one chunk, and put them in place."""
+        await _call_with_chunk(self._link, self._create(data=data, last=True, sync=sync))
+
+    async def send_all(self, parts: AsyncIterable[tuple[int, bytes]]) -> None:
+        """Send chunks, each with its offset."""
         async with in_parallel(_WINDOW) as start:
-            while data := await source.full(CHUNK):
-                await start(functools.partial(send, more(offset=offset, data=data, last=False)))
-                offset += len(data)
-        await link.call(more(offset=offset, data=b"", last=True))
+            async for offset, data in parts:
+                if self._is_open:
+                    await start(functools.partial(self.send, offset, data))
+                else:
+                    await self._open(b"" if offset else data)
+                    if offset:
+                        await self.send(offset, data)
+        if not self._is_open:
+            await self._open(b"")
+
+    async def send(self, offset: int, data: bytes) -> None:
+        self.size = max(self.size, offset + len(data))
+        request = self._write(offset=offset, data=data, last=False, sync=False)
+        await _call_with_chunk(self._link, request)
+
+    async def commit(self, *, sync: bool) -> None:
+        await self._link.call(self._write(offset=self.size, data=b"", last=True, sync=sync))
+
+    async def _open(self, data: bytes) -> None:
+        await _call_with_chunk(self._link, self._create(data=data, last=False, sync=False))
+        self._is_open, self.size = True, len(data)
+
+
+@contextlib.asynccontextmanager
+async def writing(
+    link: Link, file: FileKey, mode: int | None, *, replace: bool = False
+) -> AsyncIterator[NewContents]:
+    """If the block fails or is cancelled, the file keeps its old contents."""
+    new = NewContents(link, file, mode, replace=replace)
+    try:
+        yield new
     except BaseException:
-        await link.release(id)
+        await link.release(new.id)
         raise
+
+
+async def write(link: Link, file: FileKey, source: Chunks, mode: int | None) -> None:
+    """Replace a file in one step, and sync it."""
+    first, offset = [await source.full(CHUNK)], 0
+
+    async def next_part() -> tuple[int, bytes]:
+        nonlocal offset
+        if not (data := first.pop() if first else await source.full(CHUNK)):
+            raise StopAsyncIteration
+        offset += len(data)
+        return offset - len(data), data
+
+    async with writing(link, file, mode) as new:
+        if source.exhausted:
+            await new.send_whole(first[0], sync=True)
+        else:
+            await new.send_all(Items(next_part))
+            await new.commit(sync=True)
 
 
 class FileStream(trio.abc.ReceiveStream):
@@ -95,6 +134,7 @@ class FileStream(trio.abc.ReceiveStream):
         self._guard = _tasks.StreamGuard()
         self._held = False  # Whether the agent may have the file open.
         self._size = 0
+        self._chunk = FIRST_CHUNK
 
     @property
     def size(self) -> int:
@@ -104,8 +144,9 @@ class FileStream(trio.abc.ReceiveStream):
     async def _open(self) -> None:
         self._held = True
         first = await self._request(guest.OpenFile, self._offset)
-        self._held, self._size = len(first.data) == CHUNK, first.size
+        self._held, self._size = len(first.data) == FIRST_CHUNK, first.size
         self._accept(first)
+        self._chunk = max(FIRST_CHUNK, min(first.chunk, CHUNK))
 
     async def receive_some(self, max_bytes: int | None = None) -> bytes:
         if max_bytes is not None and operator.index(max_bytes) < 1:
@@ -113,7 +154,7 @@ class FileStream(trio.abc.ReceiveStream):
         with self._guard.using():
             await trio.lowlevel.checkpoint()
             if not self._ready and self._offset < self._end:
-                offsets = range(self._offset, self._end, CHUNK)[:_WINDOW]
+                offsets = range(self._offset, self._end, self._chunk)[: self._window()]
                 jobs = (functools.partial(self._request, guest.ReadFile, at) for at in offsets)
                 for chunk in await _tasks.gather(jobs):
                     self._accept(chunk)
@@ -127,10 +168,14 @@ class FileStream(trio.abc.ReceiveStream):
             await self._link.release(self._id)
         await trio.lowlevel.checkpoint()
 
+    def _window(self) -> int:
+        """Ask for no more than the file had, and one more read to find its end."""
+        return min(_WINDOW, max(0, self._size - self._offset) // self._chunk + 1)
+
     async def _request(
         self, kind: type[guest.OpenFile | guest.ReadFile], offset: int
     ) -> guest.FileChunk:
-        length = min(CHUNK, self._end - offset)
+        length = min(self._chunk, self._end - offset)
         request = kind(**self._file, id=self._id, offset=offset, length=length)
         chunk = await _call_with_chunk(self._link, request)
         if len(chunk.data) > length:
@@ -141,7 +186,7 @@ class FileStream(trio.abc.ReceiveStream):
         if self._offset < self._end and chunk.data:
             self._ready.append(chunk.data)
             self._offset += len(chunk.data)
-        if len(chunk.data) < CHUNK:
+        if len(chunk.data) < self._chunk:
             self._end = self._offset
 
 

@@ -48,7 +48,7 @@ async def build(
     with importing.scratch() as folder:
         async with Sandbox(transport, await transport.call(requests.Create(options=options))) as sb:
             paths = bytes(Path(context).resolve()), f"{_WORK}/context".encode()
-            await trees.Upload(sb._link, "root", None).run(*paths, ignored.leaves_out)
+            await trees.upload(sb._link, *paths, user="root", exclude=ignored.leaves_out)
             await sb.files.write(f"{_WORK}/Dockerfile.dockerignore", rules, user="root")
             await sb.files.upload(Path(dockerfile).resolve(), f"{_WORK}/Dockerfile", user="root")
             await _docker(sb, "build", *_build_arguments(build_args), on_output)

@@ -2,22 +2,22 @@
 
 import builtins
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 
 import attrs
 
 from .._model import guest
-from .._model.checks import check_range
+from .._model.checks import check_flag, check_range
 from .._model.errors import InvalidOption, LimitExceeded
 from .._model.results import FileInfo, GuestPath, Transfer
 from .._model.units import format_size, parse_size
-from . import contents, trees
+from . import contents, listing, trees
 from .contents import FileStream
 from .link import FileKey, Link, guest_bytes, guest_text, require_range
 from .local import LocalPath
 from .running import checked_user
 from .sources import Chunks, Source
-from .trees import ProgressCallback
+from .trees.files import ProgressCallback
 
 
 class Files:
@@ -40,7 +40,7 @@ class Files:
         If this fails or is cancelled, it keeps its old contents.
         """
         check_range("mode", mode, 0, 0o7777)
-        await contents.write(self._link, self._at(path, user), Chunks(data), mode=mode, sync=True)
+        await contents.write(self._link, self._at(path, user), Chunks(data), mode)
 
     @contextlib.asynccontextmanager
     async def read_stream(
@@ -98,40 +98,62 @@ class Files:
         source: LocalPath,
         destination: GuestPath,
         *,
+        exclude: Iterable[str] = (),
+        delete: bool = False,
         on_progress: ProgressCallback | None = None,
         user: str | None = None,
     ) -> Transfer:
         """Copy a local file or tree to become `destination`, merging into a folder that exists.
 
-        Modes and links are kept. A file goes inside a `destination` that ends in "/". If this
-        fails or is cancelled, the files that were complete stay. `on_progress` may be async.
+        Modes, times and links are kept, and only files that differ travel. A file goes inside a
+        `destination` that ends in "/". If this fails or is cancelled, each file is old or new.
+
+        Args:
+            exclude: Patterns as in `.gitignore`. What they match is neither copied nor deleted.
+            delete: Whether to remove what `destination` has and `source` lacks.
+            on_progress: Is given the counts so far, and may be async.
         """
-        upload = trees.Upload(self._link, checked_user(user), on_progress)
-        return await upload.run(_path(source), _path(destination))
+        return await trees.upload(
+            *(self._link, _path(source), _path(destination)),
+            user=checked_user(user),
+            exclude=exclude,
+            delete=check_flag("delete", delete),
+            on_progress=on_progress,
+        )
 
     async def download(
         self,
         source: GuestPath,
         destination: LocalPath,
         *,
+        exclude: Iterable[str] = (),
+        delete: bool = False,
         max_size: str = "10 GiB",
         on_progress: ProgressCallback | None = None,
         user: str | None = None,
     ) -> Transfer:
         """Copy a file or tree out, as `upload` copies one in. Raise LimitExceeded past `max_size`.
 
-        Nothing is written outside `destination`. Links are made as they are and never followed, so
-        take care before following one yourself. Set-id bits and others' right to write are dropped.
+        Nothing is written or deleted outside `destination`. Links are made as they are and never
+        followed, so take care before following one yourself. Set-id bits and others' right to write
+        are dropped.
         """
-        download = trees.Download(self._link, checked_user(user), on_progress)
-        limit = parse_size(max_size, "max_size")
-        return await download.run(_path(source), _path(destination), limit)
+        return await trees.download(
+            *(self._link, _path(source), _path(destination)),
+            user=checked_user(user),
+            max_size=parse_size(max_size, "max_size"),
+            exclude=exclude,
+            delete=check_flag("delete", delete),
+            on_progress=on_progress,
+        )
 
     async def list(
         self, path: GuestPath = ".", *, user: str | None = None
     ) -> builtins.list[FileInfo]:
         """Return a folder's entries, sorted by name. Links are described, not followed."""
-        entries = await trees.Lister(self._link, checked_user(user)).entries(_path(path))
+        entries = await listing.entries(
+            self._link, _path(path), checked_user(user), listing.Tally()
+        )
         return [_info(entry) for entry in entries]
 
     async def stat(

@@ -76,7 +76,7 @@ def parent_of(path: LocalPath | bytes) -> Iterator[tuple[int, bytes]]:
         yield fd, name or b"."
 
 
-def write_all(file: IO[bytes], data: bytes) -> None:
+def write_all(file: IO[bytes], data: bytes | memoryview) -> None:
     view = memoryview(data)
     while view:
         view = view[file.write(view) :]

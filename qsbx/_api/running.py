@@ -17,6 +17,7 @@ from .._model.results import GuestPath, Result
 from .._model.units import Duration, MiB, format_size, parse_duration, parse_size
 from .link import Link, ProcessKey, guest_bytes
 from .sources import Chunks, Source, check_callback, deliver
+from .streams import next_stdin_size
 
 CommandLine = str | Sequence[GuestPath]
 OutputCallback = Callable[[bytes], object]
@@ -192,7 +193,9 @@ class Running:
         return all(chunk and chunk.eof for chunk in polled.chunks)
 
     async def _feed(self, source: Chunks) -> None:
-        while data := await source.some(STDIN_CHUNK):
-            if (await self._link.call(guest.Write(**self._key, data=data))).broken:
+        size = STDIN_CHUNK
+        while data := await source.some(size):
+            if (written := await self._link.call(guest.Write(**self._key, data=data))).broken:
                 return
+            size = next_stdin_size(written)
         await self._link.call(guest.CloseStdin(**self._key))

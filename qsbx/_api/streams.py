@@ -5,7 +5,7 @@ import operator
 
 import trio
 
-from qsbx_agent.wire import STDIN_CHUNK
+from qsbx_agent.wire import CHUNK, STDIN_CHUNK
 
 from .._model import guest, requests
 from .._model.errors import Error, OutputLost, ProtocolError
@@ -84,6 +84,10 @@ class OutputStream(trio.abc.ReceiveStream):
             await self._link.release(reader)
 
 
+def next_stdin_size(written: guest.Written) -> int:
+    return max(STDIN_CHUNK, min(written.room, CHUNK))
+
+
 class InputStream(trio.abc.SendStream):
     """A process's stdin. Closing it sends end-of-file, which on a terminal is Ctrl-D."""
 
@@ -91,14 +95,16 @@ class InputStream(trio.abc.SendStream):
         self._link = link
         self._process = process
         self._guard = StreamGuard()
+        self._room = STDIN_CHUNK
 
     async def send_all(self, data: bytes | bytearray | memoryview) -> None:
         """Wait until the process's pipe has taken `data`. If cancelled, some may yet arrive."""
         with self._guard.using():
             await trio.lowlevel.checkpoint()
             view = as_bytes(data)
-            for start in range(0, len(view), STDIN_CHUNK):
-                await self._write(bytes(view[start : start + STDIN_CHUNK]))
+            while view:
+                piece, view = bytes(view[: self._room]), view[self._room :]
+                await self._write(piece)
 
     async def wait_send_all_might_not_block(self) -> None:
         with self._guard.using():
@@ -112,5 +118,6 @@ class InputStream(trio.abc.SendStream):
         await trio.lowlevel.checkpoint()
 
     async def _write(self, data: bytes) -> None:
-        if (await self._link.call(guest.Write(**self._process, data=data))).broken:
+        if (written := await self._link.call(guest.Write(**self._process, data=data))).broken:
             raise trio.BrokenResourceError("the process has closed its stdin")
+        self._room = next_stdin_size(written)

@@ -6,7 +6,7 @@ import os
 import socket
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import attrs
@@ -19,6 +19,7 @@ from .._model.guest import Failure, Greeting
 from .._model.names import new_id
 from .._model.transport import R
 from .._tasks import Spawn, open_nursery
+from .lanes import Carrier, Dial
 from .waste import WasteLimit
 
 _HELLO_AGAIN_SECONDS = 2.0
@@ -27,6 +28,7 @@ _RECEIVE_SIZE = 256 << 10
 _OWNER_RESERVE = 16  # Of the pending calls, for the owner's own: it must be able to sync and stop.
 _MAX_DEFERRED = 4096  # Posts that wait for a place among the pending calls.
 _MAX_UNSENT = 8192  # Frames: twice the limit on calls, so half or more are for cancelled calls.
+_MAX_ABANDONED = 16 << 20  # Bytes of cancelled calls' data that the guest has not read.
 _LAZY_OPS = ("forget",)  # Sent with the next request, which spares the agent a wake-up.
 _COALESCE_BYTES = 4096
 _REFUSALS = {
@@ -51,7 +53,7 @@ class _Waiter:
 
 
 class Channel:
-    """While attached it has one task, of `spawn`'s. Otherwise it has none, and calls wait.
+    """While attached it has tasks, of `spawn`'s. Otherwise it has none, and calls wait.
 
     Attributes:
         owner: The owner's id, as the agent is told it. At a change the agent resets connections.
@@ -70,6 +72,10 @@ class Channel:
         self._clock_is_stale = False
         self._connection: trio.CancelScope | None = None
         self._socket: trio.socket.SocketType | None = None
+        self._dial_bulk: Dial | None = None
+        self._carrier: Carrier | None = None
+        self._waste = WasteLimit(0, 0)
+        self._discarded = 0  # By the carrier's lane, as far as that has been counted.
         self._to_send = trio.Event()
         self._welcomed = trio.Event()
         self._greeting: Greeting | None = None
@@ -83,7 +89,7 @@ class Channel:
         attached = self._socket is not None
         return self._seconds_before + attached * (trio.current_time() - self._attached_at)
 
-    async def attach(self, connected: socket.socket, epoch: str) -> Greeting:
+    async def attach(self, connected: socket.socket, epoch: str, dial_bulk: Dial) -> Greeting:
         """Take over a socket, greet the agent, set its clock, and resume the waiting calls.
 
         If this is cancelled, all of that still happens once the agent answers.
@@ -91,10 +97,11 @@ class Channel:
         self.detach()
         self._socket = sock = trio.socket.from_stdlib_socket(connected)
         self._connection = scope = trio.CancelScope()
-        self._epoch = epoch
+        self._epoch, self._dial_bulk = epoch, dial_bulk
         began = self._attached_at = trio.current_time()
+        self._waste = WasteLimit(self._caller.waste, began)
         self._start_session()
-        self._spawn(lambda: self._run_connection(sock, scope))
+        self._spawn(lambda: self._guarded(self._run_connection(sock, scope)))
         try:
             while (greeting := self._greeting) is None:  # A new session may have begun meanwhile.
                 await self._welcomed.wait()
@@ -112,6 +119,7 @@ class Channel:
             self._socket.close()
         self._connection = self._socket = None
         self._caller.disconnect()
+        self._carry()
 
     def post(self, op: str, args: object) -> None:
         """Have a request delivered when the agent next runs, and do not wait for it.
@@ -188,7 +196,7 @@ class Channel:
 
     def _cancel(self, id: str) -> None:
         self._caller.cancel(id)
-        if len(self._caller.outbox) > _MAX_UNSENT:
+        if len(self._caller.outbox) > _MAX_UNSENT or self._caller.abandoned > _MAX_ABANDONED:
             # A new session cancels them all at once. Its hello may wait long to be read.
             self._start_session()
             self._clock_is_stale = True
@@ -209,6 +217,7 @@ class Channel:
             raise errors.InvalidOption(f"cannot send the {op} request: {error}") from None
         if op not in _LAZY_OPS:
             self._to_send.set()
+        self._carry()
         return self._waiters.setdefault(id, _Waiter(op, args))
 
     def _outcome(self, op: str, waiter: _Waiter, kind: type[R]) -> R:
@@ -239,17 +248,44 @@ class Channel:
         body = {"now": time.time(), "entropy": os.urandom(64), "owner": self.owner}
         self._caller.hello(self._session, self._epoch, body)
         self._to_send.set()
+        self._carry()
 
-    async def _run_connection(self, sock: trio.socket.SocketType, scope: trio.CancelScope) -> None:
+    def _carry(self) -> None:
+        """See to it that the session's lane has a carrier if it is used, and no other lane has."""
+        lane = self._caller.lane
+        if self._carrier is not None and self._carrier.lane is not lane:
+            self._carrier.close()
+            self._carrier = None
+        if self._carrier is not None:
+            self._carrier.nudge()
+        elif lane.is_used and (dial := self._dial_bulk) is not None:
+            self._carrier = carrier = Carrier(lane)
+            self._discarded = 0
+            self._spawn(lambda: self._guarded(carrier.run(dial, self._take_completed)))
+
+    def _take_completed(self) -> None:
+        for reply in self._caller.completed():
+            self._handle(reply)
+        discarded = self._caller.lane.discarded
+        self._caller.waste += max(0, discarded - self._discarded)
+        self._discarded = discarded
+        self._waste.check(self._caller.waste, trio.current_time())
+
+    async def _guarded(self, work: Awaitable[None]) -> None:
         try:
-            with scope:
-                async with open_nursery() as nursery:
-                    nursery.start_soon(self._send, sock)
-                    await self._receive(sock)
-                    scope.cancel()
+            await work
+        except wire.Violation as error:
+            self.on_violation(str(error))
         except Exception as error:  # No call would ever be answered.
             self.on_violation(f"what it sent made qsbx fail with {error!r}")
             raise
+
+    async def _run_connection(self, sock: trio.socket.SocketType, scope: trio.CancelScope) -> None:
+        with scope:
+            async with open_nursery() as nursery:
+                nursery.start_soon(self._send, sock)
+                await self._receive(sock)
+                scope.cancel()
 
     async def _send(self, sock: trio.socket.SocketType) -> None:
         outbox = self._caller.outbox
@@ -267,24 +303,23 @@ class Channel:
                 if self._greeting is not None:
                     await self._to_send.wait()
                     continue
-                with trio.move_on_after(_HELLO_AGAIN_SECONDS):
+                with trio.move_on_after(_HELLO_AGAIN_SECONDS) as waited:
                     await self._to_send.wait()
-                if self._greeting is None and not outbox and sock is self._socket:
+                is_overdue = waited.cancelled_caught and self._greeting is None
+                if is_overdue and not outbox and sock is self._socket:
                     self._say_hello()
         except (OSError, trio.ClosedResourceError):
             return  # QEMU has gone, and whoever watches the process says why.
 
     async def _receive(self, sock: trio.socket.SocketType) -> None:
-        limit = WasteLimit(self._caller.waste, trio.current_time())
         try:
             while (data := await sock.recv(_RECEIVE_SIZE)) and sock is self._socket:
                 for event in self._caller.receive(data):
                     self._handle(event)
-                limit.check(self._caller.waste, trio.current_time())
+                self._carry()
+                self._waste.check(self._caller.waste, trio.current_time())
         except (OSError, trio.ClosedResourceError):
             return
-        except wire.Violation as error:
-            self.on_violation(str(error))
 
     def _handle(self, event: wire.Welcome | wire.Reply | wire.OutOfStep) -> None:
         if isinstance(event, wire.OutOfStep):

@@ -7,11 +7,13 @@ from typing import Any, Protocol
 import h11
 import trio
 
+from qsbx_agent.wire import CHUNK, SOCKET_CHUNK
+
 from .. import _http, _tasks
 from .._http import Headers, Refusal
 from .._model.errors import ConnectionRefused, Error, SandboxGone
 from .._net import relay
-from .._net.stream import CHUNK, Connection
+from .._net.stream import Connection
 from . import credential
 
 _HEAD_SECONDS = 75  # For a request's head, and so also between requests.
@@ -31,7 +33,7 @@ class Route(Protocol):
 
 async def serve(stream: trio.abc.Stream, find: Callable[[bytes], Route | None]) -> None:
     """Answer requests until the connection ends. `find` takes a Host header."""
-    client = _http.Connection(h11.SERVER, stream, CHUNK)
+    client = _http.Connection(h11.SERVER, stream, SOCKET_CHUNK)
     while await _serve_one(client, find):
         client.http.start_next_cycle()
 

@@ -47,7 +47,7 @@ async def for_boot(
 
 
 async def for_reboot(old: Hardware, accel: str) -> Hardware:
-    """Return hardware on which an existing disk can boot here, with the devices its agent knows."""
+    """Return hardware on which an existing disk can boot here, with the same kinds of device."""
     require_native(old.arch)
     new = await for_boot(
         accel=accel,
@@ -57,7 +57,7 @@ async def for_reboot(old: Hardware, accel: str) -> Hardware:
         cpu_model=old.named_cpu,
         nested=old.nested,
     )
-    return attrs.evolve(new, devices=old.devices)
+    return attrs.evolve(new, devices=tuple(command.SUCCESSORS.get(d, d) for d in old.devices))
 
 
 def with_current_agent(hardware: Hardware, folder: Folder) -> Hardware:

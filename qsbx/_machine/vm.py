@@ -5,6 +5,7 @@ import hashlib
 import math
 import os
 import signal
+import socket
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 
 import attrs
@@ -135,9 +136,9 @@ class Vm:
     ) -> "Vm":
         """Start a QEMU in a folder that has the hardware's files. It ends with this process."""
 
-        def argv(qmp: int, channel: int, console: int) -> list[str]:
+        def argv(qmp: int, channel: int, bulk: int, console: int) -> list[str]:
             fds = command.Descriptors(
-                qmp=qmp, channel=channel, console=console, layers=shared.layers, tap=tap
+                qmp=qmp, channel=channel, bulk=bulk, console=console, layers=shared.layers, tap=tap
             )
             options = command.arguments(hardware, fds, qemu=plan.release, incoming=incoming)
             return [plan.qemu, *options]
@@ -340,14 +341,18 @@ class Vm:
     async def greet(self, epoch: str, seconds: float = math.inf) -> bool:
         """Greet the agent of a guest that runs, and return whether it answered within `seconds`."""
         await self.devices.note_running()
-        path = Folder(self.process.folder).file(launcher.CHANNEL_SOCKET)
+        sock, self._guest = await self._dial(launcher.CHANNEL_SOCKET), _UNKNOWN
+        with trio.move_on_after(seconds):
+            self._guest = await self.channel.attach(
+                sock, epoch, lambda: self._dial(launcher.BULK_SOCKET)
+            )
+        return self._guest is not _UNKNOWN
+
+    async def _dial(self, name: str) -> socket.socket:
         # If QEMU stopped the guest itself, for a disk error or a move, its port missed the host's
         # leaving. What the guest then writes to nobody blocks the port until a connection closes.
-        (await _sockets.connect_in_turn(path)).close()
-        sock, self._guest = await _sockets.connect_in_turn(path), _UNKNOWN
-        with trio.move_on_after(seconds):
-            self._guest = await self.channel.attach(sock, epoch)
-        return self._guest is not _UNKNOWN
+        (await _sockets.connect_in_turn(Folder(self.process.folder).file(name))).close()
+        return await _sockets.connect_in_turn(Folder(self.process.folder).file(name))
 
     async def freeze(self) -> None:
         """Stop the guest, such that nothing changes its memory or disks."""

@@ -17,6 +17,12 @@ def check_range(option: str, value: object, low: int, high: int) -> None:
         )
 
 
+def check_flag(option: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise InvalidOption(f"{option} must be True or False, not {quoted(value)}")
+    return value
+
+
 def check_size(option: str, size: int | None, low: int, high: int) -> None:
     if size is not None and not (low <= size <= high and size % MiB == 0):
         raise InvalidOption(

@@ -88,7 +88,10 @@ class Opened:
 
 @attrs.frozen(kw_only=True)
 class Written:
+    """`room` is how large the stream's next write may be, if that is more than usual."""
+
     broken: bool
+    room: int = 0
 
 
 @request("run", EXEC, audit="spec")
@@ -204,8 +207,11 @@ class FileRequest(GuestRequest[R]):
 
 @attrs.frozen(kw_only=True)
 class FileChunk:
+    """`size` is the file's. A first chunk also says how large a `chunk` may be, if that is more."""
+
     data: bytes
     size: int
+    chunk: int = 0
 
 
 @attrs.frozen(kw_only=True)

@@ -139,14 +139,18 @@ class Transfer:
     """How far an upload or download has come.
 
     Attributes:
-        files: Regular files and links that are complete.
+        files: Regular files and links that are complete, whether they had to move or not.
         bytes: Bytes of file contents that have moved.
         skipped: The FIFOs, sockets and devices that were met, relative to the source.
+        unchanged: How many of `files` were there already.
+        deleted: The entries that were removed from the destination.
     """
 
     files: int = 0
     bytes: int = 0
     skipped: tuple[str, ...] = ()
+    unchanged: int = 0
+    deleted: int = 0
 
 
 GuestPath = str | bytes | os.PathLike[str]

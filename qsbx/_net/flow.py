@@ -22,7 +22,7 @@ from .host_network import HostNetwork, verifying_context
 from .pace import Bucket
 from .policy import Denied, Policy, is_public_name
 from .responses import Responses
-from .stream import CHUNK, Connection, put_back
+from .stream import Connection, piece_size, put_back
 from .uplink import Unreachable
 
 _MAX_ADDRESSES = 4  # Tried for one connection.
@@ -219,7 +219,8 @@ class Flow:
         await relay.relay(self._client, self._server, self._from_client, self._from_server)
 
     async def _receive(self, stream: trio.abc.Stream) -> bytes:
-        return await relay.receive_from(stream, min(CHUNK, self._gate.bandwidth.rate or CHUNK))
+        size = piece_size(stream, self._guest)
+        return await relay.receive_from(stream, min(size, self._gate.bandwidth.rate or size))
 
     async def _from_client(self) -> bytes:
         while data := await self._receive(self._client):

@@ -1,14 +1,20 @@
 """The one loop that copies bytes both ways between two streams."""
 
 import contextlib
+import fcntl
+import os
 import socket
 import struct
+import sys
+import termios
 from collections.abc import Awaitable, Callable
 
 import trio
 
+from qsbx_agent.wire import SOCKET_CHUNK
+
 from .. import _tasks
-from .stream import CHUNK, Connection
+from .stream import Connection, piece_size
 
 Receive = Callable[[], Awaitable[bytes]]
 
@@ -47,14 +53,31 @@ async def relay(
             nursery.cancel_scope.cancel()
 
     async with _tasks.open_nursery() as nursery:
-        nursery.start_soon(copy, from_server or (lambda: receive_from(server)), client)
-        await copy(from_client or (lambda: receive_from(client)), server)
+        nursery.start_soon(
+            copy, from_server or (lambda: receive_from(server, piece_size(server, client))), client
+        )
+        await copy(
+            from_client or (lambda: receive_from(client, piece_size(client, server))), server
+        )
         client_done = True
         nursery.cancel_scope.relative_deadline = HALF_OPEN_SECONDS
 
 
-async def receive_from(stream: trio.abc.ReceiveStream, limit: int = CHUNK) -> bytes:
-    return bytes(await stream.receive_some(limit))
+async def receive_from(stream: trio.abc.ReceiveStream, limit: int = SOCKET_CHUNK) -> bytes:
+    parts = [await stream.receive_some(limit)]
+    if limit > SOCKET_CHUNK and isinstance(stream, trio.SocketStream):
+        # Each read lets the kernel pass on more. Reading only what is there never takes an error.
+        while (
+            parts[-1]
+            and (limit := limit - len(parts[-1]))
+            and _unread(fd := stream.socket.fileno())
+        ):
+            parts.append(os.read(fd, limit))
+    return b"".join(parts)
+
+
+def _unread(fd: int) -> int:
+    return int.from_bytes(fcntl.ioctl(fd, termios.FIONREAD, bytes(4)), sys.byteorder)
 
 
 async def abort(stream: trio.abc.Stream) -> None:

@@ -7,14 +7,14 @@ from typing import Any
 
 import trio
 
+from qsbx_agent.wire import CHUNK, SOCKET_CHUNK
+
 from .._model import traffic
 from .._model.errors import Error
 from .._model.guest import GuestRequest
 from .._tasks import StreamGuard
 
 Call = Callable[[GuestRequest[Any]], Awaitable[Any]]
-
-CHUNK = 128 << 10  # The agent holds one for as long as the guest's program does not read.
 
 
 class Connection(trio.abc.HalfCloseableStream):
@@ -37,6 +37,7 @@ class Connection(trio.abc.HalfCloseableStream):
         self._receiving = StreamGuard("connection", "receiving on")
         self._unread = self._unconfirmed = b""
         self._sent_eof = self._got_eof = False
+        self._room = SOCKET_CHUNK
         self.bytes_sent: int = 0
         self.bytes_received: int = 0
 
@@ -61,8 +62,9 @@ class Connection(trio.abc.HalfCloseableStream):
                 raise trio.ClosedResourceError("end-of-file has been sent")
             await self._finish_cancelled_send()
             view = memoryview(data).cast("B")
-            for start in range(0, len(view), CHUNK):
-                await self._send(bytes(view[start : start + CHUNK]))
+            while view:
+                piece, view = bytes(view[: self._room]), view[self._room :]
+                await self._send(piece)
 
     async def wait_send_all_might_not_block(self) -> None:
         with _using(self._sending):
@@ -100,9 +102,9 @@ class Connection(trio.abc.HalfCloseableStream):
     async def _send(self, data: bytes, *, eof: bool = False) -> None:
         self._unconfirmed = data
         request = traffic.Send(**self._address, offset=self.bytes_sent, data=data, eof=eof)
-        if (await self._call(request)).broken:
+        if (written := await self._call(request)).broken:
             raise trio.BrokenResourceError("the connection was closed in the guest")
-        self._unconfirmed = b""
+        self._unconfirmed, self._room = b"", max(SOCKET_CHUNK, min(written.room, CHUNK))
         self.bytes_sent += len(data)
 
 
@@ -113,6 +115,13 @@ def _using(guard: StreamGuard) -> Iterator[None]:
             yield
     except (Error, OSError) as error:
         raise trio.BrokenResourceError(getattr(error, "message", str(error))) from error
+
+
+def piece_size(source: trio.abc.ReceiveStream, destination: trio.abc.SendStream) -> int:
+    """Return how much to read at once for a copy: all that has come, or that a guest takes."""
+    if isinstance(source, Connection):
+        return CHUNK
+    return destination._room if isinstance(destination, Connection) else SOCKET_CHUNK
 
 
 def put_back(connection: Connection, data: bytes) -> None:

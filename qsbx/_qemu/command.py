@@ -16,7 +16,7 @@ from .._model.records import Hardware
 from .architectures import ARCHITECTURES, Architecture
 
 PROCESS_NAME = "qsbx-vm"
-CHANNEL = "agent"
+CHANNEL, BULK = "agent", "bulk"
 # No file has this path. The seccomp filter answers QEMU's `open` of it with its standard input.
 _BASE = "/dev/null/base"
 
@@ -26,9 +26,10 @@ _BLOCK = f"virtio-blk-pci,{_PCI},num-queues=1,rerror=stop,werror=stop"
 
 # Saved guests depend on these to the letter. To change one, add another under a new name.
 DEVICES = {
-    "serial-1": [
-        f"virtio-serial-pci,{_PCI},addr=2,max_ports=2",
+    "serial-2": [
+        f"virtio-serial-pci,{_PCI},addr=2,max_ports=3",
         f"virtserialport,chardev={CHANNEL},name=qsbx.agent",
+        f"virtserialport,chardev={BULK},name=qsbx.bulk",
     ],
     "runtime-1": [f"{_BLOCK},addr=3,drive=runtime"],
     **{
@@ -38,6 +39,11 @@ DEVICES = {
     "balloon-1": [f"virtio-balloon-pci,{_PCI},addr=10,free-page-reporting=on"],
 }
 DEFAULT_DEVICES = tuple(DEVICES)
+DEVICES["serial-1"] = [
+    f"virtio-serial-pci,{_PCI},addr=2,max_ports=2",
+    f"virtserialport,chardev={CHANNEL},name=qsbx.agent",
+]
+SUCCESSORS = {"serial-1": "serial-2"}  # What a guest gets at its next boot, for today's agent.
 CARD, NETDEV = "net-1", "lan"
 DEVICES[CARD] = [f"virtio-net-pci,{_PCI},addr=11,romfile={{netdev}}"]
 
@@ -121,6 +127,7 @@ class Descriptors:
 
     qmp: int
     channel: int
+    bulk: int
     console: int
     layers: Mapping[int, Mapping[str, int]] = attrs.Factory(dict)
     tap: int | None = None
@@ -161,6 +168,7 @@ def arguments(
         ("-chardev", f"socket,id=qmp,fd={fds.qmp},server=on,wait=off"),
         ("-mon", "chardev=qmp,mode=control"),
         ("-chardev", f"socket,id={CHANNEL},fd={fds.channel},server=on,wait=off"),
+        ("-chardev", f"socket,id={BULK},fd={fds.bulk},server=on,wait=off"),
         *_block_options(hardware, fds),
         *([("-netdev", f"tap,id={NETDEV},fd={fds.tap}")] if netdev else []),
         *(("-device", device.format(netdev=netdev)) for device in devices_of(hardware)),

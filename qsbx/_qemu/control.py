@@ -33,9 +33,10 @@ async def wait_channel_closed(monitor: Monitor) -> None:
     Until then it may move channel data through the guest's memory, even with the guest stopped,
     and memory that changes after the device state is saved makes that state unloadable.
     """
-    while not any(
-        device["label"] == command.CHANNEL and device["filename"].startswith("disconnected:")
+    while not all(
+        device["filename"].startswith("disconnected:")
         for device in await monitor.execute("query-chardev")
+        if device["label"] in (command.CHANNEL, command.BULK)
     ):
         await trio.sleep(0.001)  # QEMU has no event for this.
 

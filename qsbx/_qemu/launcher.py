@@ -25,6 +25,7 @@ from .command import PROCESS_NAME
 from .jail import Jail, View
 
 QMP_SOCKET, CHANNEL_SOCKET = last_flush.QMP_SOCKET, last_flush.CHANNEL_SOCKET
+BULK_SOCKET = "bulk.sock"
 _DEADLINE_FIFO = "deadline"
 # An empty folder in a QEMU's own. QEMU runs in it, which identifies even one that is jailed.
 _MARKER = "tunnels"
@@ -34,6 +35,7 @@ _OWN_FILES = (
     *watchdog.LOGS,
     _DEADLINE_FIFO,
     ram.DEPOSIT_SOCKET,
+    BULK_SOCKET,
     CHANNEL_SOCKET,
     QMP_SOCKET,
 )
@@ -177,14 +179,14 @@ def evidence(folder: Path) -> dict[str, str]:
 def launch(
     jail: Jail,
     view: View,
-    command: Callable[[int, int, int], list[str]],
+    command: Callable[[int, int, int, int], list[str]],
     *,
     base: int | None,
     lifeline: int,
     more_fds: Sequence[int] = (),
     held_fds: Sequence[int] = (),
 ) -> Process:
-    """Start `command(qmp_fd, channel_fd, console_fd)` in the view's folder.
+    """Start `command(qmp_fd, channel_fd, bulk_fd, console_fd)` in the view's folder.
 
     Its RAM starts as the file `base`, or else as zeros. Its watchdog holds `held_fds`.
 
@@ -206,7 +208,7 @@ def launch(
 
         listeners = [
             stack.enter_context(_sockets.listen(folder / name)).fileno()
-            for name in (QMP_SOCKET, CHANNEL_SOCKET)
+            for name in (QMP_SOCKET, CHANNEL_SOCKET, BULK_SOCKET)
         ]
         info_out = info_in = None
         if jail.bwrap is not None:
@@ -218,7 +220,7 @@ def launch(
         os.mkfifo(fresh(_DEADLINE_FIFO), 0o600)
         updates = held(os.open(folder / _DEADLINE_FIFO, os.O_RDWR))
         console_out, console_in, stderr_out, stderr_in = map(held, (*os.pipe(), *os.pipe()))
-        argv = command(listeners[0], listeners[1], console_in)
+        argv = command(listeners[0], listeners[1], listeners[2], console_in)
         flags = os.O_RDWR | os.O_CREAT | os.O_APPEND
         logs = [held(os.open(fresh(name), flags, 0o600)) for name in watchdog.LOGS]
         orders = [lifeline, updates, deposit.fileno()]

@@ -3,9 +3,10 @@
 import errno
 
 import pytest
+import trio
 
 import qsbx
-from tests.support.commands import MiB, living, output, read_until
+from tests.support.commands import MiB, agent_peak_memory, living, noise, output, read_until
 from tests.support.processes import eventually
 
 HOG = "import sys, time; data = b'x' * (int(sys.argv[1]) << 20); time.sleep(float(sys.argv[2]))"
@@ -134,3 +135,21 @@ async def test_the_agent_answers_after_everything_is_removed(sb):
 async def test_killing_every_process_of_the_user_spares_the_agent(sb):
     await sb.run("kill -9 -1")
     await assert_works(sb)
+
+
+async def test_streams_that_nobody_reads_hold_little_of_the_agents_memory(sb):
+    """Each takes large chunks for a while, and then no more."""
+    before = await agent_peak_memory(sb)
+
+    async def stall():
+        process = await sb.spawn("head -c 200000 >/dev/null; echo; exec sleep 1000")
+        nursery.start_soon(process.stdin.send_all, bytes(4 * MiB))
+        await process.stdout.receive_some()
+
+    async with trio.open_nursery() as nursery:
+        for _ in range(40):
+            await stall()
+        await sb.files.write("file", data := noise(3 * MiB))
+        assert await sb.files.read_bytes("file") == data
+        assert await agent_peak_memory(sb) < before + 40 * MiB
+        nursery.cancel_scope.cancel()

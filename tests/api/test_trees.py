@@ -7,10 +7,7 @@ import pytest
 import trio
 
 import qsbx
-from qsbx._api import trees
-from qsbx._api.files import Files
-from qsbx._api.link import Link
-from qsbx._model import guest
+from qsbx._api import listing
 from tests.support.commands import MiB, noise, output, sha256
 
 
@@ -160,7 +157,7 @@ async def test_a_download_stops_at_its_limits(sb, tmp_path):
 
 
 async def test_a_cancelled_download_leaves_the_old_file_and_nothing_else(sb, tmp_path):
-    await sb.run("truncate -s 50M file", check=True)
+    await sb.run("head -c 50M /dev/zero >file", check=True)
     (tmp_path / "file").write_text("old")
     with trio.CancelScope() as scope:
         await sb.files.download("file", tmp_path / "file", on_progress=lambda _: scope.cancel())
@@ -183,47 +180,11 @@ async def test_local_failures_are_not_oserrors(sb, tmp_path):
     assert list(describe(tmp_path)) == ["file"]
 
 
-class ListingAgent:
-    """Stands in for an agent whose every folder has the given entries."""
-
-    client = "client"
-
-    def __init__(self, *entries):
-        self._entries = entries
-
-    async def call(self, request):
-        await trio.lowlevel.checkpoint()
-        if isinstance(request, guest.Stat):
-            return entry(b"top", "dir")
-        if isinstance(request, guest.ListFolder):
-            return guest.Entries(entries=self._entries, next=None)
-        return guest.FileChunk(data=b"x", size=1)
-
-
-def entry(name, kind, target=None):
-    return guest.Entry(
-        name=name, kind=kind, size=1, mode=0o644, uid=0, gid=0, mtime=0, target=target
-    )
-
-
-@pytest.mark.parametrize("name", [b"..", b".", b"", b"../outside/secret", b"a\0b", b"x" * 256])
-async def test_an_impossible_name_in_a_listing_is_refused(tmp_path, outside, name):
-    files = Files(Link(ListingAgent(entry(name, "file")), "sandbox"))
-    with pytest.raises(qsbx.ProtocolError):
-        await files.download("top", tmp_path / "out")
-
-
-async def test_a_name_listed_as_a_link_and_as_a_file_is_not_followed(tmp_path, outside):
-    agent = ListingAgent(entry(b"a", "symlink", b"../outside/secret"), entry(b"a", "file"))
-    await Files(Link(agent, "sandbox")).download("top", tmp_path / "out")
-    assert not (tmp_path / "out/a").is_symlink()
-
-
 async def test_the_limit_on_paths_holds_for_a_download_as_a_whole(sb, tmp_path, monkeypatch):
     await sb.run(
         "mkdir -p tree/{a,b,c} && for d in tree/*; do ln -s $(printf %01000d) $d/link; done"
     )
-    monkeypatch.setattr(trees, "MAX_PATH_BYTES", 2500)
+    monkeypatch.setattr(listing, "MAX_PATH_BYTES", 2500)
     assert len(await sb.files.list("tree/a")) == 1
     with pytest.raises(qsbx.LimitExceeded, match="of paths"):
         await sb.files.download("tree", tmp_path / "tree")

@@ -83,6 +83,19 @@ def test_a_mistake_is_named(owner, words, status, cause):
 
 
 @slow
+def test_cp_leaves_out_and_deletes_both_ways(owner, tmp_path):
+    for name in ("top/kept", "top/a.log", "top/.git/x", "back/stray", "back/mine.log"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+    owner.run("exec", "web", "sh", "-c", "mkdir mirror; touch mirror/stray mirror/theirs.log")
+    flags = ["--exclude", "*.log", "--exclude", ".git", "--delete"]
+    owner.run("cp", *flags, f"{tmp_path}/top/.", "web:mirror")
+    owner.run("cp", *flags, "web:mirror/.", tmp_path / "back")
+    owner.run("cp", "web:mirror", tmp_path / "whole")
+    assert sorted(path.name for path in (tmp_path / "back").iterdir()) == ["kept", "mine.log"]
+    assert sorted(path.name for path in (tmp_path / "whole").iterdir()) == ["kept", "theirs.log"]
+
+
 def test_cp_follows_dockers_rules(owner):
     (owner.folder / "tree" / "sub").mkdir(parents=True)
     (owner.folder / "tree" / "sub" / "a:b").write_text("text")

@@ -80,7 +80,7 @@ def sample(kind):
     if origin is tuple:
         return [sample(args[0])]
     if origin is dict:
-        return {"a": sample(args[1])}
+        return {sample(args[0]): sample(args[1])}
     if kind in _BY_TYPE:
         return _BY_TYPE[kind]
     if issubclass(kind, enum.Enum):

@@ -68,7 +68,7 @@ async def test_a_frame_that_is_costly_to_read_is_a_violation(nursery, payload):
     told, violations = trio.open_memory_channel(1)
     channel = Channel(nursery.start_soon, "owner", told.send_nowait)
     ours, theirs = socket.socketpair()
-    nursery.start_soon(channel.attach, ours, "epoch")
+    nursery.start_soon(channel.attach, ours, "epoch", None)
     async with trio.SocketStream(trio.socket.from_stdlib_socket(theirs)) as guest:
         await guest.send_all(frames.encode(payload))
         assert "not valid msgpack" in await violations.receive()

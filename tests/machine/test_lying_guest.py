@@ -10,7 +10,7 @@ import trio
 
 import qsbx
 from qsbx import _tasks
-from qsbx._api import trees
+from qsbx._api import listing
 from qsbx._machine import supervision
 from qsbx._model.units import MiB
 from tests.support import guests
@@ -88,6 +88,9 @@ async def doing_no_harm(host, home, memory=32 * MiB):
         slow("unrequested", USELESS),
         slow("repeated_large", USELESS),
         slow("false_starts", USELESS),
+        ("bulk_noise", USELESS),
+        slow("announces_too_much", "impossible amount"),
+        slow("announces_unasked", USELESS),
     ],
     ids=lambda value: value if " " not in value else "fails",
 )
@@ -136,8 +139,8 @@ async def test_a_console_that_is_flooded_without_end_stays_small(host, home):
 
 @pytest.mark.parametrize("name", ["empty_pages", slow("heavy_pages")])
 async def test_a_listing_without_end_is_refused(host, home, monkeypatch, name):
-    monkeypatch.setattr(trees, "MAX_ENTRIES", 10_000)
-    monkeypatch.setattr(trees, "MAX_PATH_BYTES", 8 * MiB)
+    monkeypatch.setattr(listing, "MAX_ENTRIES", 10_000)
+    monkeypatch.setattr(listing, "MAX_PATH_BYTES", 8 * MiB)
     async with doing_no_harm(host, home) as sb, lying(sb, name):
         with pytest.raises(qsbx.LimitExceeded, match="10000 entries or 8 MiB"):
             await sb.files.list("/")

@@ -50,7 +50,7 @@ async def test_memory_that_was_saved_with_no_flags_is_resumed_on_its_model(saved
 def test_under_kvm_an_arm_guest_gets_the_hosts_interrupt_controller(accel, version):
     saved = records.manifest()
     arm = attrs.evolve(saved.hardware, arch="aarch64", machine_type="virt-7.2", accel=accel)
-    fds = command.Descriptors(qmp=3, channel=4, console=5)
+    fds = command.Descriptors(qmp=3, channel=4, bulk=6, console=5)
     argv = command.arguments(arm, fds, qemu=(7, 2), incoming=False)
     assert f"gic-version={version}" in argv[argv.index("-machine") + 1].split(",")
 

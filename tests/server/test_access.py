@@ -26,7 +26,7 @@ TABLE = {
     ("exec", "sandbox"): """wake peek console run spawn poll listen wait write close_stdin signal
         resize kill abandon forget release processes open_shell open_file read_file create_file
         write_file stat list mkdir remove move copy chmod symlink sync connect receive send
-        disconnect""",
+        disconnect list_tree inspect_tree read_tree change_tree""",
     ("manage", "sandbox"): """pause sleep stop start reboot destroy update checkpoint restore fork
         expose unexpose remove_checkpoint remove_volume export""",
     ("manage", "any"): "create create_volume",

@@ -1,11 +1,13 @@
 """A home that the first release made, with real guests, opens whole."""
 
 import json
+import random
 
 import pytest
 
 import qsbx
-from tests.support import guests, homes, processes, released
+from tests.support import guests, homes, processes, released, trees
+from tests.support.commands import MiB, noise
 from tests.support.guests import output, state
 from tests.support.processes import eventually
 
@@ -113,6 +115,36 @@ async def test_a_guest_that_it_left_running_goes_on(home):
             assert await guests.count(fork)
         assert await output(sb, "cat note /dev/shm/note") == "mark\nmark"
         assert await guests.count(sb) and not processes.is_alive(old)
+
+
+async def test_a_guest_that_it_saved_still_moves_files_and_streams(home, tmp_path):
+    await released.run(LEAVE_RUNNING, home)
+    (top := tmp_path / "top").mkdir()
+    trees.change(top, random.Random(0), 60)
+    (top / "large").write_bytes(data := noise(3 * MiB + 1))
+
+    def without_what_it_cannot_keep(path):
+        return {
+            name: (mode, value) for name, (mode, _, _, value, _) in trees.describe(path).items()
+        }
+
+    async with qsbx.open_host(home) as host, await host.get("web") as sb:
+        await sb.sleep()
+        await sb.run("mkdir -p t/old t/.git; touch t/old/file", check=True)
+        options = {"exclude": [".git"], "delete": True}
+        for _ in range(2):
+            await sb.files.upload(top, "t", **options)
+            await sb.files.download("t", tmp_path / "back", **options)
+            assert without_what_it_cannot_keep(tmp_path / "back") == without_what_it_cannot_keep(
+                top
+            )
+        await sb.files.write("large", data)
+        assert await sb.files.read_bytes("large") == data and await sb.files.exists("t/.git")
+        assert (await sb.run("cat", stdin=data)).stdout_bytes == data
+        await sb.reboot()
+        await sb.files.upload(top, "t", **options)
+        await sb.files.download("t", tmp_path / "back", **options)
+        assert trees.describe(tmp_path / "back") == trees.describe(top)
 
 
 SEND = """

@@ -28,20 +28,21 @@ class Port:
     """The agent's own descriptor, since a port can be opened only once."""
 
     def __init__(self):
-        links = Path(f"/proc/{AGENT}/fd").iterdir()
-        (theirs,) = (int(link.name) for link in links if "vport" in os.readlink(link))
+        links = sorted(Path(f"/proc/{AGENT}/fd").iterdir(), key=os.readlink)
+        theirs = [int(link.name) for link in links if "vport" in os.readlink(link)]
         os.kill(AGENT, signal.SIGSTOP)
         while "\nState:\tT" not in Path(f"/proc/{AGENT}/status").read_text():
             os.sched_yield()
-        self._fd = ctypes.CDLL(None).syscall(_PIDFD_GETFD, os.pidfd_open(AGENT), theirs, 0)
+        take = ctypes.CDLL(None).syscall
+        self._fd, self.bulk = (take(_PIDFD_GETFD, os.pidfd_open(AGENT), fd, 0) for fd in theirs)
         self._messages = self._read()
         self.session, self.numbers = None, itertools.count(1)
 
-    def write(self, data):
-        unsent = memoryview(data)
+    def write(self, data, fd=None):
+        unsent, fd = memoryview(data), fd or self._fd
         while unsent:
-            select.select([], [self._fd], [])
-            unsent = unsent[os.write(self._fd, unsent) :]
+            select.select([], [fd], [])
+            unsent = unsent[os.write(fd, unsent) :]
 
     def frame(self, kind, *fields):
         return frames.encode(msgpack.packb((kind, self.session, *fields)))
@@ -110,6 +111,21 @@ def repeated_large(port):
 def false_starts(port):
     while True:
         port.write(frames.MARK * 10_000)
+
+
+def bulk_noise(port):
+    port.write(port.reply("nobody", {"data": 1}))
+    while True:
+        port.write(bytes(1 << 20), port.bulk)
+
+
+def announces_too_much(port):
+    port.write(port.reply("nobody", {"data": 1 << 40}))
+
+
+def announces_unasked(port):
+    while True:
+        port.write(port.reply("nobody", {"data": frames.MAX_PAYLOAD}))
 
 
 def deaf(port):

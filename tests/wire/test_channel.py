@@ -5,6 +5,7 @@ import socket
 
 import pytest
 import trio
+import trio.testing
 
 import qsbx
 from qsbx import _tasks
@@ -18,6 +19,7 @@ ROOM = wire.MAX_PENDING - channel._OWNER_RESERVE
 class Agent:
     def __init__(self, sock):
         self.responder = wire.Responder()
+        self.bulk = None
         self._stream = trio.SocketStream(trio.socket.from_stdlib_socket(sock))
 
     async def receive(self):
@@ -27,10 +29,23 @@ class Agent:
             self.responder.welcome({"configured": "", "disk_sizes": {}})
         return [event for event in events if isinstance(event, wire.Request)]
 
+    async def dial(self):
+        ours, theirs = socket.socketpair()
+        self.hang_up()
+        self.bulk = trio.socket.from_stdlib_socket(theirs)
+        return ours
+
+    def hang_up(self):
+        if self.bulk is not None:
+            self.bulk.close()
+
     async def flush(self, more=b""):
         data = b"".join(self.responder.outbox) + more
         self.responder.outbox.clear()
         await self._stream.send_all(data)
+        while self.responder.lane.outbox:
+            await trio.testing.wait_all_tasks_blocked()
+            await trio.SocketStream(self.bulk).send_all(self.responder.lane.outbox.popleft())
 
     async def serve_until(self, op):
         """Answer everything, and return the operations up to `op`."""
@@ -57,10 +72,11 @@ async def attached(after_welcome=b""):
         async with agent._stream:
             async with _tasks.open_nursery() as greeting:
                 greeting.start_soon(greet)
-                await host.attach(ours, "epoch")
+                await host.attach(ours, "epoch", agent.dial)
                 await host.call("begin", {}, type(None))
             yield host, agent
             host.detach()
+            agent.hang_up()
 
 
 async def cancelled_call(host):
@@ -81,6 +97,18 @@ async def test_cancelled_calls_do_not_pile_up_for_a_guest_that_does_not_read():
             await cancelled_call(host)
             assert len(host._caller.outbox) <= channel._MAX_UNSENT
         assert (await agent.serve_until("set_clock")).count("wanted") >= 1
+
+
+async def test_cancelled_data_does_not_pile_up_for_a_guest_that_does_not_read_the_bulk_port():
+    async with attached() as (host, agent), _tasks.open_nursery() as nursery:
+        nursery.start_soon(agent.serve_until, "never")
+        for _ in range(4 * channel._MAX_ABANDONED >> 20):
+            async with trio.open_nursery() as call:
+                call.start_soon(host.call, "write", {"data": bytes(1 << 20)}, type(None))
+                await trio.testing.wait_all_tasks_blocked()
+                call.cancel_scope.cancel()
+            assert sum(map(len, host._caller.lane.outbox)) <= channel._MAX_ABANDONED + (1 << 20)
+        nursery.cancel_scope.cancel()
 
 
 async def test_a_post_to_a_full_channel_is_delivered_once_there_is_room(caplog):

@@ -29,6 +29,7 @@ class World:
         self.random = random.Random(seed)
         self.caller, self.responder = wire.Caller(), wire.Responder()
         self.down, self.up = Line(self.caller.outbox), Line(self.responder.outbox)
+        self.bulk_down, self.bulk_up = bytearray(), bytearray()  # These outlast a session.
         self.epoch, self.sessions = "first", 0
         self.runs = collections.Counter()
         self.working, self.replies, self.asked = [], [], {}
@@ -40,7 +41,10 @@ class World:
 
     def ask(self):
         id = f"request-{len(self.asked)}"
-        self.asked[id] = self.random.choice([b"", frames.MARK, self.random.randbytes(40)])
+        small = [b"", frames.MARK, self.random.randbytes(40)]
+        large = {"data": self.random.randbytes(self.random.randint(16_000, 40_000))}
+        pair = {"chunks": [large, self.random.choice([None, {"data": large["data"][::-1]}])]}
+        self.asked[id] = self.random.choice([*small, large, pair])
         self.caller.request(id, "echo", self.asked[id])
 
     def to_agent(self, data):
@@ -50,6 +54,23 @@ class World:
             elif isinstance(event, wire.Request):
                 self.runs[event.id] += 1
                 self.working.append(event)
+
+    def carry(self, count):
+        """Move up to `count` bytes along each direction of the bulk port."""
+        for end, sent, coming in (
+            (self.caller, self.bulk_down, self.bulk_up),
+            (self.responder, self.bulk_up, self.bulk_down),
+        ):
+            while end.lane.outbox and (end is self.caller or end.lane.is_open):
+                sent += end.lane.outbox.popleft()
+            room = count
+            while (space := end.lane.space()) and (size := min(room, len(space), len(coming))):
+                space[:size], coming[:size], room = coming[:size], b"", room - size
+                end.lane.filled(size)
+        self.replies += [(reply.id, reply.value) for reply in self.caller.completed()]
+        for request in self.responder.completed():
+            self.runs[request.id] += 1
+            self.working.append(request)
 
     def to_host(self, data):
         for event in self.caller.receive(data):
@@ -69,6 +90,8 @@ class World:
 
     def reconnect(self):
         self.down.take(self.random.randint(0, 1000))
+        for flying in (self.bulk_down, self.bulk_up):
+            del flying[self.random.randint(0, len(flying)) :]
         self.caller.disconnect()
         self.hello()
 
@@ -83,6 +106,7 @@ class World:
             lambda: self.up.take(some): 0.4,
             lambda: self.replay(self.down, self.to_agent): 0.4,
             lambda: self.replay(self.up, self.to_host): 0.4,
+            lambda: self.carry(some * 300): 14,
             self.reconnect: 0.4,
         }
         self.random.choices(list(actions), list(actions.values()))[0]()
@@ -90,6 +114,7 @@ class World:
     def settle(self):
         for _ in range(8):
             self.to_agent(self.down.take(1 << 30))
+            self.carry(1 << 30)
             while self.working:
                 self.finish_one()
             self.to_host(self.up.take(1 << 30))
@@ -114,13 +139,14 @@ def test_a_loss_at_any_byte_is_mended_by_the_next_message_without_a_reconnect(di
         world.settle()
         world.ask()
         if direction == "up":
-            world.to_agent(world.down.take(1000))
+            world.to_agent(world.down.take(1 << 30))
+            world.carry(1 << 30)
             world.finish_one()
         line, deliver = (
             (world.up, world.to_host) if direction == "up" else (world.down, world.to_agent)
         )
         deliver(line.take(lost_from))
-        line.take(1000)
+        line.take(1 << 30)
         world.ask()
         world.settle()
         assert list(world.runs.values()) == [1, 1]
@@ -132,7 +158,8 @@ def test_a_clone_never_answers_its_parents_requests():
     world.ask()
     world.settle()
     world.ask()
-    world.to_agent(world.down.take(1000))
+    world.to_agent(world.down.take(1 << 30))
+    world.carry(1 << 30)
     (inherited,) = world.working
 
     clones_host = wire.Caller()
@@ -152,6 +179,52 @@ def test_a_cancelled_request_is_not_repeated():
     world.reconnect()
     world.settle()
     assert not world.runs
+
+
+def test_a_cancelled_request_whose_data_is_late_is_never_run_after_a_later_one():
+    world = World()
+    world.settle()
+    world.caller.request("first", "write", {"data": bytes(100_000)})
+    world.caller.cancel("first")
+    world.caller.request("second", "write", {"data": b"small"})
+    world.caller.request("third", "write", {"data": b"3" * 100_000})
+    world.settle()
+    assert world.replies == [("second", {"data": b"small"}), ("third", {"data": b"3" * 100_000})]
+    assert "first" not in world.runs
+
+
+def test_large_data_holds_up_no_other_message():
+    world = World()
+    world.settle()
+    world.caller.request("large", "write", {"data": bytes(wire.CHUNK)})
+    world.caller.request("small", "run", {})
+    assert sum(map(len, world.caller.outbox)) < 200
+    world.to_agent(world.down.take(200))
+    assert list(world.runs) == ["small"]
+
+
+def test_a_hello_that_is_said_twice_loses_no_reply():
+    world = World()
+    for id in "ab":
+        world.caller.request(id, "echo", id)
+    for _ in range(2):
+        world.to_agent(world.down.take(1000))
+        world.to_host(world.up.take(1000))
+    world.reconnect()
+    hello = world.down.take(1000)
+    for _ in range(2):  # Each time, the guest finishes something before it reads on.
+        world.to_agent(hello)
+        world.finish_one()
+        world.to_host(world.up.take(1000))
+    assert sorted(world.replies) == [("a", "a"), ("b", "b")]
+
+
+def test_an_older_agent_gets_its_data_in_the_message():
+    caller = wire.Caller()
+    caller.hello("s", "epoch", None)
+    caller.request("id", "write", {"data": bytes(100_000)})
+    caller.receive(frames.encode(msgpack.packb([wire.WELCOME, "s", 2, None])))
+    assert len(caller.outbox[-1]) > 100_000 and not caller.lane.is_used
 
 
 def test_the_welcome_carries_the_agents_version():

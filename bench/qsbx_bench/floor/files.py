@@ -44,9 +44,11 @@ class Files:
             else:
                 os.link(sandbox / name, folder / name)
 
-    def argv(self, qmp_fd: int, channel_fd: int, console_fd: int, *, incoming: bool) -> list[str]:
+    def argv(
+        self, qmp_fd: int, channel_fd: int, bulk_fd: int, console_fd: int, *, incoming: bool
+    ) -> list[str]:
         """Return a sandbox's command line, but with its disk on it, and RAM that is a file's."""
-        fds = command.Descriptors(qmp=qmp_fd, channel=channel_fd, console=console_fd)
+        fds = command.Descriptors(qmp=qmp_fd, channel=channel_fd, bulk=bulk_fd, console=console_fd)
         hardware, layers = self._manifest.hardware, self._manifest.disks[0].layers
         words = command.arguments(hardware, fds, qemu=self._qemu.release, incoming=incoming)
         ram = f"memory-backend-file,id=ram,size={hardware.memory},mem-path=../{self._memory}"

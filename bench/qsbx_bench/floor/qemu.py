@@ -27,19 +27,20 @@ class Qemu:
     """A stopped QEMU in the process group `group`, whose sockets are connected as it starts."""
 
     def __init__(
-        self, folder: Path, argv: Callable[[int, int, int], list[str]], group: int
+        self, folder: Path, argv: Callable[[int, int, int, int], list[str]], group: int
     ) -> None:
         self._folder = folder
         self._unread = b""
         self._greeted = False
         with contextlib.ExitStack() as passed, contextlib.ExitStack() as kept:
             fds, ends = [], []
-            for name in ("qmp.sock", "agent.sock"):
+            for name in ("qmp.sock", "agent.sock", "bulk.sock"):
                 listener, end = (socket.socket(socket.AF_UNIX) for _ in range(2))
                 fds.append(passed.enter_context(listener).fileno())
                 ends.append(kept.enter_context(end))
                 _join(listener, end, folder, name)
-            self._monitor, self._channel = ends
+            self._monitor, self._channel, unused = ends
+            unused.close()
             log = passed.enter_context(open(folder / _LOG, "wb"))
             fds.append(log.fileno())
             self._process = subprocess.Popen(

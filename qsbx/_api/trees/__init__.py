@@ -1,0 +1,5 @@
+"""Uploading and downloading: one way of copying, between two sides. Start at `copying`."""
+
+from .transfers import download, upload
+
+__all__ = ["download", "upload"]

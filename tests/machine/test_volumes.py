@@ -5,9 +5,8 @@ import pytest
 
 import qsbx
 from qsbx._machine import capacity, layers
-from qsbx._qemu import probe
 from qsbx._store import files
-from tests.support import guests, owners
+from tests.support import guests, owners, processes
 from tests.support.guests import output
 from tests.support.processes import eventually
 
@@ -145,7 +144,7 @@ async def test_a_disk_grows_but_does_not_shrink(sb, rest):
 async def test_freed_disk_and_memory_go_back_to_the_host(home, sb, mib):
     def used(kind):
         if kind == "memory":
-            return probe.owned_memory(pid) >> 20
+            return processes.changed_ram(pid) >> 20
         return files.allocated(guests.folder(home, sb).glob(f"{kind}-*")) >> 20
 
     pid = (await sb.info()).pid

@@ -118,3 +118,10 @@ def _cwd(pid):
     with contextlib.suppress(OSError):
         return Path(os.readlink(f"/proc/{pid}/cwd"))
     return Path("/")
+
+
+def changed_ram(pid):
+    """Return the bytes of a clone's RAM that are its own. An emulator's translations are not."""
+    mappings = re.split(r"\n(?=[0-9a-f]+-)", Path(f"/proc/{pid}/smaps").read_text())
+    of_base = "".join(each for each in mappings if "/memory-" in each.partition("\n")[0])
+    return sum(int(n) << 10 for n in re.findall(r"\n(?:Anonymous|Swap): +(\d+)", of_base))

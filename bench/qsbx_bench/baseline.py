@@ -32,14 +32,16 @@ class Baseline:
         store.lend(measured_home, self._home, "images", "runtimes")
         self._shape = shape
 
-    async def open(self) -> None:
+    async def open(self, *, as_server: bool = False) -> None:
         """Open its host. Any build and template boot happen here."""
-        await self._script.take("open", home=str(self._home), shape=self._shape)
+        await self._script.take(
+            "open", home=str(self._home), shape=self._shape, as_server=as_server
+        )
         self._is_open = True
 
-    async def take(self, step: str) -> dict[str, float]:
-        """Return the seconds of a "create" or a "wake" and of what follows it, or nothing."""
-        return await self._script.take(step)
+    async def take(self, step: str, **details: object) -> dict[str, float]:
+        """Return the figures of one of the script's steps, or nothing."""
+        return await self._script.take(step, **details)
 
     async def close(self) -> None:
         """Close its host if that is open, so that none of its processes is in a later figure."""

@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 import attrs
@@ -82,6 +82,10 @@ class Bench:
         row = self.rows.setdefault(name, Row(scenario=self.scenario, name=name, unit=unit))
         row.values.append(round(value, 4))
 
+    def add_all(self, figures: Mapping[str, float], unit: str, prefix: str = "") -> None:
+        for name, value in figures.items():
+            self.add(prefix + name, value, unit)
+
     async def settle(self) -> None:
         """Wait, untimed, as a caller does between two calls."""
         await trio.sleep(_SETTLE_SECONDS)
@@ -115,10 +119,10 @@ class Bench:
         if self.peer is not None and (seconds := await self.peer.take(step)) is not None:
             self.add(f"peer: {name}", seconds * 1000)
 
-    async def open_baseline(self) -> None:
+    async def open_baseline(self, *, as_server: bool = False) -> None:
         """Make the baseline ready for the rest of the scenario, if there is one."""
         if self.baseline is not None:
-            await self.baseline.open()
+            await self.baseline.open(as_server=as_server)
 
     async def ask_baseline(self, step: str) -> None:
         """Settle and take a sample of the baseline, if there is one that works."""
@@ -126,6 +130,11 @@ class Bench:
             await self.settle()
             for name, seconds in (await self.baseline.take(step)).items():
                 self.add(f"baseline: {name}", seconds * 1000)
+
+    async def take_baseline(self, step: str, unit: str, **details: object) -> None:
+        """Like `ask_baseline`, for one of `steps`, whose figures are in `unit` already."""
+        if self.baseline is not None:
+            self.add_all(await self.baseline.take(step, **details), unit, "baseline: ")
 
     @contextlib.asynccontextmanager
     async def floor(self, *, awake: bool) -> AsyncIterator[Floor | None]:
@@ -139,6 +148,7 @@ class Bench:
                 await floor.wake()
                 await floor.send(MiB)  # An emulator is slow the first time through any code.
                 await floor.receive(MiB)
+                await floor.through_disk(MiB)
             yield floor
 
     def require_local(self) -> None:

@@ -28,6 +28,7 @@ from .settings import Settings
 
 _SIZES = {
     "transfer_mib": "the size of each transfer",
+    "tree_files": "the small files of `tree`",
     "heavy_mib": "what the heavy guest has in use",
     "clones": "how many sandboxes idle or sleep",
     "forks": "how many run in `density`",

@@ -10,6 +10,7 @@ FORK_MEMORY = "512M"  # A running guest reserves its size on the home's disk, an
 _LIMITS = {
     "samples": (1, 1000),
     "transfer_mib": (1, 1 << 16),
+    "tree_files": (1, 500_000),
     "heavy_mib": (1, 1 << 16),
     "clones": (2, 256),
     "forks": (2, 256),
@@ -23,6 +24,7 @@ _LIMITS = {
 class Settings:
     samples: int = 15
     transfer_mib: int = 128
+    tree_files: int = 10_000
     heavy_mib: int = 2048
     clones: int = 10
     forks: int = 100

@@ -1,15 +1,16 @@
 """The project's targets, and how a run's medians stand against them."""
 
 import operator
-import statistics
 from collections.abc import Iterable, Mapping
 
 import attrs
 
+from . import stats
 from .settings import FEW_SLEEPERS, FORK_MEMORY, Settings
 from .stats import Key, Row
 
 MET, MISSED, NOT_MEASURED = "met", "missed", "not measured"
+_P95 = ", p95"  # After a row's name, this stands for its 95th percentile.
 _RELATIONS = {"at most": operator.le, "at least": operator.ge, "under": operator.lt}
 
 
@@ -56,7 +57,10 @@ def outcomes(rows: Iterable[Row], settings: Settings) -> list[Outcome]:
 
 
 def _judge(target: Target, rows: Mapping[Key, Row]) -> Outcome:
-    sides = tuple(_measurement(name, rows.get((target.scenario, name))) for name in target.rows)
+    sides = tuple(
+        _measurement(name, rows.get((target.scenario, name.removesuffix(_P95))))
+        for name in target.rows
+    )
     medians = [side.median for side in sides if side.median is not None]
     figure, verdict, note = None, NOT_MEASURED, ""
     if len(medians) == len(sides) and 0 not in medians[1:]:
@@ -79,11 +83,19 @@ def _judge(target: Target, rows: Mapping[Key, Row]) -> Outcome:
 def _measurement(name: str, row: Row | None) -> Measurement:
     if row is None:
         return Measurement(name=name, median=None, unit=None)
-    return Measurement(name=name, median=statistics.median(row.values), unit=row.unit)
+    summary = stats.summary(row.values)
+    figure = summary.p95 if name.endswith(_P95) else summary.median
+    return Measurement(name=name, median=figure, unit=row.unit)
 
 
 def table(settings: Settings) -> list[Target]:
-    groups = (_latency(), _memory(settings), _transfers(settings), _footprint(settings))
+    groups = (
+        _latency(),
+        _migration(settings),
+        _memory(settings),
+        _transfers(settings),
+        _footprint(settings),
+    )
     return [target for group in (*groups, _crowds(settings)) for target in group]
 
 
@@ -119,6 +131,14 @@ def _latency() -> list[Target]:
         Target(
             "true in a shell, to the peer's", "command", (shell, f"peer: {shell}"), "at most", 0.5
         ),
+        Target("true, to the peer's", "command", (warm, f"peer: {shell}"), "at most", 0.5),
+        Target(
+            "qsbx exec, to the baseline's",
+            "cli",
+            ("qsbx exec", "baseline: qsbx exec"),
+            "at most",
+            0.35,
+        ),
         Target(
             "checkpoint's pause, to the peer's",
             *("checkpoint", ("guest's pause", "peer: checkpoint"), "at most", 0.25),
@@ -127,6 +147,17 @@ def _latency() -> list[Target]:
             "10 forks, to one (on 2 cores)",
             *("fork", ("10 forks + last command", "fork + first command"), "at most", 5),
         ),
+    ]
+
+
+def _migration(settings: Settings) -> list[Target]:
+    silence = "migration's longest silence"
+    return [
+        Target(
+            "migration's silence, p95 to the median",
+            *("migrate", (silence + _P95, silence), "at most", 2),
+            shortfall=_shortfall(settings, "samples", 50),
+        )
     ]
 
 
@@ -166,20 +197,35 @@ def _memory(settings: Settings) -> list[Target]:
 
 
 def _transfers(settings: Settings) -> list[Target]:
-    return [
-        Target(
-            f"{what}, to the raw channel",
-            scenario,
-            (f"{settings.transfer_mib} MiB {what}", f"floor: channel {direction}"),
-            *("at least", 0.7),
+    mib, few_files = f"{settings.transfer_mib} MiB", _shortfall(settings, "tree_files")
+    targets = []
+    for scenario, what, direction in (
+        ("transfer", "file in", "in"),
+        ("transfer", "file out", "out"),
+        ("download", "download", "in"),
+    ):
+        row = f"{mib} {what}"
+        targets += [
+            Target(
+                f"{what}, to the baseline's", scenario, (row, f"baseline: {row}"), "at least", 4
+            ),
+            Target(f"{what}, to dd", scenario, (row, f"floor: dd {direction}"), "at least", 0.7),
+        ]
+    for way in ("in", "out"):
+        row, warm = f"tree {way}", "warm command"
+        targets += [
+            Target(name, "tree", rows, relation, limit, shortfall=few_files)
+            for name, rows, relation, limit in (
+                (f"{row}, speed to the baseline's", (f"baseline: {row}", row), "at least", 4),
+                (f"{row}, speed to tar", (f"floor: tar {way}", row), "at least", 0.7),
+                (f"{row} again, to the first time", (f"{row} again", row), "at most", 0.1),
+            )
+        ]
+        busy = (f"{warm}, while a file goes {way}", warm)
+        targets.append(
+            Target(f"true while a file goes {way}, to without", "busy", busy, "at most", 2)
         )
-        for scenario, what, direction in (
-            ("transfer", "file in", "in"),
-            ("transfer", "file out", "out"),
-            ("download", "download", "in"),
-            ("upload", "upload", "out"),
-        )
-    ]
+    return targets
 
 
 def _footprint(settings: Settings) -> list[Target]:

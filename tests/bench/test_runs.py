@@ -17,7 +17,7 @@ from qsbx_bench.settings import Settings
 from tests.support import cli, homes, processes, serving
 
 TINY = ["-n", 1, "--transfer-mib", 2, "--heavy-mib", 16, "--clones", 2, "--scale", 2]
-TINY += ["--concurrency", "1,2", "--forks", 2, "--sleepers", 12]
+TINY += ["--concurrency", "1,2", "--forks", 2, "--sleepers", 12, "--tree-files", 60]
 
 
 def names(report):

@@ -20,7 +20,7 @@ def judge(name, scenario, medians, **settings):
 
 def test_with_no_samples_every_target_is_listed_as_not_measured():
     found = targets.outcomes([], Settings())
-    assert len({outcome.name for outcome in found}) == len(found) == 30
+    assert len({outcome.name for outcome in found}) == len(found) == 43
     assert {(outcome.figure, outcome.verdict) for outcome in found} == {(None, "not measured")}
     assert {outcome.scenario for outcome in found} <= set(SCENARIOS)
 
@@ -33,9 +33,17 @@ def test_a_ratio_is_of_medians_and_is_judged_before_rounding(wake, verdict):
 
 
 @pytest.mark.parametrize(("speed", "verdict"), [(70, "met"), (69, "missed")])
-def test_a_transfer_must_reach_its_share_of_the_channel_in_its_own_direction(speed, verdict):
-    medians = {"128 MiB upload": speed, "floor: channel out": 100, "floor: channel in": 1}
-    assert judge("upload", "upload", medians).verdict == verdict
+def test_a_transfer_must_reach_its_share_of_the_floor_in_its_own_direction(speed, verdict):
+    medians = {"128 MiB file out": speed, "floor: dd out": 100, "floor: dd in": 1}
+    assert judge("file out, to dd", "transfer", medians).verdict == verdict
+
+
+@pytest.mark.parametrize(("outliers", "verdict"), [(2, "met"), (3, "missed")])
+def test_a_silence_is_judged_by_its_95th_percentile(outliers, verdict):
+    values = [100] * (50 - outliers) + [900] * outliers
+    row = Row(scenario="migrate", name="migration's longest silence", unit="ms", values=values)
+    (found,) = (o for o in targets.outcomes([row], Settings(samples=50)) if o.figure)
+    assert found.verdict == verdict
 
 
 @pytest.mark.parametrize(("share", "verdict"), [(0.99, "met"), (1, "missed")])

@@ -62,6 +62,11 @@ class Floor:
         """Time `size` bytes on their way out."""
         return await trio.to_thread.run_sync(self._exchange, b"o", size)
 
+    async def through_disk(self, size: int) -> tuple[float, float]:
+        """Time `dd` moving `size` bytes from the port to a synced file, and then back."""
+        inward = await trio.to_thread.run_sync(self._exchange, b"I", size)
+        return inward, await trio.to_thread.run_sync(self._exchange, b"O", size)
+
     def _launch(self, *, incoming: bool) -> Qemu:
         assert self._qemu is None
         argv = functools.partial(self._files.argv, incoming=incoming)
@@ -110,7 +115,7 @@ class Floor:
         began = time.perf_counter()
         qemu.send(order)
         for start in range(0, size, _BLOCK):
-            (qemu.send if letter == b"i" else qemu.fill)(block[: size - start])
+            (qemu.send if letter in b"iI" else qemu.fill)(block[: size - start])
         qemu.fill(memoryview(reply))
         if reply != order:
             raise qsbx.ProtocolError(f"the floor's guest answered {order!r} with {bytes(reply)!r}")

@@ -18,11 +18,12 @@ from . import (
 SCENARIOS: dict[str, Callable[[Bench], Awaitable[None]]] = {
     scenario.__name__: scenario
     for scenario in (
-        *(lifecycle.boot, lifecycle.create, lifecycle.pool, lifecycle.command),
+        *(lifecycle.boot, lifecycle.create, lifecycle.pool, lifecycle.command, lifecycle.cli),
         *(lifecycle.wake, lifecycle.share, lifecycle.confinement, lifecycle.pause),
         *(memory.cold, memory.heavy, memory.writeback),
         *(snapshots.checkpoint, snapshots.fork),
-        *(transfers.transfer, network.connect, network.download, network.upload),
+        *(transfers.transfer, transfers.streams, transfers.tree, transfers.busy),
+        *(network.connect, network.download, network.upload),
         *(footprint.idle, footprint.asleep, crowds.concurrency, migration.migrate),
         *(footprint.density, sleepers.sleepers, crowds.scale),
     )

@@ -4,7 +4,7 @@ import functools
 
 import qsbx
 
-from .. import system
+from .. import steps, store, system
 from ..bench import Bench, Unavailable, require_state, true
 from ..floor import Floor
 
@@ -70,6 +70,21 @@ async def command(bench: Bench) -> None:
         await bench.timed("warm command", true, sb)
         await bench.timed(name, in_shell)
         await bench.ask_peer(name, "command")
+
+
+async def cli(bench: Bench) -> None:
+    """Each side has a server in the measuring process, in a temporary home."""
+    bench.require_local()
+    await bench.open_baseline(as_server=True)
+    measured = await system.home_of(await bench.create())
+    async with store.temporary_home(measured) as home:
+        store.lend(measured, home, "images", "runtimes", "templates")
+        async with qsbx.open_server(home) as server, await server.host.create(**bench.shape) as sb:
+            await steps.command_line(str(home), sb)
+            for _ in range(bench.settings.samples):
+                await bench.timed("warm command", true, sb)
+                bench.add_all(await steps.command_line(str(home), sb), "ms")
+                await bench.take_baseline("command_line", "ms")
 
 
 async def sample_wake(bench: Bench, sb: qsbx.Sandbox, suffix: str = "") -> None:

@@ -48,7 +48,8 @@ async def test_contents_of_any_size_come_back_exactly(sb):
     [32, pytest.param(256, marks=pytest.mark.slow), pytest.param(1024, marks=pytest.mark.slow)],
 )
 @pytest.mark.timeout(1500)
-async def test_a_large_file_moves_in_flat_memory_beside_a_live_terminal(sb, size):
+async def test_a_large_file_moves_in_flat_memory_beside_a_live_terminal(sb, size, request):
+    ends = 1 + (request.node.callspec.params["host"] == "remote")  # Both are in this process.
     terminal = await sb.spawn(["cat"], pty=True)
     sent, received, block = hashlib.sha256(), hashlib.sha256(), noise(MiB)
 
@@ -70,7 +71,7 @@ async def test_a_large_file_moves_in_flat_memory_beside_a_live_terminal(sb, size
             assert stream.size == size * MiB
             async for data in stream:
                 received.update(data)
-        assert tracemalloc.get_traced_memory()[1] < 12 * MiB
+        assert tracemalloc.get_traced_memory()[1] < ends * 12 * MiB
     finally:
         tracemalloc.stop()
     assert received.hexdigest() == sent.hexdigest()

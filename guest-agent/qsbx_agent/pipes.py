@@ -146,7 +146,7 @@ class Input:
         self._fd: int | None = None
         self._queue: deque[tuple[memoryview, bool, Call | None]] = deque()
         self._closed = False
-        self._room = 0
+        self._room = self._carried = 0
         self._terminal = self._mid_line = False
 
     def open(self, fd: int | None, *, terminal: bool = False) -> None:
@@ -189,7 +189,11 @@ class Input:
                 call.reply({"broken": len(data) > 0})
 
     def _make_room(self, size: int) -> None:
-        busy = size >= STDIN_CHUNK and self._fd is not None and not self._terminal
+        self._carried += size
+        is_read = (
+            self._carried > 3 * STDIN_CHUNK and self._fd is not None
+        )  # More than a pipe holds.
+        busy = is_read and size >= STDIN_CHUNK and not self._terminal
         before, self._room = self._room, buffers.room_for(self, busy=busy)
         if self._room > before and self._fd is not None:
             with contextlib.suppress(OSError):

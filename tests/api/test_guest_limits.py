@@ -142,7 +142,7 @@ async def test_streams_that_nobody_reads_hold_little_of_the_agents_memory(sb):
     before = await agent_peak_memory(sb)
 
     async def stall():
-        process = await sb.spawn("head -c 200000 >/dev/null; echo; exec sleep 1000")
+        process = await sb.spawn("head -c 400000 >/dev/null; echo; exec sleep 1000")
         nursery.start_soon(process.stdin.send_all, bytes(4 * MiB))
         await process.stdout.receive_some()
 

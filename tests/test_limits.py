@@ -122,7 +122,7 @@ FIGURES = {
     "Calls waiting for one guest": [PENDING - RESERVE],
     "Clean-ups waiting behind those calls": of("_channel/channel", "_MAX_DEFERRED"),
     "Frames that a guest has not read": of("_channel/channel", "_MAX_UNSENT"),
-    "Data of cancelled calls that a guest has not read": of("_channel/channel", "_MAX_ABANDONED"),
+    "Data of ended calls that a guest has not read": of("_channel/channel", "_MAX_ABANDONED"),
     "Streams of a guest that move in large chunks": of("agent/buffers", "_MAX_BUSY_STREAMS"),
     "A message to or from a guest": of("agent/frames", "MAX_PAYLOAD"),
     "In a message from a guest": [

@@ -104,11 +104,11 @@ def records(path: bytes, folders: list[bytes]) -> Iterator[list[Any]]:
 
 def _describe(folder: int, entries: list[os.DirEntry[str]]) -> list[bytes]:
     try:
-        infos = map(operator.methodcaller("stat", follow_symlinks=False), entries)
+        infos = list(map(operator.methodcaller("stat", follow_symlinks=False), entries))
         stats = b"".join(itertools.starmap(STAT.pack, map(_FIELDS, infos)))
-        links = map(operator.attrgetter("name"), filter(os.DirEntry.is_symlink, entries))
-        targets = list(map(functools.partial(os.readlink, dir_fd=folder), links))
         names = list(map(operator.attrgetter("name"), entries))
+        links = itertools.compress(names, map(stat.S_ISLNK, map(operator.itemgetter(0), infos)))
+        targets = list(map(functools.partial(os.readlink, dir_fd=folder), links))
     except (OSError, struct.error):  # One has just changed, or is dated beyond the year 2262.
         stats, targets, names = b"", [], []
         for entry in entries:

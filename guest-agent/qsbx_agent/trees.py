@@ -33,9 +33,9 @@ class Pairings:
         device, inode = scanning.STAT.unpack(packed_stat)[5:7]
         return self._by_inode.get((device, inode), b"")
 
-    def add(self, info: os.stat_result, partner: bytes, their_time: int, own_time: int) -> None:
+    def add(self, key: tuple[int, int], partner: bytes, their_time: int, own_time: int) -> None:
         with self._lock:
-            old = PAIRING.iter_unpack(self._by_inode.pop(key := (info.st_dev, info.st_ino), b""))
+            old = PAIRING.iter_unpack(self._by_inode.pop(key, b""))
             kept = [each for each in old if each[0] != partner][1 - _MAX_PARTNERS :]
             notes = [*kept, (partner, their_time, own_time)]
             self._by_inode[key] = b"".join(PAIRING.pack(*each) for each in notes)
@@ -58,9 +58,10 @@ class Listing:
         """Return the next page, or the last one again."""
         with self._lock:
             if number == self._number + 1:
+                self._number = -2  # If this fails, it must not seem to have ended when asked again.
                 self._number, self._page = number, self._next_page()
             if number != self._number:
-                raise Refusal("stale", "the listing was read out of order")
+                raise Refusal("stale", "the listing has failed, or was read out of order")
             return self._page
 
     def _next_page(self) -> dict[str, object]:
@@ -92,11 +93,15 @@ def change(top: bytes, action: str, items: Items, data: memoryview, pairings: Pa
                 os.link(scanning.join(top, detail), temporary, follow_symlinks=False)
         elif action == "remove":
             _remove(path, is_folder=detail)
+        elif action == "chmod":
+            with contextlib.suppress(PermissionError):
+                os.chmod(path, detail)
         elif action == "stamp":
             _stamp_folder(path, Stamp(*detail))
         elif action == "pair":
             with contextlib.suppress(OSError):
-                pairings.add(os.stat(path), detail[0], detail[1], detail[2] or scanning.now())
+                device, inode = detail[3] or ((info := os.stat(path)).st_dev, info.st_ino)
+                pairings.add((device, inode), detail[0], detail[1], detail[2] or scanning.now())
         else:
             raise Refusal("invalid", f"this sandbox's agent is too old for {action!r}: reboot it")
     return None

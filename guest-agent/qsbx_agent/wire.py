@@ -162,7 +162,6 @@ class Caller(_End):
 
     Attributes:
         waste: A running total, in bytes, of what was received and answered no request.
-        abandoned: At most how many bytes of cancelled requests the lane has yet to send.
     """
 
     def __init__(self, unpack: Callable[[bytes], Any] = msgpack.unpackb) -> None:
@@ -172,11 +171,16 @@ class Caller(_End):
         self._excused = 0  # Replies to cancelled requests that may yet come.
         self._has_lane = False
         self._completed: list[Reply] = []
-        self.waste = self.abandoned = 0
+        self.waste = self._pending_bytes = 0
+
+    @property
+    def abandoned(self) -> int:
+        """At least how many of the lane's unsent bytes are of requests that have ended."""
+        return sum(map(len, self.lane.outbox)) - self._pending_bytes
 
     def hello(self, session: str, epoch: str, body: object) -> None:
         """Start a session, or repeat its unanswered hello. `session` must never be reused later."""
-        self._in_step, self.abandoned = False, 0
+        self._in_step = False
         self._begin(session)
         self._post(HELLO, VERSION, epoch, body)
 
@@ -195,17 +199,19 @@ class Caller(_End):
         if size > _MAX_REQUEST:
             raise ValueError(f"a message of {size} bytes exceeds the limit of {_MAX_REQUEST}")
         self._pending[id] = (op, args)
+        self._pending_bytes += sum(map(len, data))
         if self._in_step:
             self._send(id, op, args)
 
     def cancel(self, id: str) -> None:
         """Stop repeating a request, and stop the agent waiting on its behalf."""
         number = self._numbers.pop(id, 0)
-        if (request := self._pending.pop(id, None)) is None or not self._in_step:
+        if id not in self._pending:
             return
+        in_lane = self._end(id) * self._has_lane
         self._arriving.pop(id, None)
-        in_lane = sum(map(len, _detach(request[1])[1])) * self._has_lane
-        self.abandoned = self.abandoned + in_lane if self.lane.outbox else 0
+        if not self._in_step:
+            return
         # A guest that does not read must not make the host hold requests that nobody wants.
         if not in_lane and (age := self._sent - number) < len(self.outbox):
             self.outbox[-1 - age] = frames.encode(
@@ -255,7 +261,8 @@ class Caller(_End):
         """Take the next reply of the session, from a message of `size`. Return what it wasted."""
 
         def complete() -> None:
-            del self._pending[reply.id], self._numbers[reply.id]
+            del self._numbers[reply.id]
+            self._end(reply.id)
             for holder in _holders(reply.value):
                 if isinstance(holder["data"], memoryview):
                     holder["data"] = bytes(holder["data"])
@@ -273,6 +280,12 @@ class Caller(_End):
             self._excused -= 1
             return 0
         return size + _FRAME_WASTE + sum(holder["data"] for holder in holders)
+
+    def _end(self, id: str) -> int:
+        """Forget a pending request, and return the size of its large data."""
+        size = sum(map(len, _detach(self._pending.pop(id)[1])[1]))
+        self._pending_bytes -= size
+        return size
 
     def _resume(self, version: int) -> None:
         self._in_step, self._has_lane = True, version >= _BULK_VERSION

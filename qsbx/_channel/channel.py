@@ -28,7 +28,7 @@ _RECEIVE_SIZE = 256 << 10
 _OWNER_RESERVE = 16  # Of the pending calls, for the owner's own: it must be able to sync and stop.
 _MAX_DEFERRED = 4096  # Posts that wait for a place among the pending calls.
 _MAX_UNSENT = 8192  # Frames: twice the limit on calls, so half or more are for cancelled calls.
-_MAX_ABANDONED = 16 << 20  # Bytes of cancelled calls' data that the guest has not read.
+_MAX_ABANDONED = 16 << 20  # Bytes of ended calls' data that the guest has not read.
 _LAZY_OPS = ("forget",)  # Sent with the next request, which spares the agent a wake-up.
 _COALESCE_BYTES = 4096
 _REFUSALS = {
@@ -196,11 +196,15 @@ class Channel:
 
     def _cancel(self, id: str) -> None:
         self._caller.cancel(id)
+        self._drop_backlog()
+        self._to_send.set()
+
+    def _drop_backlog(self) -> None:
+        """Let go of what a guest leaves unread, though its calls have ended."""
         if len(self._caller.outbox) > _MAX_UNSENT or self._caller.abandoned > _MAX_ABANDONED:
             # A new session cancels them all at once. Its hello may wait long to be read.
             self._start_session()
             self._clock_is_stale = True
-        self._to_send.set()
 
     def _submit_deferred(self) -> None:
         while self._deferred and self._has_room():
@@ -316,6 +320,7 @@ class Channel:
             while (data := await sock.recv(_RECEIVE_SIZE)) and sock is self._socket:
                 for event in self._caller.receive(data):
                     self._handle(event)
+                self._drop_backlog()
                 self._carry()
                 self._waste.check(self._caller.waste, trio.current_time())
         except (OSError, trio.ClosedResourceError):

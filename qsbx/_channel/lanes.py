@@ -12,6 +12,7 @@ from .._tasks import open_nursery
 
 Dial = Callable[[], Awaitable[socket.socket]]
 
+_DIAL_AGAIN_SECONDS = 0.2
 _SEND_BUFFER = 2 << 20  # Or as much as the kernel allows.
 
 
@@ -36,7 +37,7 @@ class Carrier:
     async def run(self, dial: Dial, received: Callable[[], None]) -> None:
         """Go on until `close`. If QEMU has gone, whoever watches the process says why."""
         with self._scope, contextlib.suppress(OSError, trio.ClosedResourceError):
-            self._socket = trio.socket.from_stdlib_socket(await dial())
+            self._socket = trio.socket.from_stdlib_socket(await _in_the_end(dial))
             with self._socket as sock:
                 sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER)
                 async with open_nursery() as nursery:
@@ -69,3 +70,10 @@ class Carrier:
                 self.lane.filled(count)
             else:
                 return
+
+
+async def _in_the_end(dial: Dial) -> socket.socket:
+    while True:
+        with contextlib.suppress(OSError):  # As when this process has no descriptor to spare.
+            return await dial()
+        await trio.sleep(_DIAL_AGAIN_SECONDS)

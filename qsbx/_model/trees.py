@@ -76,8 +76,9 @@ class ChangeTree(FileRequest[Done]):
     | symlink | target, atime, mtime | |
     | link | another of the tree's paths | Make a hard link to that |
     | remove | whether it is a folder | A folder must be empty |
+    | chmod | mode | Of a folder |
     | stamp | a stamp's fields | Set a folder's mode, times and attributes |
-    | pair | a local folder's name, its time, the guest's or 0 | Remember these for listings |
+    | pair | a local folder's name and time; the guest's time and inode, unless they are now's | |
     """
 
     action: str

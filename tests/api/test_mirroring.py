@@ -110,6 +110,7 @@ async def test_holes_do_not_travel(sb, tmp_path):
 
 async def test_what_is_excluded_is_neither_copied_nor_deleted(sb, tmp_path):
     files = ["main.py", "a.log", "keep.log", ".git/config", "sub/.git/x", "build/x", "sub/build/x"]
+    files.append("new\nline/a.log")
     top, back = make(tmp_path / "top", **dict.fromkeys(files, "ours")), tmp_path / "back"
     options = {"exclude": [".git", "*.log", "!keep.log", "/build/"], "delete": True}
     await sb.run("mkdir -p t/.git t/old/in; touch t/{.git/theirs,old/in/b.log,old/x,y}", check=True)
@@ -120,6 +121,36 @@ async def test_what_is_excluded_is_neither_copied_nor_deleted(sb, tmp_path):
     make(back, **{".git/hooks/mine": "", "gone/file": "", "c.log": ""})
     assert (await sb.files.download("t", back, **options)).deleted == 2
     assert names(back) == sorted([*copied, ".git/hooks/mine", "c.log"])
+
+
+async def test_a_file_that_was_left_out_is_not_taken_for_compared(sb, tmp_path):
+    os.utime(make(tmp_path, **{"sub/conf": "new"}) / "sub/conf", (5, 5))
+    await sb.run("mkdir -p t/sub; printf old >t/sub/conf; touch -d @5 t/sub/conf", check=True)
+    make(tmp_path, **{"sub/other": ""})
+    await sb.files.upload(tmp_path, "t", exclude=["sub/conf"])
+    await sb.files.upload(tmp_path / "sub", "t/sub", exclude=["sub/conf"])
+    assert await sb.files.read_text("t/sub/conf") == "new"
+
+
+async def test_a_folder_that_is_swapped_during_a_download_is_not_taken_for_copied(sb, tmp_path):
+    script = "for n in one two; do mkdir $n; printf $n >$n/file; touch -d @5 $n/file; done"
+    await sb.run(script, check=True)
+
+    async def swap(progress):
+        if progress.files:
+            await sb.run("mv one old; mv two one", check=True)
+
+    await sb.files.download("one", tmp_path, on_progress=swap)
+    await sb.files.download("one", tmp_path)
+    assert (tmp_path / "file").read_text() == "two"
+
+
+async def test_read_only_folders_that_stay_get_their_modes_back(sb, tmp_path):
+    await sb.run("mkdir -p t/old t/name; touch t/old/a.log; chmod 555 t/old t", check=True)
+    with pytest.raises(IsADirectoryError):
+        await sb.files.upload(make(tmp_path, name=""), "t")
+    await sb.files.upload(tmp_path, "t", exclude=["*.log"], delete=True)
+    assert await output(sb, "stat -c %a t t/old") == "555\n555"
 
 
 async def test_a_file_of_patterns_works_however_it_was_saved(sb, tmp_path):

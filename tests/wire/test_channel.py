@@ -111,6 +111,16 @@ async def test_cancelled_data_does_not_pile_up_for_a_guest_that_does_not_read_th
         nursery.cancel_scope.cancel()
 
 
+async def test_nor_does_data_that_it_answers_without_reading():
+    async with attached() as (host, agent), _tasks.open_nursery() as nursery:
+        agent.responder._announced = lambda body: []
+        nursery.start_soon(agent.serve_until, "never")
+        for _ in range(4 * channel._MAX_ABANDONED >> 20):
+            await host.call("write", {"data": bytes(1 << 20)}, type(None))
+            assert sum(map(len, host._caller.lane.outbox)) <= channel._MAX_ABANDONED + (1 << 20)
+        nursery.cancel_scope.cancel()
+
+
 async def test_a_post_to_a_full_channel_is_delivered_once_there_is_room(caplog):
     async with attached() as (host, agent):
         for _ in range(ROOM):

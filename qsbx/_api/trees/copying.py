@@ -5,20 +5,24 @@ every file is there, and removals come after that, so that a copy that fails has
 but what was in its way. Folders get their modes and times last, the deepest first.
 """
 
+import contextlib
 import functools
 import stat
 from collections.abc import Sequence
 
+import trio
+
 from qsbx_agent import scanning
 
 from ... import _tasks
-from ..._model.errors import LimitExceeded
+from ..._model.errors import Error, LimitExceeded
 from .. import contents
 from .files import BATCH, Mover, Progress, attribute_bytes, batches
 from .planning import Named, Pair, Planner, Rules, Step
 from .sides import Change, Entry, Folder, Side, entry_of
 
 MAX_DEPTH = 128
+_UNDO_SECONDS = 15
 _JOBS_AT_ONCE = 3
 _LISTED_AT_ONCE = 256 << 10  # Of folders' own sizes, which tell roughly how many entries they have.
 
@@ -33,7 +37,17 @@ class Copy:
         """Copy the top, given as each side describes it. Return what was skipped."""
         if stat.S_ISDIR(source.mode):
             # If something else is there, making the folder fails in the side's own way.
-            await self._tree(source, target if target and stat.S_ISDIR(target.mode) else None)
+            target = target if target and stat.S_ISDIR(target.mode) else None
+            try:
+                await self._tree(source, target)
+            except BaseException:
+                if target is not None and _is_locked(target):  # A later copy would keep it open.
+                    with (
+                        trio.move_on_after(_UNDO_SECONDS, shield=True),
+                        contextlib.suppress(Error, OSError),
+                    ):
+                        await self._lock_again([(b"", target)])
+                raise
         elif await self._is_there(Pair(b"", source, target)):
             await self._progress.add(files=1, unchanged=1)
         else:
@@ -55,8 +69,8 @@ class Copy:
         await self._change("link", links)
         await self._progress.add(files=len(links) + unchanged, unchanged=unchanged)
         await self._remove(planner.extra)
-        await self._change("stamp", planner.stamps[::-1])
         await self._pair_folders()
+        await self._change("stamp", planner.stamps[::-1])
 
     def _take_pending(self) -> list[Pair]:
         pairs, size = list[Pair](), 0
@@ -96,7 +110,7 @@ class Copy:
 
     async def _open_targets(self, folders: Sequence[Named]) -> Sequence[Folder]:
         """List some of the target's folders, having let their owner change them."""
-        locked = [(path, stat.S_IMODE(e.mode)) for path, e in folders if e.mode & 0o700 != 0o700]
+        locked = [(path, stat.S_IMODE(e.mode)) for path, e in folders if _is_locked(e)]
         await self._change("mkdir", locked)
         return await self._target.list([path for path, _ in folders]) if folders else []
 
@@ -125,19 +139,27 @@ class Copy:
                         staying.update(_with_parents(path))
         changes = [(p, stat.S_ISDIR(e.mode)) for p, e in reversed(found) if p not in staying]
         await self._change("remove", changes)
+        await self._lock_again(
+            [(p, e) for p, e in reversed(found) if p in staying and _is_locked(e)]
+        )
         await self._progress.add(deleted=len(changes))
+
+    async def _lock_again(self, folders: Sequence[Named]) -> None:
+        await self._change("chmod", [(path, stat.S_IMODE(entry.mode)) for path, entry in folders])
 
     async def _pair_folders(self) -> None:
         """The source's time is from before it was read, and the target's from after its writing."""
         name_of, changed = self._rules.pairing.name_of, self._planner.changed
         if self._rules.is_upload:
-            changes = [(path, (name_of(own), began, 0)) for path, own, began in changed]
+            changes: list[Change] = [
+                (path, (name_of(path, own), began, 0, None)) for path, own, began in changed
+            ]
         else:
             now = scanning.now()
             local = await self._target.inspect([path for path, _, _ in changed], digests=False)
             changes = [
-                (path, (name_of(entry_of(folder.stat)), now, began))
-                for (path, _, began), folder in zip(changed, local, strict=True)
+                (path, (name_of(path, entry_of(folder.stat)), now, began, own.identity))
+                for (path, own, began), folder in zip(changed, local, strict=True)
             ]
         for batch in batches(changes):
             await (self._target if self._rules.is_upload else self._source).change("pair", batch)
@@ -145,6 +167,10 @@ class Copy:
     async def _change(self, action: str, changes: Sequence[Change]) -> None:
         for batch in batches(changes):
             await self._target.change(action, batch)
+
+
+def _is_locked(folder: Entry) -> bool:
+    return folder.mode & 0o700 != 0o700
 
 
 def _with_parents(path: bytes) -> list[bytes]:

@@ -190,9 +190,7 @@ def _make_folder(parent: int, name: bytes, mode: int) -> None:
     try:
         os.mkdir(name, mode | 0o700, dir_fd=parent)
     except FileExistsError:
-        fd = os.open(name, os.O_PATH | _FOLDER, dir_fd=parent)
-        with _linux.closing(fd), contextlib.suppress(PermissionError):
-            os.chmod(f"/proc/self/fd/{fd}", stat.S_IMODE(os.fstat(fd).st_mode) | 0o700)
+        _chmod_folder(parent, name, stat.S_IMODE(os.lstat(name, dir_fd=parent).st_mode) | 0o700)
 
 
 def _stamp_folder(parent: int, name: bytes, detail: Sequence[Any]) -> None:
@@ -202,6 +200,12 @@ def _stamp_folder(parent: int, name: bytes, detail: Sequence[Any]) -> None:
     ):
         _stamp(fd, stamp := Stamp(*detail))
         os.fchmod(fd, stamp.mode)
+
+
+def _chmod_folder(parent: int, name: bytes, mode: int) -> None:
+    fd = os.open(name, os.O_PATH | _FOLDER, dir_fd=parent)
+    with _linux.closing(fd), contextlib.suppress(PermissionError):
+        os.chmod(f"/proc/self/fd/{fd}", mode)
 
 
 def _make_symlink(folder: int, name: bytes, detail: tuple[bytes, int, int]) -> None:
@@ -217,6 +221,7 @@ def _remove(folder: int, name: bytes, is_folder: bool) -> None:
 
 _ACTIONS: dict[str, Any] = {
     "mkdir": _make_folder,
+    "chmod": _chmod_folder,
     "stamp": _stamp_folder,
     "symlink": _make_symlink,
     "remove": _remove,

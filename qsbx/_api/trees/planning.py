@@ -78,7 +78,7 @@ class Planner:
 
     def compare(self, step: Step, pair: Pair, source: Folder, target: Folder | None) -> None:
         present, prefix = target.entries if target else {}, pair.path and pair.path + b"/"
-        is_as_it_was = self._rules.pairing.test_for(source, target)
+        is_as_it_was = self._rules.pairing.test_for(pair.path, source, target)
         is_changed = target is None
         for name, entry in source.entries.items():
             each, kind = Pair(prefix + name, entry, present.get(name)), entry.kind

@@ -52,10 +52,10 @@ class SavedGuestSide(GuestSide):
                 await call(guest.Symlink(**at, target=detail[0], replace=True))
             elif action == "remove":
                 await call(guest.Remove(**at, recursive=False, missing_ok=True))
-            elif action in ("mkdir", "stamp"):
+            elif action in ("mkdir", "chmod", "stamp"):
                 if action == "mkdir":
                     await call(guest.MakeFolder(**at, mode=None, parents=True, exist_ok=True))
-                mode = detail | 0o700 if action == "mkdir" else detail[0]
+                mode = detail[0] if action == "stamp" else detail | 0o700 * (action == "mkdir")
                 with contextlib.suppress(PermissionError):
                     await call(guest.Chmod(**at, mode=mode))
 

@@ -119,4 +119,9 @@ def _excluding(exclude: Iterable[str] | LeaveOut) -> tuple[LeaveOut | None, str]
         spec = GitIgnoreSpec.from_lines(lines)
     except (ValueError, re.error) as error:
         raise InvalidOption(f"a pattern in exclude is malformed: {error}") from None
-    return lambda path, is_folder: spec.match_file(path + "/" * is_folder), "\n".join(lines)
+
+    def is_left_out(path: str, is_folder: bool) -> bool:
+        # Its wildcards stop at a newline, which a name may have.
+        return spec.match_file(path.replace("\n", "\0") + "/" * is_folder)
+
+    return is_left_out, "\n".join(lines)

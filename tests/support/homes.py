@@ -16,13 +16,14 @@ def scratch(prefix="test-"):
     return Path(tempfile.mkdtemp(prefix=prefix, dir=CACHE / "tmp"))
 
 
-def stock(home, *, copy=os.link):
+def stock(home, *, copy=os.link, wanted=lambda template: True):
     """Give a home the cached images and templates."""
     home.mkdir(0o700, parents=True, exist_ok=True)
     for part in ("images", "runtimes", "templates"):
         (home / part).mkdir(0o700, exist_ok=True)
         for folder in (CACHED_HOME / part).iterdir():
-            shutil.copytree(folder, home / part / folder.name, copy_function=copy)
+            if part != "templates" or wanted(folder):
+                shutil.copytree(folder, home / part / folder.name, copy_function=copy)
     return home
 
 

@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from qsbx._images import initrd
+
 from . import homes
 
 NOBODY = 65534
@@ -18,7 +20,10 @@ def stock(home):
         if Path(source).is_file():
             subprocess.run(["cp", "-p", "--sparse=always", source, target], check=True)
 
-    return homes.stock(home, copy=copy)
+    def is_of_this_agent(template):  # The cache keeps gigabytes of those of earlier commits.
+        return any(x.read_bytes().endswith(initrd.agent_part()) for x in template.glob("initrd-*"))
+
+    return homes.stock(home, copy=copy, wanted=is_of_this_agent)
 
 
 def ordinary(folder):

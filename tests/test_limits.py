@@ -168,19 +168,34 @@ FIGURES = {
     "File operations at work": of("agent/workers", "_MAX_THREADS"),
     "A local file given for an option": of("_text", "MAX_BYTES"),
     "Open outgoing connections": of("_model/network", "DEFAULT_CONNECTIONS MAX_CONNECTIONS"),
-    "Lookups a second": of("_model/network", "DEFAULT_LOOKUPS MAX_LOOKUPS"),
+    "Open and resting connections at the default; the resting of all sandboxes": of(
+        "_model/network", "MAX_CONNECTIONS"
+    ),
+    "Lookups a second that reach the resolver": of("_model/network", "DEFAULT_LOOKUPS MAX_LOOKUPS"),
     "Outgoing connections' bytes a second": of("_model/network", "MIN_BANDWIDTH"),
     "New lookups and connections a second, with the denied": of(
         "_machine/egress", "_REQUESTS_PER_SECOND"
     ),
-    "Lookups waiting for the resolver": of("_net/gate", "_MAX_RESOLVING"),
+    "Lookups, or connections, that wait": of("_net/gate", "_MAX_RESOLVING _MAX_WAITING"),
+    "Answers to lookups that a guest has not taken": of("_machine/egress", "_MAX_UNREAD_ANSWERS"),
+    "A lookup's wait for its turn": of("_net/lookups", "_LONGEST_WAIT"),
     "Resolving a name; dialling": [
-        *of("_net/uplink", "RESOLVE_SECONDS DIAL_SECONDS"),
-        *of("_net/flow", "_MAX_ADDRESSES"),
+        *of("_net/uplink", "RESOLVE_SECONDS LONGEST_DIAL_SECONDS DIAL_SECONDS"),
+        *of("_net/way", "_MAX_ADDRESSES"),
+    ],
+    "Addresses of a name; its other records": [
+        *of("_net/lookups", "_MAX_ADDRESSES"),
+        *of("_net/records", "_MAX_BYTES"),
+    ],
+    "Silence of a UDP flow; datagrams that wait in the guest": [
+        *of("_net/udp", "IDLE_SECONDS"),
+        *of("agent/datagrams", "_MAX_QUEUED"),
     ],
     "Silence of a half-closed connection": of("_net/relay", "HALF_OPEN_SECONDS"),
     "Connections in the guest, in and out": of("agent/network", "_MAX_CONNECTIONS"),
-    "Names that the guest remembers": of("agent/names", "_MAX_NAMES"),
+    "Addresses that the guest remembers; names of each": of(
+        "agent/names", "_MAX_NAMES _MAX_SHARING"
+    ),
     "Connections through one `forward`": of("_api/network", "_MAX_FORWARDED"),
     "Rules, or pinned names": of("_model/rules", "MAX_RULES _MAX_RULE _MAX_ENTRIES"),
     "`ca_certs`; a bridge's nameservers": of("_model/network", "MAX_CA_BYTES MAX_NAMESERVERS"),

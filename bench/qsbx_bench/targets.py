@@ -107,6 +107,7 @@ def _shortfall(settings: Settings, name: str, least: int | None = None) -> str:
 
 def _latency() -> list[Target]:
     create, warm, shell = "create + first command", "warm command", "warm command through a shell"
+    connect = "lookup + connect + reply"
     return [
         *(
             Target(
@@ -138,6 +139,10 @@ def _latency() -> list[Target]:
             ("qsbx exec", "baseline: qsbx exec"),
             "at most",
             0.35,
+        ),
+        Target(
+            "new connection, to the baseline's",
+            *("connect", (connect, f"baseline: {connect}"), "at most", 1.5),
         ),
         Target(
             "checkpoint's pause, to the peer's",

@@ -33,7 +33,7 @@ if [ -z "$mac" ]; then
     ip link set qsbx0 up
     ip address add {routing.ADDRESS6}/128 dev qsbx0
     for family in -4 -6; do ip $family route add default dev qsbx0; done
-    (echo "nameserver {routing.NAMESERVER}" >{_RESOLVER}) || :
+    [ -z "$was_plugged" ] || (echo "nameserver {routing.NAMESERVER}" >{_RESOLVER}) || :
 else
     ip link set {_CARD} address "$mac"
     ip link set {_CARD} up
@@ -61,8 +61,9 @@ class Card:
         """Give the card its addresses, or with no `mac` go back to the proxied network."""
         if settings != self._settings:
             self._stop_dhcp()
+            was = (self._settings or {}).get("mac", "")
             argv = ["sh", "-efc", _FUNCTIONS + _PLUG]
-            if os.waitpid(os.posix_spawn(_BUSYBOX, argv, settings), 0)[1]:
+            if os.waitpid(os.posix_spawn(_BUSYBOX, argv, {**settings, "was_plugged": was}), 0)[1]:
                 raise Refusal("invalid", "the guest cannot use the bridge's address or gateway")
             if settings["mac"] and not settings["address"]:
                 self._start_dhcp(hostname)

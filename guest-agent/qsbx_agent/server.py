@@ -35,6 +35,7 @@ class Server:
         self._commands = commands = Commands(loop, system, cgroups)
         self._files = files.Files(workers, system)
         self._network = Network(loop)
+        self.tell_of_traffic = self._network.tell
         as_user, card = self._files.handler, Card(loop)
 
         # These give the same result when run again, so their replies need not be kept.
@@ -149,6 +150,7 @@ def serve(gate: init.Gate | None) -> None:
     port = Port(loop, server.responder.outbox, server.receive)
 
     def end_turn() -> None:
+        server.tell_of_traffic()
         port.flush()
         server.bulk.move()
         port.flush()

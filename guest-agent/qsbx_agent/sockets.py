@@ -57,7 +57,7 @@ class Connection:
         call.park(self._forget_writer)
         self._write()
 
-    def close(self, *, reset: bool) -> None:
+    def close(self, *, reset: bool, refusal: str | None = None) -> None:
         self._loop.unwatch(self._socket.fileno())
         if reset:
             abort(self._socket)

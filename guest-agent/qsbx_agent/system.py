@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import os
+import re
 import signal
 import socket
 import struct
@@ -19,7 +20,6 @@ from .workers import Workers
 
 _RNDADDENTROPY, _RNDRESEEDCRNG = 0x40085203, 0x5207
 _TERM_SECONDS = 2.0
-_LOCALHOST = ("127.0.0.1 localhost", "::1 localhost")  # A container's image leaves these out.
 
 
 class System:
@@ -208,19 +208,29 @@ def _set_identity(hostname: str, machine_id: str) -> bool:
                 if name.startswith("ssh_host_"):
                     os.unlink(f"/etc/ssh/{name}")
                     had_keys = True
+    before = ""
+    with contextlib.suppress(OSError):
+        before = os.fsdecode(cgroups.read("/etc/hostname")).strip()
     with contextlib.suppress(OSError):
         _replace_text("/etc/hostname", f"{hostname}\n")
     with contextlib.suppress(OSError):
         text = cgroups.read("/etc/hosts", 8 << 20) if os.path.exists("/etc/hosts") else b""
-        _replace_text("/etc/hosts", hosts_file(os.fsdecode(text), hostname))
+        _replace_text("/etc/hosts", hosts_file(os.fsdecode(text), before, hostname))
     return had_keys
 
 
-def hosts_file(text: str, hostname: str) -> str:
-    """Return the text of /etc/hosts with the guest's own line replaced."""
-    lines = text.splitlines() or _LOCALHOST
-    others = "".join(f"{line}\n" for line in lines if line.split()[:1] != ["127.0.1.1"])
-    return f"{others}127.0.1.1 {hostname}\n"
+def hosts_file(text: str, before: str, hostname: str) -> str:
+    """Return the text of /etc/hosts with the guest renamed, and any local name that it lacks."""
+    lines = text.removesuffix("\n").split("\n") if text else []
+    own = re.compile(rf"(?<=\s){re.escape(before)}(?!\S)")
+    if before:
+        lines = [own.sub(hostname, x) if x.split()[:1] == ["127.0.1.1"] else x for x in lines]
+    known = {name for line in lines for name in line.partition("#")[0].split()[1:]}
+    if "localhost" not in known:
+        lines += ["127.0.0.1 localhost", "::1 localhost"]
+    if hostname not in known:
+        lines.append(f"127.0.1.1 {hostname}")
+    return "".join(f"{line}\n" for line in lines)
 
 
 def _replace_text(path: str, text: str) -> bool:

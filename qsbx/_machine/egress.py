@@ -10,12 +10,14 @@ from .._model import traffic
 from .._model.errors import Error, StaleHandle
 from .._model.guest import GuestRequest
 from .._model.transport import Migrated
+from .._net.lookups import Answer
 from .._net.pace import Bucket
 from .._net.stream import Connection
 from . import lifecycle
 from .machine import Machine
 
 _REQUESTS_PER_SECOND = 1000  # Denied ones too: each costs the host a task and an event.
+_MAX_UNREAD_ANSWERS, _RECORD_OVERHEAD = 4 << 20, 200  # Bytes. Programs ask again for the rest.
 _RETRY_SECONDS = 1.0
 _STALLED_SECONDS = 5.0  # After this, bytes that the guest does not take no longer keep it awake.
 
@@ -23,11 +25,21 @@ _STALLED_SECONDS = 5.0  # After this, bytes that the guest does not take no long
 async def listen(machine: Machine) -> None:
     """Hand the guest's lookups and connections to its gate, for as long as one VM runs."""
     epoch, pace = machine.manifest.epoch, Bucket(_REQUESTS_PER_SECOND)
-    call, clients = functools.partial(_call, machine), machine.clients
+    call, clients, unread = functools.partial(_call, machine), machine.clients, 0
 
-    def answer(number: int, outcome: str) -> None:
-        if _is_current(machine, epoch):
-            machine.channel.post("answer_lookup", {"number": number, "outcome": outcome})
+    def answer(number: int, found: Answer) -> None:
+        nonlocal unread
+        size = sum(_RECORD_OVERHEAD + len(data) for _, _, data in found.records or ())
+
+        def taken(_: object) -> None:
+            nonlocal unread
+            unread -= size
+
+        if _is_current(machine, epoch) and unread + size <= _MAX_UNREAD_ANSWERS:
+            unread += size
+            records = {} if found.records is None else {"records": found.records}
+            args = {"number": number, "outcome": found.outcome, **records}
+            machine.channel.post_for_reply("answer_lookup", args, type(None), taken)
 
     while _is_current(machine, epoch):
         try:
@@ -61,7 +73,7 @@ async def _call(machine: Machine, request: GuestRequest[Any]) -> Any:
 
 
 async def _call_here(machine: Machine, request: GuestRequest[Any]) -> Any:
-    """Only data keeps the guest awake; an open connection does not."""
+    """Only data, or the outcome of a slow `connect`, wakes the guest and keeps it awake."""
     args = request.arguments()
 
     async def ask() -> Any:
@@ -74,7 +86,7 @@ async def _call_here(machine: Machine, request: GuestRequest[Any]) -> Any:
         return await machine.channel.call(request.op, args, request.reply)
 
     has_data = isinstance(request, traffic.Send) and bool(request.data)
-    if has_data:
+    if has_data or (isinstance(request, traffic.WatchAttempt) and not request.wait):
         async with lifecycle.in_use(machine):
             with trio.move_on_after(_STALLED_SECONDS):
                 return await ask()

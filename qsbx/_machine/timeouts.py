@@ -27,7 +27,7 @@ _LAST_OUTPUT_SECONDS = 2.0
 
 _WAITS_FOR_A_PROGRAM = (
     *(guest.Run, guest.Poll, guest.Wait, guest.Listen, guest.Write),
-    *(traffic.Send, traffic.Receive),
+    *(traffic.Send, traffic.Receive, traffic.WatchAttempt),
 )
 _GOES_THROUGH_A_TREE = (guest.Copy, guest.Move, guest.Remove, guest.Sync, trees.InspectTree)
 

@@ -131,7 +131,7 @@ class PolicyChanged(Event):
 class Lookup(Event):
     """The guest looked up `name`. `reason` says why that was denied or failed.
 
-    `rule` would allow it, or is "" if no rule would.
+    `rule` would allow it, or is "" if no rule would. `record` is "A" for either kind of address.
     """
 
     from_guest: ClassVar[bool] = True
@@ -140,16 +140,21 @@ class Lookup(Event):
     allowed: bool
     reason: str = ""
     rule: str = ""
+    record: str = "A"
 
 
 @attrs.frozen(kw_only=True)
 class ConnectionEvent(Event):
-    """The base of the events about a connection from the guest to `host`, a name or address."""
+    """The base of the events about a connection from the guest to `host`, a name or address.
+
+    `protocol` is "tcp", or "udp" for the datagrams between one socket and one destination.
+    """
 
     from_guest: ClassVar[bool] = True
 
     host: str
     port: int
+    protocol: str = "tcp"
 
 
 @attrs.frozen(kw_only=True)

@@ -49,11 +49,13 @@ def _secret_value(value: str) -> str:
 
 def _secret_hosts(hosts: str | Iterable[str]) -> tuple[str, ...]:
     rules = parse_rules(hosts, "a secret's hosts")
-    patterns = [parse_rule(rule).hosts for rule in rules]
-    if not rules or not all(isinstance(each, str) and each != EVERYTHING for each in patterns):
+    parsed = map(parse_rule, rules)
+    if not rules or any(
+        not isinstance(r.hosts, str) or r.hosts == EVERYTHING or r.udp for r in parsed
+    ):
         raise InvalidOption(
             "a secret needs the names of the hosts that may have it",
-            hint='give hosts=["api.example.com"]; "*" and addresses will not do',
+            hint='give hosts=["api.example.com"]; "*", addresses and UDP will not do',
         )
     return rules
 

@@ -17,6 +17,7 @@ _MAX_ENTRIES = 4 * MAX_RULES  # With comments and repeats, which cost time thoug
 _MAX_RULE = 512  # Characters.
 EVERYTHING = "*"
 
+_UDP = "udp://"
 _LABEL = re.compile(r"[a-z0-9_-]{1,63}")
 _NUMBER = re.compile(r"[0-9]+|0x[0-9a-f]*")  # The C library takes "0x7f.1" for an address.
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://([^/?#]*)(.*)")
@@ -30,15 +31,17 @@ class Rule:
 
     hosts: str | Subnet
     port: int | None = None
+    udp: bool = False
 
     def __str__(self) -> str:
         hosts = self.hosts
         single = not isinstance(hosts, str) and hosts.num_addresses == 1
         text = str(hosts).partition("/")[0] if single else str(hosts)
-        return text if self.port is None else join_port(text, self.port)
+        return text if self.port is None else join_port(text, self.port, udp=self.udp)
 
-    def has_port(self, port: int | None) -> bool:
-        return port is None or self.port in (None, port)
+    def has_port(self, port: int | None, *, udp: bool = False) -> bool:
+        """None stands for any port, of either protocol."""
+        return port is None or (self.port in (None, port) and self.udp == udp)
 
     def names(self, name: str) -> bool:
         """Whether this is a rule for `name`, or a wildcard over it. The rule "*" is neither."""
@@ -47,8 +50,8 @@ class Rule:
         return name.endswith(self.hosts[1:]) if self.hosts[:2] == "*." else name == self.hosts
 
 
-def join_port(host: str, port: int) -> str:
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+def join_port(host: str, port: int, *, udp: bool = False) -> str:
+    return _UDP * udp + (f"[{host}]:{port}" if ":" in host else f"{host}:{port}")
 
 
 def normalise_name(text: str) -> str:
@@ -111,6 +114,13 @@ def parse_rule(text: str) -> Rule:
         raise InvalidOption("a rule has a user name or password in it", hint="give only the host")
     if len(text) > _MAX_RULE:
         raise InvalidOption(f"the rule that starts {text[:40]!r} is too long", hint=_FORMS)
+    if text.lower().startswith(_UDP):
+        rule = parse_rule(rest := text[len(_UDP) :])
+        if rule.port is None or "://" in rest:
+            raise InvalidOption(
+                f"the rule {text!r} needs a host and a port", hint="write udp://HOST:PORT"
+            )
+        return attrs.evolve(rule, udp=True)
     if url := _URL.fullmatch(text):
         return _parse_url(*url.groups())
     host, port = split_port(text)

@@ -1,5 +1,7 @@
 """Requests to the agent about lookups and connections, and its replies."""
 
+from typing import Any
+
 import attrs
 
 from .guest import EXEC, GuestRequest, Opened, Written
@@ -8,15 +10,38 @@ from .transport import Done, Use, request
 MAX_OUTBOUND_REQUESTS = 64
 
 
+_SHORT: Any = attrs.validators.max_len(512)
+_16_BITS = attrs.validators.optional([attrs.validators.ge(0), attrs.validators.le(65535)])
+
+
 @attrs.frozen(kw_only=True)
-class OutboundRequest:
-    """A program in the guest has connected to `host`, or with no `port` has looked it up."""
+class Where:
+    """A name or an address. `names` are those that the guest says it was given that address for."""
+
+    host: bytes = attrs.field(validator=_SHORT)
+    names: tuple[bytes, ...] = attrs.field(
+        default=(), validator=attrs.validators.deep_iterable(_SHORT, attrs.validators.max_len(8))
+    )
+
+
+@attrs.frozen(kw_only=True)
+class OutboundRequest(Where):
+    """A program in the guest is connecting to `host`, or with no `port` is looking it up.
+
+    An agent before version 3 sends none of the fields that have defaults.
+
+    Attributes:
+        held: Whether the program waits. Reading or writing the connection then admits it.
+        type: The kind of record that is looked up.
+        server: The name server that the program has asked, unless that is the guest's own.
+    """
 
     number: int
-    host: bytes = attrs.field(validator=attrs.validators.max_len(512))
-    port: int | None = attrs.field(
-        validator=attrs.validators.optional([attrs.validators.ge(0), attrs.validators.le(65535)])
-    )
+    port: int | None = attrs.field(validator=_16_BITS)
+    held: bool = False
+    udp: bool = False
+    type: int | None = attrs.field(default=None, validator=_16_BITS)
+    server: Where | None = None
 
 
 @attrs.frozen(kw_only=True)
@@ -58,14 +83,27 @@ class Send(GuestRequest[Written]):
     eof: bool
 
 
+@request("watch_attempt", EXEC, use=Use.PASSIVE)
+class WatchAttempt(GuestRequest[Written]):
+    """Ask whether a program has given up on a connection that is held; with `wait`, once it has."""
+
+    id: str
+    wait: bool
+
+
 @request("disconnect", EXEC, audit="id sent received", use=Use.POSTED)
 class Disconnect(GuestRequest[Done]):
-    """Close a connection, over which the guest has `sent` and `received` so many bytes."""
+    """Close a connection, over which the guest has `sent` and `received` so many bytes.
+
+    One that is still held fails by its `refusal`: "refused", "no host" or "no route". Or it is
+    tried again "later", or it goes to the guest's own "resolver".
+    """
 
     id: str
     reset: bool
     sent: int
     received: int
+    refusal: str | None = None
 
 
 # A guest can cause these at will. So they are recorded as its own events, which the audit log
@@ -75,6 +113,14 @@ class Disconnect(GuestRequest[Done]):
 @request("connect_peer", EXEC)
 class ConnectPeer(GuestRequest[Opened]):
     """A `Connect` for another sandbox on the private network."""
+
+    id: str
+    port: int
+
+
+@request("connect_peer_udp", EXEC)
+class ConnectPeerUdp(GuestRequest[Opened]):
+    """The same for datagrams, which its bytes carry as the agent's `datagrams` describes."""
 
     id: str
     port: int

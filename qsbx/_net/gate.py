@@ -1,6 +1,6 @@
 """One sandbox's access to the network: its policy, limits, secrets and open connections."""
 
-import functools
+import contextlib
 import logging
 from collections.abc import Callable, Mapping
 
@@ -9,23 +9,24 @@ import trio
 from .. import _tasks
 from .._model import events
 from .._model.errors import Error, InvalidOption
-from .._model.network import Network, Secret
-from .._model.rules import Address, normalise_host, normalise_name
-from .._model.traffic import OutboundRequest
+from .._model.network import DEFAULT_CONNECTIONS, MAX_CONNECTIONS, Network, Secret
+from .._model.rules import normalise_host, normalise_name, parse_address
+from .._model.traffic import OutboundRequest, Where
 from .._model.watching import OpenConnection
-from . import uplink
+from . import stream, uplink
 from .flow import Flow
 from .host_network import HostNetwork
+from .lookups import Answer, Lookups
 from .pace import Bucket
 from .policy import Denied, Policy
 from .stream import Connection
-from .uplink import NoSuchName, Unreachable
+from .way import Destination, Way
 
-_MAX_REFUSING = 64  # Connections that are being told of the limit. More are only reset.
-_MAX_RESOLVING = 256  # Lookups that are waiting for the resolver.
-_RESOLVER_THREADS = 8
-_MAX_RESOLVED = 256
-_RESOLVED_SECONDS = 10  # Long enough for a connection to use the answer to its lookup.
+# Beyond these a guest is not answered, and its programs ask again by themselves.
+_MAX_WAITING = 1024  # Connections that are not open yet.
+_MAX_RESOLVING = 1024
+_REVIEW_SECONDS = 0.25
+_DNS_PORT = 53
 
 _log = logging.getLogger("qsbx")
 
@@ -53,12 +54,14 @@ class Gate:
         self.emit = emit
         self.values: dict[str, str] = {}
         self.sent_before = self.received_before = 0
-        self.threads = trio.CapacityLimiter(_RESOLVER_THREADS)
+        self.lookups = Lookups(self)
         self._spawn = spawn
         self._flows: set[Flow] = set()
-        self._refusing: set[Flow] = set()
+        self._open: set[Flow] = set()
+        self._counted: set[Flow] = set()  # Those of the open that have a place in the room.
+        self._queue = trio.StrictFIFOLock()
+        self._room = trio.CapacityLimiter(network.max_connections)
         self._resolving = 0
-        self._resolved: dict[str, tuple[float, list[Address]]] = {}
         self._policy: Policy | None = None
         self._set_network(network)
 
@@ -85,26 +88,26 @@ class Gate:
             await flow.done.wait()
 
     def close_all(self, reason: str) -> None:
-        for flow in self._flows | self._refusing:
+        for flow in self._flows:
             flow.cut(reason)
 
     def connections(self) -> tuple[OpenConnection, ...]:
-        return tuple(flow.describe() for flow in self._flows)
+        return tuple(flow.describe() for flow in self._open)
 
     def connection_ids(self) -> list[str]:
         return [flow.id for flow in self._flows]
 
-    def look_up(self, request: OutboundRequest, answer: Callable[[str], None]) -> None:
-        """Have `answer` called with "found", "missing", "failed" or "refused"."""
-        if limit := self._lookup_limit():
-            self._note_lookup(_printable(request.host), False, f"over the limit of {limit}")
-            return answer("refused")
+    def look_up(self, request: OutboundRequest, answer: Callable[[Answer], None]) -> None:
+        if request.server is not None and self._admits_name_server(request.server):
+            return answer(Answer("pass on"))
+        if self._resolving >= _MAX_RESOLVING:
+            return None
 
         async def work() -> None:
             try:
-                answer(await self._look_up(request.host))
+                answer(await self.lookups.answer(request.host, request.type))
             except Error:
-                answer("failed")
+                answer(Answer("failed"))
             finally:
                 self._resolving -= 1
 
@@ -112,20 +115,12 @@ class Gate:
         return self._spawn(work)
 
     async def connect(self, request: OutboundRequest, client: Connection) -> None:
-        """Take charge of a connection that a program in the guest has made, and return at once."""
+        """Take charge of a connection that a program in the guest is making, and return at once."""
         assert request.port is not None
-        refusal, limit = None, self.network.max_connections
-        try:
-            host = normalise_host(request.host.decode("ascii", errors="backslashreplace"))
-        except InvalidOption as error:
-            host, refusal = _printable(request.host), Denied(error.message)
-        flows = self._flows
-        if len(flows) >= limit:
-            flows, refusal = self._refusing, Denied(f"over the limit of {limit} open connections")
-        flow = Flow(self, client, host, request.port)
-        if flows is self._refusing and len(flows) >= _MAX_REFUSING:
-            flow.cut()
-            return await flow.run(refusal)
+        if len(self._flows) - len(self._open) >= _MAX_WAITING:
+            return await stream.refuse(client, "later" if request.held else None)
+        wanted, refusal = _destination(request, request.port, udp=request.udp)
+        flow = Flow(self, client, wanted, is_held=request.held)
 
         async def work() -> None:
             try:
@@ -133,68 +128,61 @@ class Gate:
             except Exception:  # Whatever a guest provokes must not end its host.
                 _log.exception("a connection of the sandbox %s failed", self.sandbox)
             finally:
-                flows.remove(flow)
+                self._flows.remove(flow)
+                if flow in self._counted:
+                    self._counted.remove(flow)
+                    self._room.release_on_behalf_of(flow)
+                elif flow in self._open and not flow.is_udp:
+                    self.host_network.resting.release_on_behalf_of(flow)
+                self._open.discard(flow)
                 self.sent_before += client.bytes_received
                 self.received_before += client.bytes_sent
                 flow.done.set()
 
-        flows.add(flow)
+        self._flows.add(flow)
         return self._spawn(work)
 
-    async def resolve(self, name: str, *, counted: bool = False) -> list[Address]:
-        """Return the unchecked addresses of an allowed name, or raise Unreachable."""
-        if (pinned := self.policy.pinned(name)) is not None:
-            return [pinned]
-        until, addresses = self._resolved.get(name, (0.0, []))
-        if not addresses or trio.current_time() >= until:
-            if not counted:
-                await self._lookups.spend(1)
-                self.policy.check_name(name, None)
-            addresses = await uplink.addresses_of(name, self.threads)
-            self._resolved[name] = (trio.current_time() + _RESOLVED_SECONDS, addresses)
-            if len(self._resolved) > _MAX_RESOLVED:
-                del self._resolved[next(iter(self._resolved))]
-        return addresses
+    async def wait_for_room(self, flow: Flow) -> None:
+        """TCP waits its turn. UDP has no end to wait for, so it takes the quietest one's place."""
+        if not flow.is_udp:
+            async with self._queue:
+                while True:
+                    with trio.move_on_after(_REVIEW_SECONDS):
+                        await self._room.acquire_on_behalf_of(flow)
+                        self._counted.add(flow)
+                        break
+                    self._stop_counting_the_resting()
+        elif len(others := [x for x in self._open if x.is_udp]) >= self.network.max_connections:
+            self._open.remove(quietest := min(others, key=lambda other: other.last_used))
+            quietest.cut("a newer one took its place")
+        self._open.add(flow)
 
-    def _lookup_limit(self) -> str:
-        """Count a lookup, or return the limit that it is over."""
-        if self._resolving >= _MAX_RESOLVING:
-            return f"{_MAX_RESOLVING} lookups waiting for the resolver"
-        return "" if self._lookups.take() else f"{self.network.max_lookups} lookups a second"
+    def _stop_counting_the_resting(self) -> None:
+        """Clients keep connections for later, and those that wait would wait for them for ever.
 
-    async def _look_up(self, asked: bytes) -> str:
-        try:
-            name = normalise_name(asked.decode("ascii", errors="backslashreplace"))
-        except InvalidOption as error:
-            self._note_lookup(_printable(asked), False, error.message)
-            return "missing"
-        note = functools.partial(self._note_lookup, name)
-        try:
-            if not self.host_network.find_peer(self.sandbox, self.network, name):
-                self.policy.check_name(name, None)
-                if self.host_network.proxy is None:
-                    await self.resolve(name, counted=True)
-        except Denied as denied:
-            # The guest still gets an address, so that its connection can be told the reason.
-            note(False, denied.reason, denied.rule)
-        except Unreachable as error:
-            note(True, str(error))
-            return "missing" if isinstance(error, NoSuchName) else "failed"
-        else:
-            note(True)
-        return "found"
+        A limit that its user has chosen stays strict.
+        """
+        if self.network.max_connections == DEFAULT_CONNECTIONS:
+            for flow in [each for each in self._counted if each.is_resting]:
+                is_full = len(self._open - self._counted) + DEFAULT_CONNECTIONS >= MAX_CONNECTIONS
+                if is_full or not self.host_network.resting.available_tokens:
+                    break
+                self.host_network.resting.acquire_on_behalf_of_nowait(flow)
+                self._counted.remove(flow)
+                self._room.release_on_behalf_of(flow)
 
-    def _note_lookup(self, name: str, allowed: bool, reason: str = "", rule: str = "") -> None:
-        self.emit(
-            events.Lookup(
-                sandbox=self.sandbox, name=name, allowed=allowed, reason=reason, rule=rule
-            )
-        )
+    def _admits_name_server(self, server: Where) -> bool:
+        wanted, refusal = _destination(server, _DNS_PORT, udp=True)
+        with contextlib.suppress(Denied):
+            if refusal is None:
+                Way(self, wanted).choose_host()
+                return True
+        return False
 
     def _set_network(self, network: Network) -> None:
         self.network = network
         self._policy = None
-        self._lookups = Bucket(network.max_lookups)
+        self._room.total_tokens = network.max_connections
         self.bandwidth = Bucket(network.bandwidth)
 
     def _set_secrets(self, given: Mapping[str, Secret] | None, *, announce: bool) -> None:
@@ -217,5 +205,15 @@ class Gate:
             )
 
 
-def _printable(name: bytes) -> str:
-    return repr(name[:255])[2:-1]
+def _destination(where: Where, port: int, *, udp: bool) -> tuple[Destination, Denied | None]:
+    """Return what a guest has named, and a refusal if that is not even a host."""
+    try:
+        host = normalise_host(where.host.decode("ascii", errors="backslashreplace"))
+    except InvalidOption as error:
+        printable = repr(where.host[:255])[2:-1]
+        return Destination(host=printable, port=port, udp=udp), Denied(error.message)
+    names = []
+    for name in where.names if parse_address(host) else ():
+        with contextlib.suppress(InvalidOption):
+            names.append(normalise_name(name.decode("ascii", errors="backslashreplace")))
+    return Destination(host=host, port=port, names=tuple(names), udp=udp), None

@@ -59,6 +59,29 @@ def recognise(start: bytes) -> Protocol:
     return Protocol.UNKNOWN if _START_OF_LINE.fullmatch(line) else Protocol.OTHER
 
 
+def claimed_host(start: bytes) -> str | None:
+    """Return the host that a client's first bytes name, "" if none, or None if they may yet.
+
+    This only says which rule to hold the client to. `HostNameFilter` does the holding.
+    """
+    protocol, found = recognise(start), list[bytes]()
+    try:
+        if protocol is Protocol.TLS:
+            if (names := hello.server_names(start)) is None:
+                return None
+            found = names
+        elif protocol is Protocol.HTTP:
+            head, end, _ = start.lstrip().replace(b"\r", b"").partition(b"\n\n")
+            if not end and len(start) < MAX_HEAD:
+                return None
+            found = re.findall(rb"(?im)^host:[ \t]*(\S+)", head)
+        elif protocol is Protocol.UNKNOWN and _may_be_tls(start):
+            return None
+        return normalise_host(split_port(found[0].decode("ascii"))[0]) if found else ""
+    except (Denied, InvalidOption, UnicodeError):
+        return ""
+
+
 def _may_be_tls(start: bytes) -> bool:
     return b"\x14" <= start[:1] <= b"\x17"
 

@@ -2,15 +2,17 @@
 
 import contextlib
 import functools
+import resource
 import ssl
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import attrs
+import trio
 
 from .._model import traffic
-from .._model.errors import Error, InvalidOption, PermissionDenied
+from .._model.errors import ConnectionRefused, Error, InvalidOption, PermissionDenied
 from .._model.guest import GuestRequest
 from .._model.names import new_id
 from .._model.network import Network
@@ -38,6 +40,11 @@ class HostNetwork:
     proxy: Proxy | None
     _bridges: Collection[str] = ()
     _peers: Peers | None = None
+
+    @functools.cached_property
+    def resting(self) -> trio.CapacityLimiter:
+        """The descriptors that all sandboxes together may hold beyond their own limits."""
+        return trio.CapacityLimiter(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4)
 
     def require_permitted(self, bridge: str) -> None:
         if bridge not in self._bridges:
@@ -77,13 +84,14 @@ class HostNetwork:
             return None
         return self._peers.find(asker, name, host.removesuffix(PRIVATE_SUFFIX))
 
-    async def connect_peer(self, id: str, port: int) -> Connection:
+    async def connect_peer(self, id: str, port: int, *, udp: bool) -> Connection:
         assert self._peers is not None
         transport = self._peers.transport
 
         async def call(request: GuestRequest[Any]) -> Any:
             if isinstance(request, traffic.Connect):
-                request = traffic.ConnectPeer(sandbox=id, id=request.id, port=port)
+                kind = traffic.ConnectPeerUdp if udp else traffic.ConnectPeer
+                request = kind(sandbox=id, id=request.id, port=port)
             elif isinstance(request, traffic.Disconnect):
                 request = traffic.DisconnectPeer(
                     sandbox=id, epoch=request.epoch, id=request.id, reset=request.reset
@@ -93,7 +101,8 @@ class HostNetwork:
         try:
             return await stream.connect(call, id, f"{transport.client}-{new_id()}", port)
         except Error as error:
-            raise Unreachable(error.message) from None
+            is_closed = isinstance(error, ConnectionRefused | InvalidOption)
+            raise Unreachable(error.message, "refused" if is_closed else "no host") from None
 
 
 @functools.lru_cache(16)

@@ -22,6 +22,12 @@ class Bucket:
         self._level -= 1
         return True
 
+    @property
+    def delay(self) -> float:
+        """For how many seconds it is overdrawn."""
+        self._fill()
+        return max(0, -self._level / self.rate) if self.rate else 0
+
     async def spend(self, units: int) -> None:
         """Use `units`, and wait if that overdraws the bucket."""
         if self.rate:

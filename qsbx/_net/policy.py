@@ -58,41 +58,54 @@ class Policy:
     def pinned(self, name: str) -> Address | None:
         return self._pinned.get(name)
 
-    def check_name(self, name: str, port: int | None) -> None:
+    def check_name(self, name: str, port: int | None, *, udp: bool = False) -> None:
         """Raise Denied unless `name` may be resolved: to reach `port`, or with None any port."""
         rules = [rule for rule in self._rules if self._admits_name(rule, name)]
-        if not any(rule.has_port(port) for rule in rules):
-            wanted = name if port is None else join_port(name, port)
-            reason = f"{name} is allowed, but not on port {port}"
+        if not any(rule.has_port(port, udp=udp) for rule in rules):
+            wanted = name if port is None else join_port(name, port, udp=udp)
+            reason = f"{name} is allowed, but not on {'UDP ' * udp}port {port}"
             raise Denied(reason if rules else f"no rule allows {name}", wanted)
 
-    def check(self, host: str, address: Address | None, port: int) -> bool:
+    def check(
+        self, host: str, address: Address | None, port: int | None, *, udp: bool = False
+    ) -> bool:
         """Raise Denied unless `host` may be reached at `address`, which is None behind a proxy.
 
         Returns whether only its name admits it, in which case the traffic must be filtered.
+        No `port` stands for any.
         """
         named = parse_address(host) is None
         if named:
-            self.check_name(host, port)
-        rules = [rule for rule in self._rules if rule.has_port(port)]
-        everything = any(rule.hosts == EVERYTHING for rule in rules)
+            self.check_name(host, port, udp=udp)
+        rules = [r for r in self._rules if r.has_port(port, udp=udp)]
+        rule = str(address) if port is None else join_port(str(address), port, udp=udp)
+        everything = any(r.hosts == EVERYTHING for r in rules)
         if address is None:
             return not everything
         subnets = [r.hosts for r in rules if not isinstance(r.hosts, str) and address in r.hosts]
         if (closed := self.closed(address)) is None:
             if not (named or everything or subnets):
-                raise Denied(f"no rule allows {address}", join_port(str(address), port))
+                raise Denied(f"no rule allows {'UDP to ' * udp}{address}", rule)
             return not (everything or subnets)
         if any(subnet.prefixlen >= closed[0].prefixlen for subnet in subnets):
             return named
         if named and self.pinned(host) == address:
             return True
-        rule, kind = join_port(str(address), port), closed[1]
+        kind = closed[1]
         if not named:
             raise Denied(f"{address} is {kind}", rule)
         # The address would let a guest map the internal network.
         vague = f"{host} resolves to {kind}"
         raise Denied(f"{host} resolves to {address}, which is {kind}", rule, for_guest=vague)
+
+    def admits(
+        self, host: str, address: Address | None, port: int | None, *, udp: bool = False
+    ) -> bool:
+        try:
+            self.check(host, address, port, udp=udp)
+        except Denied:
+            return False
+        return True
 
     def closed(self, address: Address) -> tuple[Subnet, str] | None:
         """Return the range that keeps `address` from being public, and what it is."""
@@ -115,7 +128,8 @@ class Policy:
     def covers(self, wanted: Rule) -> bool:
         """Whether all the names of a name or wildcard rule are allowed, on some port of its."""
         name = str(wanted.hosts)
-        return any(self._admits_name(r, name) and r.has_port(wanted.port) for r in self._rules)
+        rules = (rule for rule in self._rules if not rule.udp)
+        return any(self._admits_name(r, name) and r.has_port(wanted.port) for r in rules)
 
     def _admits_name(self, rule: Rule, name: str) -> bool:
         if rule.hosts == EVERYTHING:

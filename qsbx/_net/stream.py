@@ -10,7 +10,7 @@ import trio
 from qsbx_agent.wire import CHUNK, SOCKET_CHUNK
 
 from .._model import traffic
-from .._model.errors import Error
+from .._model.errors import Error, ProtocolError
 from .._model.guest import GuestRequest
 from .._tasks import StreamGuard
 
@@ -86,12 +86,14 @@ class Connection(trio.abc.HalfCloseableStream):
         """Close it such that the guest's program sees a reset. This is never cancelled."""
         await self._close(reset=True)
 
-    async def _close(self, *, reset: bool) -> None:
+    async def _close(self, *, reset: bool, refusal: str | None = None) -> None:
         self._sending.close()
         if self._receiving.close():
             counts: dict[str, Any] = {"sent": self.bytes_received, "received": self.bytes_sent}
             with trio.CancelScope(shield=True), contextlib.suppress(Error):
-                await self._call(traffic.Disconnect(**self._address, reset=reset, **counts))
+                await self._call(
+                    traffic.Disconnect(**self._address, reset=reset, refusal=refusal, **counts)
+                )
 
     async def _finish_cancelled_send(self) -> None:
         """Send again a chunk whose send was cancelled: until then, the next offset is unknown."""
@@ -122,6 +124,20 @@ def piece_size(source: trio.abc.ReceiveStream, destination: trio.abc.SendStream)
     if isinstance(source, Connection):
         return CHUNK
     return destination._room if isinstance(destination, Connection) else SOCKET_CHUNK
+
+
+async def refuse(connection: Connection, refusal: str | None) -> None:
+    """Like `abort`, but one that is still held fails as `Disconnect` describes."""
+    await connection._close(reset=True, refusal=refusal)
+
+
+async def is_abandoned(connection: Connection, *, wait: bool) -> bool:
+    """Return whether the program has given up on a held connection; with `wait`, once it has."""
+    try:
+        reply = await connection._call(traffic.WatchAttempt(**connection._address, wait=wait))
+    except OSError as error:
+        raise ProtocolError(f"the agent could not watch a connection: {error}") from None
+    return bool(reply.broken)
 
 
 def put_back(connection: Connection, data: bytes) -> None:

@@ -4,6 +4,7 @@ import base64
 import errno
 import socket
 import urllib.parse
+from typing import TYPE_CHECKING
 
 import attrs
 import h11
@@ -12,19 +13,32 @@ import trio
 from .._model.errors import InvalidOption
 from .._model.rules import Address, join_port, normalise_host, parse_address
 
+if TYPE_CHECKING:
+    import dns.resolver
+
 RESOLVE_SECONDS = 15
-DIAL_SECONDS = 10  # For each address.
+DIAL_SECONDS = 10  # For each of several addresses.
+LONGEST_DIAL_SECONDS = 130  # For one that the guest chose. Linux gives up after about as long.
 _PROXY_SECONDS = 30
 _MAX_PROXY_HEAD = 16 << 10
 _NOT_LOCAL = (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT, errno.ENETUNREACH, errno.EHOSTUNREACH)
+_REFUSALS = {errno.ECONNREFUSED: "refused", errno.EHOSTUNREACH: "no host", errno.ETIMEDOUT: "later"}
 
 
 class Unreachable(Exception):
-    """What was allowed could not be reached. The guest is told the message."""
+    """What was allowed could not be reached. `how` is one of `Disconnect`'s refusals."""
+
+    def __init__(self, message: str, how: str = "no host") -> None:
+        super().__init__(message)
+        self.how = how
 
 
 class NoSuchName(Unreachable):
     pass
+
+
+class NoAddress(NoSuchName):
+    """The name exists, with records of other kinds."""
 
 
 async def resolve(name: str, threads: trio.CapacityLimiter) -> list[str]:
@@ -48,6 +62,37 @@ async def dial(address: Address, port: int) -> trio.SocketStream:
         raise
 
 
+async def dial_udp(address: Address, port: int) -> trio.socket.SocketType:
+    family = socket.AF_INET if address.version == 4 else socket.AF_INET6
+    sock = trio.socket.socket(family, socket.SOCK_DGRAM)
+    try:
+        await sock.connect((str(address), port))
+        return sock
+    except BaseException:
+        sock.close()
+        raise
+
+
+async def query(name: str, kind: int, threads: trio.CapacityLimiter) -> "dns.resolver.Answer":
+    """Ask the system's name servers for records that the C library has no call for."""
+    import dns.rdatatype
+    import dns.resolver
+
+    def ask() -> dns.resolver.Answer:
+        resolver, wanted = dns.resolver.Resolver(), dns.rdatatype.RdataType.make(kind)
+        return resolver.resolve(
+            f"{name}.", wanted, raise_on_no_answer=False, lifetime=RESOLVE_SECONDS
+        )
+
+    return await trio.to_thread.run_sync(ask, abandon_on_cancel=True, limiter=threads)
+
+
+def how_it_failed(error: Exception) -> str:
+    """Return the refusal that gives a guest's program the same error."""
+    code = getattr(error, "errno", errno.ETIMEDOUT)
+    return _REFUSALS.get(code, "no route" if code in _NOT_LOCAL else "no host")
+
+
 def is_own(address: Address) -> bool:
     """Whether `address` is one of this host's. No packet is sent."""
     family = socket.AF_INET if address.version == 4 else socket.AF_INET6
@@ -68,11 +113,13 @@ async def addresses_of(name: str, threads: trio.CapacityLimiter) -> list[Address
         with trio.fail_after(RESOLVE_SECONDS):
             texts = await resolve(name, threads)
     except (OSError, trio.TooSlowError) as error:
-        if getattr(error, "errno", None) not in (socket.EAI_NONAME, socket.EAI_NODATA):
+        if (code := getattr(error, "errno", None)) == socket.EAI_NONAME:
+            raise NoSuchName(f"{name} has no address") from None
+        if code != socket.EAI_NODATA:
             raise Unreachable(f"cannot resolve {name}: {describe(error)}") from None
         texts = []
     if not (found := [a for a in dict.fromkeys(map(parse_address, texts)) if a is not None]):
-        raise NoSuchName(f"{name} has no address")
+        raise NoAddress(f"{name} has no address")
     return sorted(found, key=lambda address: address.version)
 
 
@@ -137,4 +184,5 @@ class Proxy:
         except (h11.RemoteProtocolError, trio.BrokenResourceError, trio.TooSlowError):
             raise Unreachable("the upstream proxy gave no proper answer") from None
         if response.status_code // 100 != 2:
-            raise Unreachable(f"the upstream proxy answered with status {response.status_code}")
+            status = response.status_code
+            raise Unreachable(f"the upstream proxy answered with status {status}", "refused")

@@ -27,7 +27,7 @@ from .tenancy import Quotas
 from .tenant_filter import Outside, TenantFilter, as_destroyed
 
 # The audit log leaves these to the guest that causes them.
-_OWNERS_ONLY = (traffic.ConnectPeer, traffic.DisconnectPeer)
+_OWNERS_ONLY = (traffic.ConnectPeer, traffic.ConnectPeerUdp, traffic.DisconnectPeer)
 # What a move's source must be able to ask even when the sandbox has ended.
 _EVEN_IF_RETIRED = (migration.Settle, migration.Withdraw, migration.IsAlive)
 

@@ -58,7 +58,11 @@ class Denials:
         if isinstance(event, qsbx.ConnectionDenied):
             host = f"[{event.host}]" if ":" in event.host else event.host
             self._found.pop(event.host, None)  # Its denied connection replaces its denied lookup.
-            if self._add(f"{host}:{event.port}", event.reason, event.rule):
+            if self._add(
+                f"{'udp://' * (event.protocol == 'udp')}{host}:{event.port}",
+                event.reason,
+                event.rule,
+            ):
                 self._connected.add(event.host)
         elif isinstance(event, qsbx.Lookup) and not event.allowed:
             if event.name not in self._connected:

@@ -3,13 +3,15 @@
 import re
 
 import h11
+from hypothesis import strategies as st
 
 from qsbx._gateway import credential
 from qsbx._http import Refusal
+from qsbx._model.rules import normalise_host
 from qsbx._net import explain, hello
-from qsbx._net.host_filter import HostNameFilter, Protocol
+from qsbx._net.host_filter import HostNameFilter, Protocol, claimed_host
 from qsbx._net.policy import Denied
-from qsbx_agent import names
+from qsbx_agent import datagrams, names
 from tests.fuzz.harness import REFUSED, attempt, fuzz
 from tests.fuzz.mutations import cuts, in_pieces, mutated_bytes
 
@@ -113,7 +115,7 @@ def test_a_denial_is_one_valid_response_whatever_it_quotes(data):
 def test_a_dns_question_can_be_answered_and_its_name_fits_a_wish(packet):
     if (question := names.parse(packet)) is not None:
         assert len(question.name) <= 512
-        assert question.answer("found", bytes(4)).startswith(packet[:2])
+        assert question.answer("found", [(1, 60, bytes(4))]).startswith(packet[:2])
 
 
 SECRET = credential.PREFIX.encode() + b"ab" * 24
@@ -135,3 +137,14 @@ def test_the_gateway_admits_only_with_the_secret_and_keeps_it_from_the_guest(dat
         if admitted is not REFUSED:
             assert SECRET in data
             assert not any(SECRET in v for v in (admitted.target, *dict(admitted.headers).values()))
+
+
+@fuzz(100, mutated_bytes([*REQUESTS, *HELLOS], WORDS))
+def test_any_first_bytes_name_a_host_or_none(data):
+    assert not (claimed := claimed_host(data)) or normalise_host(claimed) == claimed
+
+
+@fuzz(100, st.lists(st.none() | st.binary(max_size=20)), cuts)
+def test_datagrams_come_out_as_they_went_in_however_their_bytes_are_cut(sent, cuts):
+    splitter, stream = datagrams.Splitter(), b"".join(map(datagrams.frame, sent))
+    assert [each for piece in in_pieces(stream, cuts) for each in splitter.feed(piece)] == sent

@@ -40,8 +40,8 @@ async def test_a_build_reaches_an_allowed_name_and_no_other(host, web, seen):
     assert (allowed := await build("a.test")).ok, allowed.stdout
     assert await output(sb, "docker run --rm built cat /got") == "hello"
     assert not (denied := await build("b.test")).ok
-    assert "no rule allows b.test" in denied.stdout
-    assert "b.test" in [event.host for event in seen.of(qsbx.ConnectionDenied)]
+    assert "bad address 'b.test" in denied.stdout
+    assert "no rule allows b.test" in [event.reason for event in seen.of(qsbx.Lookup)]
     assert len(web.requests) == 1
 
 
@@ -57,7 +57,7 @@ async def test_containers_obey_the_allowlist_and_run_on_through_sleep_and_fork(h
     (child,) = await sb.fork(allow=[])
     assert await output(child, ask) == mark
     fetch = f"docker exec workspace-counter-1 wget -qO- http://a.test:{web.port}/"
-    assert "no rule allows a.test" in (await child.run(fetch)).stderr
+    assert "bad address 'a.test" in (await child.run(fetch)).stderr
     assert await output(sb, fetch) == "hello"
 
 

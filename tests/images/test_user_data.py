@@ -74,7 +74,7 @@ async def test_a_script_runs_once_for_all_forks_checkpoints_and_reboots(host, ho
         ("runcmd: ['ls /not-there', 'true']", "run commands", "cannot access '/not-there'"),
         ("runcmd: [unclosed", "is not valid", "line 2"),
         ("runcmds: ['true']", "unknown key", "runcmds"),
-        ("packages: [cowsay]", "install packages", "no rule allows"),
+        ("packages: [cowsay]", "install packages", "Could not resolve"),
     ],
     ids=["command", "yaml", "key", "package"],
 )

@@ -5,6 +5,9 @@ import ipaddress
 import socket
 import types
 
+import dns.message
+import dns.resolver
+import dns.rrset
 import pytest
 
 from qsbx._net import uplink
@@ -15,11 +18,12 @@ from tests.support import network, servers
 def outside(monkeypatch, caplog):
     """A stub resolver and dialler, which note what they are `asked` and what is `dialled`.
 
-    `answers` has a list of addresses for a name, or a function that returns one. The address
-    `network.PUBLIC` leads to loopback, and all others but loopback refuse.
+    `answers` has a list of addresses for a name, or a function that returns one, and `records`
+    a type and its data. The address `network.PUBLIC` leads to loopback, and all others but
+    loopback refuse.
     """
-    stub = types.SimpleNamespace(answers={}, asked=[], dialled=[], own=set())
-    real_dial = uplink.dial
+    stub = types.SimpleNamespace(answers={}, records={}, asked=[], dialled=[], own=set())
+    real_dial, real_dial_udp = uplink.dial, uplink.dial_udp
 
     async def resolve(name, threads):
         stub.asked.append(name)
@@ -33,6 +37,21 @@ def outside(monkeypatch, caplog):
             raise OSError(errno.ECONNREFUSED, "Connection refused")
         return await real_dial(ipaddress.ip_address("127.0.0.1"), port)
 
+    async def dial_udp(address, port):
+        stub.dialled.append(f"udp://{address}")
+        return await real_dial_udp(ipaddress.ip_address("127.0.0.1"), port)
+
+    async def query(name, kind, threads):
+        stub.asked.append(name)
+        if name not in stub.records:
+            raise dns.resolver.NXDOMAIN
+        reply = dns.message.make_response(dns.message.make_query(name, kind))
+        rrset = dns.rrset.from_text(f"{name}.", 60, "IN", *stub.records[name])
+        reply.find_rrset(reply.answer, rrset.name, 1, rrset.rdtype, create=True).update(rrset)
+        return dns.resolver.Answer(rrset.name, kind, 1, reply)
+
+    monkeypatch.setattr(uplink, "dial_udp", dial_udp)
+    monkeypatch.setattr(uplink, "query", query)
     monkeypatch.setattr(uplink, "resolve", resolve)
     monkeypatch.setattr(uplink, "dial", dial)
     monkeypatch.setattr(uplink, "is_own", lambda address: str(address) in stub.own)

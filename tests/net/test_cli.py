@@ -11,10 +11,17 @@ from tests.support.cli import qsbx
 
 def test_run_ends_with_the_flags_that_would_admit_what_was_denied(home, web):
     command = f"curl -sf a.test:{web.port} a.test:{web.port}; getent ahostsv4 b.test >/dev/null"
-    pins = ("--add-host", "a.test=127.0.0.1", "--add-host", "b.test:127.0.0.1")
+    pins = (
+        "--add-host",
+        "a.test=127.0.0.1",
+        "--add-host",
+        "b.test:127.0.0.1",
+        "--allow",
+        "a.test:1",
+    )
     denied = qsbx("run", *pins, command)
     assert denied.stderr.decode().splitlines()[-3:] == [
-        f"qsbx: denied a.test:{web.port}: no rule allows a.test",
+        f"qsbx: denied a.test:{web.port}: a.test is allowed, but not on port {web.port}",
         "qsbx: denied b.test: no rule allows b.test",
         f"qsbx: if you trust them, add: --allow a.test:{web.port} --allow b.test",
     ]

@@ -1,4 +1,5 @@
 import hashlib
+import itertools
 import os
 import queue
 import socket
@@ -11,7 +12,7 @@ import trio
 import qsbx
 from tests.support import owners, processes, servers
 from tests.support.guests import is_in, output, state
-from tests.support.network import PUBLIC, curl, pinned, python, read_line
+from tests.support.network import PUBLIC, curl, pinned, python, read_line, why_not
 from tests.support.processes import eventually
 
 
@@ -43,26 +44,21 @@ async def test_with_no_rule_nothing_leaves_and_each_denial_explains_itself(
     host, seen, outside, web
 ):
     sb = await host.create(extra_hosts={"a.test": "127.0.0.1"})
-    answer = await curl(sb, "-i", f"http://a.test:{web.port}/")
-    assert answer.startswith("HTTP/1.1 403 Forbidden (qsbx: no rule allows a.test)")
-    assert f"the rule a.test:{web.port}" in answer
-    assert "access denied" in await curl(sb, "https://denied.test/")
-    assert f"no rule allows {PUBLIC}" in await curl(sb, f"http://{PUBLIC}/")
-    assert "2001:db8::1 is a reserved address" in await curl(sb, "http://[2001:db8::1]/")
-    assert "reset" in (await sb.run("cat </dev/tcp/denied.test/22")).stderr
+    assert await why_not(sb, seen, f"http://a.test:{web.port}/") == "no rule allows a.test"
+    assert "Could not resolve" in await curl(sb, "https://denied.test/")
+    assert await why_not(sb, seen, f"http://{PUBLIC}/") == f"no rule allows {PUBLIC}"
+    assert await why_not(sb, seen, "http://[2001:db8::1]/") == "2001:db8::1 is a reserved address"
+    assert "Connection refused" in (await sb.run(f"cat </dev/tcp/{PUBLIC}/22")).stderr
     assert "refused" in (await sb.run(f"exec 3<>/dev/udp/{PUBLIC}/123; echo >&3; cat <&3")).stderr
     assert (outside.asked, outside.dialled, web.connections) == ([], [], 0)
     assert [(e.sandbox, e.rule) for e in seen.of(qsbx.ConnectionDenied)] == [
         (sb.id, rule)
-        for rule in (
-            *(f"a.test:{web.port}", "denied.test:443", f"{PUBLIC}:80"),
-            *("[2001:db8::1]:80", "denied.test:22"),
-        )
+        for rule in (f"{PUBLIC}:80", "[2001:db8::1]:80", f"{PUBLIC}:22", f"udp://{PUBLIC}:123")
     ]
-    lookups = {(e.name, e.allowed) for e in seen.of(qsbx.Lookup)}
-    assert lookups == {("a.test", False), ("denied.test", False)}
+    lookups = {(e.name, e.allowed, e.rule) for e in seen.of(qsbx.Lookup)}
+    assert lookups == {("a.test", False, "a.test"), ("denied.test", False, "denied.test")}
     logged = [entry.type for entry in await host.audit.read(sb.id, denied=True)]
-    assert logged.count("ConnectionDenied") == 5 and "Lookup" in logged
+    assert logged.count("ConnectionDenied") == 4 and "Lookup" in logged
 
 
 async def test_every_tool_reaches_an_allowed_name_with_no_proxy_variables(host, seen, outside, web):
@@ -76,8 +72,8 @@ async def test_every_tool_reaches_an_allowed_name_with_no_proxy_variables(host, 
     raw = f"exec 3<>/dev/tcp/www.good.test/{web.port}; printf 'GET / HTTP/1.0\r\n\r\n' >&3; cat <&3"
     assert (await output(sb, raw)).endswith("hello")
     assert "Could not resolve" in await curl(sb, "http://missing.good.test/")
-    assert "no rule allows notgood.test" in await curl(sb, "http://notgood.test/")
-    assert "could not pass this request on" in await curl(sb, "http://www.good.test:1/")
+    assert await why_not(sb, seen, "http://notgood.test/") == "no rule allows notgood.test"
+    assert "Connection refused" in await why_not(sb, seen, "http://www.good.test:1/")
     assert set(outside.asked) == {"www.good.test", "missing.good.test"}
     opened = [(e.host, e.address, e.route) for e in seen.of(qsbx.ConnectionOpened)]
     assert opened == [("www.good.test", PUBLIC, "direct")] * 4
@@ -115,10 +111,12 @@ async def test_a_server_shared_with_an_allowed_name_sees_nothing_for_another(
 
 
 async def test_addresses_are_checked_after_resolution_and_only_those_are_dialled(
-    host, outside, web, monkeypatch
+    host, seen, outside, web, monkeypatch
 ):
-    monkeypatch.setattr("qsbx._net.gate._RESOLVED_SECONDS", 0)
-    changing = iter([[PUBLIC], ["169.254.169.254"]])
+    for constant in ("_FRESH_SECONDS", "_KNOWN_SECONDS"):
+        monkeypatch.setattr(f"qsbx._net.lookups.{constant}", 0)
+    # Once a program has been told a public address, the name moves.
+    changing = itertools.chain([[PUBLIC]] * 2, itertools.repeat(["169.254.169.254"]))
     outside.own.add("93.184.216.99")
     outside.answers = {
         "private.test": ["10.0.0.5"],
@@ -126,18 +124,22 @@ async def test_addresses_are_checked_after_resolution_and_only_those_are_dialled
         "own.test": ["93.184.216.99"],
         "metadata.test": lambda: next(changing),
     }
-    sb = await host.create(allow="*")
+    sb = await host.create(allow="*.test")
     for name in outside.answers:
-        answer = await curl(sb, f"http://{name}:{web.port}/")
-        assert name.removesuffix(".test") in answer.partition("resolves to")[2]
-        assert "10.0.0.5" not in answer
-    assert "metadata address" in await curl(sb, "http://169.254.169.254/")
+        reason = await why_not(sb, seen, f"http://{name}:{web.port}/")
+        assert name.removesuffix(".test") in reason.partition("resolves to")[2]
+    assert [event.host for event in seen.of(qsbx.ConnectionDenied)] == ["metadata.test"]
+    await sb.update(allow="*")
+    for name in outside.answers:
+        assert "resolves to" in await why_not(sb, seen, f"http://{name}:{web.port}/")
+    assert "metadata address" in await why_not(sb, seen, "http://169.254.169.254/")
     assert outside.dialled == []
     outside.answers["mixed.test"] = ["10.0.0.5", PUBLIC]
+    assert "10.0.0.5" not in await output(sb, "getent ahosts mixed.test")
     assert await curl(sb, f"http://mixed.test:{web.port}/") == "hello"
     assert await curl(sb, f"http://{PUBLIC}:{web.port}/") == "hello"
     await sb.update(allow=["private.test", "10.0.0.0/24"])
-    assert "Connection refused" in await curl(sb, "http://private.test/")
+    assert "Connection refused" in await why_not(sb, seen, "http://private.test/")
     assert outside.dialled == [PUBLIC, PUBLIC, "10.0.0.5"]
 
 
@@ -261,7 +263,7 @@ async def test_forks_and_restores_keep_the_policy_and_no_connection(host, seen, 
     assert "restored" in seen.of(qsbx.ConnectionClosed)[-1].reason
     assert await curl(sb, url) == "hello"
     fresh = await host.create(checkpoint=checkpoint)
-    assert "no rule allows a.test" in await curl(fresh, f"http://a.test:{web.port}/")
+    assert await why_not(fresh, seen, f"http://a.test:{web.port}/") == "no rule allows a.test"
 
 
 @pytest.mark.slow
@@ -285,20 +287,24 @@ async def test_a_new_owner_keeps_the_policy_and_resets_connections(host, greeter
     assert await curl(sb, f"http://a.test:{web.port}/") == "hello"
 
 
-async def test_connections_and_lookups_have_limits(host, seen, greeter, web):
+async def test_connections_and_lookups_over_their_limits_wait(host, seen, outside, greeter, web):
     sb = await host.create(**pinned("a.test"), max_connections=1)
     process = await talk(sb, greeter.port)
     url = f"http://a.test:{web.port}/"
-    assert "over the limit of 1 open connections" in await curl(sb, url)
+    assert (await sb.run(["curl", "-m", "1", url])).exit_code == 28
+    waiting = await sb.spawn(["curl", "-s", url])
+    await eventually(lambda: len(seen.of(qsbx.Lookup)) == 3)
+    assert web.connections == 0
     greeter.accepted.get().close()
     assert await read_line(process.stdout) == "closed"
-    await eventually(lambda: seen.of(qsbx.ConnectionClosed))
-    assert await curl(sb, url) == "hello"
-    await sb.update(max_lookups=1)
+    assert await read_line(waiting.stdout) == "hello"
+
+    await sb.update(max_lookups=2, allow=["*.test"])
     info = await sb.info()
-    assert (info.max_connections, info.max_lookups, info.bandwidth) == (1, 1, None)
-    assert "Could not resolve" in await curl(sb, "http://n[1-30].test/")
-    assert "over the limit of 1 lookups a second" in {e.reason for e in seen.of(qsbx.Lookup)}
+    assert (info.max_connections, info.max_lookups, info.bandwidth) == (1, 2, None)
+    outside.answers = {f"n{number}.test": [PUBLIC] for number in range(8)}
+    result = await sb.run("for n in {0..7}; do getent ahostsv4 n$n.test & done; wait")
+    assert result.stdout.count("STREAM") == 8 and result.duration > 2.9  # A floor.
 
 
 async def test_bandwidth_has_a_limit(host, seen):
@@ -310,22 +316,19 @@ async def test_bandwidth_has_a_limit(host, seen):
     assert closed.duration > 1.9  # A floor, so no busy machine can break it.
 
 
-async def test_many_connections_at_once_are_all_served(host, web):
-    sb = await host.create(**pinned("a.test"), max_lookups=1000)
-    urls = f"http://a.test:{web.port}/[1-100]"
-    assert (
-        await curl(sb, "-Z", "--parallel-immediate", "--no-progress-meter", urls) == "hello" * 100
-    )
+async def test_a_burst_is_all_served_though_its_client_keeps_every_connection(host, web):
+    sb = await host.create(**pinned("a.test"))
+    at_once = ("-Z", "--parallel-immediate", "--parallel-max", "200")
+    urls = f"http://a.test:{web.port}/[1-200]"
+    assert await curl(sb, *at_once, "--no-progress-meter", urls) == "hello" * 200
 
 
 _FLOOD = """
-import socket, sys
-socks = [socket.socket() for _ in range(400)]
-for sock in [sock for sock in socks if not sock.connect_ex((sys.argv[1], 80)) or print("reset")]:
-    try:
-        sock.recv(1)
-    except ConnectionResetError:
-        print("reset")
+import errno, select, socket, sys
+socks = [socket.socket(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK) for _ in range(400)]
+for sock, code in [(sock, sock.connect_ex((sys.argv[1], 80))) for sock in socks]:
+    select.select([], [sock], [])
+    print(errno.errorcode[sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR) or code])
 """
 
 
@@ -333,7 +336,7 @@ for sock in [sock for sock in socks if not sock.connect_ex((sys.argv[1], 80)) or
 async def test_a_flood_of_denied_connections_is_all_refused_and_leaves_nothing(host, seen, web):
     sb = await host.create(**pinned("a.test"), max_connections=8)
     descriptors = processes.descriptors()
-    assert (await python(sb, _FLOOD, PUBLIC)).split() == ["reset"] * 400
+    assert (await python(sb, _FLOOD, PUBLIC)).split() == ["ECONNREFUSED"] * 400
     assert len(seen.of(qsbx.ConnectionDenied)) == 400
     assert await curl(sb, f"http://a.test:{web.port}/") == "hello"
     await eventually(lambda: processes.descriptors() <= descriptors)

@@ -4,6 +4,7 @@ import base64
 import contextlib
 import ssl
 
+import dns.flags
 import dns.message
 import dns.rcode
 import pytest
@@ -166,9 +167,17 @@ def test_the_agents_dns_is_understood_by_another_implementation():
     query = dns.message.make_query("WWW.a.test", "A", use_edns=0)
     question = names.parse(query.to_wire())
     assert question.name == b"www.a.test"
-    found = dns.message.from_wire(question.answer("found", bytes([198, 18, 1, 0])))
+    found = dns.message.from_wire(question.answer("found", [(1, 60, bytes([198, 18, 1, 0]))]))
     assert query.is_response(found) and found.answer[0][0].address == "198.18.1.0"
     assert dns.message.from_wire(question.answer("missing")).rcode() == dns.rcode.NXDOMAIN
+
+
+@pytest.mark.parametrize(("edns", "whole", "count"), [(-1, False, 0), (0, False, 9), (-1, True, 9)])
+def test_a_long_answer_is_cut_only_for_an_asker_that_has_no_room(edns, whole, count):
+    question = names.parse(dns.message.make_query("a.test", "TXT", use_edns=edns).to_wire())
+    records = [(16, 60, b"\x64" + bytes([65 + n]) * 100) for n in range(9)]
+    found = dns.message.from_wire(question.answer("found", records, whole=whole))
+    assert (sum(map(len, found.answer)), bool(found.flags & dns.flags.TC)) == (count, not count)
 
 
 @given(st.binary(max_size=40))

@@ -8,7 +8,7 @@ import qsbx
 import qsbx.sync
 from tests.support import owners
 from tests.support.guests import is_in, state
-from tests.support.network import curl, read_all, read_line
+from tests.support.network import read_all, read_line, why_not
 from tests.support.processes import eventually
 
 # Says its hostname, and then echoes.
@@ -134,10 +134,12 @@ async def test_a_private_network_joins_its_members_and_no_others(host, seen, out
     await server.sleep()
     for options in ({"private_network": "rivals"}, {}):
         async with await host.create(allow="*", **options) as stranger:
-            assert "no rule allows web.internal" in await curl(stranger, "web.internal:8000")
+            assert (
+                await why_not(stranger, seen, "web.internal:8000") == "no rule allows web.internal"
+            )
     assert await state(server) == "asleep"
     assert await greeting(member, "web") == "Web"
-    assert "nothing in the guest listens on port 80" in await curl(member, "http://web.internal/")
+    assert "nothing in the guest listens on port 80" in await why_not(member, seen, "web.internal")
     (child,) = await server.fork(name="copy")
     assert await greeting(child, "web") == "Web" and await greeting(member, "copy") == "copy"
     assert {event.route for event in seen.of(qsbx.ConnectionOpened)} == {"private"}

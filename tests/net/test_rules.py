@@ -63,6 +63,8 @@ def test_a_file_may_have_crlf_comments_and_a_byte_order_mark(tmp_path, encoding)
     [
         ("https://example.com/team/repo", "has a path.*\n.*write example.com:443"),
         ("gopher://example.com", "port of gopher"),
+        ("udp://example.com", "needs a host and a port"),
+        ("udp://https://example.com", "needs a host and a port"),
         ("*. example.com", "space"),
         ("*example.com", "wildcard"),
         ("a.*.test", "wildcard"),
@@ -141,6 +143,17 @@ def test_subnets_and_ports():
     assert verdict("a.test", PUBLIC) == f"no rule allows {PUBLIC}"
     assert verdict("*", "a.test", PUBLIC) == verdict("*", "64:ff9b::5db8:d822") == "freely"
     assert verdict("*", "db.internal", PUBLIC) == "no rule allows db.internal"
+
+
+def test_udp_takes_a_rule_of_its_own_which_admits_no_tcp():
+    rules = options(allow="UDP://A.Test.:53, udp://10.0.0.0/8:5, udp://[::1]:7, b.test, *:9").allow
+    assert rules[:3] == ("udp://a.test:53", "udp://10.0.0.0/8:5", "udp://[::1]:7")
+    policy, public = Policy(Network(allow=rules), lambda _: False), ipaddress.ip_address(PUBLIC)
+    cases = [("a.test", 53), ("a.test", 54), ("b.test", 53), (PUBLIC, 9)]
+    assert [policy.admits(h, public, p, udp=True) for h, p in cases] == [True, False, False, False]
+    assert [policy.admits(h, public, p) for h, p in cases] == [False, False, True, True]
+    with pytest.raises(qsbx.InvalidOption, match="UDP"):
+        qsbx.Secret("value", hosts=["udp://a.test:443"])
 
 
 def test_the_host_knows_its_own_address():

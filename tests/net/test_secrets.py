@@ -123,7 +123,7 @@ async def test_forks_inherit_it_checkpoints_do_not_and_it_expires(host, authorit
     assert await curl(child, "-H", f"X-Key: {placeholder}", url) == "hello"
     assert [r.headers["X-Key"] for r in secure.requests] == [VALUE, placeholder, placeholder]
     await sb.update(allow=[])
-    assert "access denied" in await send(sb, url)
+    assert "Could not resolve" in await send(sb, url)
 
 
 async def test_a_new_owner_fails_closed_until_it_is_given_the_secret(

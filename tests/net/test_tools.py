@@ -91,4 +91,7 @@ async def test_apt_installs_from_an_allowed_mirror(host, tmp_path):
         await output(sb, "apt-get update && apt-get install -y greeting")
         assert await sb.files.read_text("/opt/greeting") == "hello"
         await sb.update(allow=[])
-        assert "no rule allows a.test" in (await sb.run("apt-get update", merge_stderr=True)).stdout
+        assert (
+            "Could not resolve 'a.test'"
+            in (await sb.run("apt-get update", merge_stderr=True)).stdout
+        )

@@ -26,7 +26,7 @@ TABLE = {
     ("exec", "sandbox"): """wake peek console run spawn poll listen wait write close_stdin signal
         resize kill abandon forget release processes open_shell open_file read_file create_file
         write_file stat list mkdir remove move copy chmod symlink sync connect receive send
-        disconnect list_tree inspect_tree read_tree change_tree""",
+        disconnect watch_attempt list_tree inspect_tree read_tree change_tree""",
     ("manage", "sandbox"): """pause sleep stop start reboot destroy update checkpoint restore fork
         expose unexpose remove_checkpoint remove_volume export""",
     ("manage", "any"): "create create_volume",
@@ -35,7 +35,7 @@ TABLE = {
         import_volume gc create_token list_tokens revoke_token invite migrate reclaim
         set_draining duties offer put prepare_arrival sum_memory take_over settle delegate
         withdraw is_alive keep_pool wait_for_pool""",
-    ("nobody", "any"): "connect_peer disconnect_peer",
+    ("nobody", "any"): "connect_peer connect_peer_udp disconnect_peer",
 }
 NEEDS = {op: need for need, ops in TABLE.items() for op in ops.split()}
 RANKS = ["read", "exec", "manage", "admin", "nobody"]
@@ -229,7 +229,7 @@ async def test_tenants_do_not_share_a_private_network_of_the_same_name(server):
         await web.run("until curl -s localhost; do sleep 0.2; done")
         fetch = "curl -fsS -o /dev/null http://web.internal/"
         assert (await (await ann.create(**options)).run(fetch)).ok
-        assert "403" in (await (await bob.create(**options)).run(fetch)).stderr
+        assert "Could not resolve" in (await (await bob.create(**options)).run(fetch)).stderr
 
 
 async def test_quotas_hold_against_calls_at_once_and_free_up_again(server):

@@ -6,9 +6,10 @@ import random
 import pytest
 
 import qsbx
-from tests.support import guests, homes, processes, released, trees
+from tests.support import guests, homes, processes, released, servers, trees
 from tests.support.commands import MiB, noise
 from tests.support.guests import output, state
+from tests.support.network import curl
 from tests.support.processes import eventually
 
 pytestmark = pytest.mark.slow
@@ -145,6 +146,20 @@ async def test_a_guest_that_it_saved_still_moves_files_and_streams(home, tmp_pat
         await sb.files.upload(top, "t", **options)
         await sb.files.download("t", tmp_path / "back", **options)
         assert trees.describe(tmp_path / "back") == trees.describe(top)
+
+
+async def test_a_guest_that_it_saved_keeps_its_network_and_gets_todays_at_a_reboot(home):
+    await released.run(LEAVE_RUNNING, home)
+    with servers.web() as web:
+        async with qsbx.open_host(home) as host, await host.get("web") as sb:
+            await sb.update(allow=[f"a.test:{web.port}"], extra_hosts={"a.test": "127.0.0.1"})
+            await sb.sleep()
+            assert await curl(sb, f"a.test:{web.port}") == "hello"
+            assert "not on port 1" in await curl(sb, "a.test:1")
+            assert "Could not resolve" in await curl(sb, "b.test")
+            await sb.reboot()
+            assert await curl(sb, f"a.test:{web.port}") == "hello"
+            assert "(7)" in await curl(sb, "a.test:1")
 
 
 SEND = """

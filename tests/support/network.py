@@ -4,6 +4,9 @@ import contextlib
 
 import trio
 
+import qsbx
+from tests.support.processes import eventually
+
 PUBLIC = "93.184.216.34"  # Only ever given to the stub dialler.
 
 
@@ -15,6 +18,19 @@ def pinned(*names):
 async def curl(sb, *args):
     """Return all that curl prints."""
     return (await sb.run(["curl", "-sS", "-m", "60", *args], merge_stderr=True)).stdout
+
+
+async def why_not(sb, seen, *args):
+    """Return why qsbx has made a request fail, which only its events tell."""
+    start = len(seen)
+    result = await sb.run(["curl", "-sS", "-m", "60", *args])
+    assert result.exit_code in (6, 7), result  # At the lookup, or at the connect.
+
+    def reasons():
+        kinds = (qsbx.Lookup, qsbx.ConnectionDenied, qsbx.ConnectionFailed)
+        return [e.reason for e in seen[start:] if isinstance(e, kinds) and e.reason]
+
+    return (await eventually(reasons))[-1]
 
 
 async def python(sb, script, *args):

@@ -45,6 +45,26 @@ def tcp(handle, tls=None):
             thread.join()
 
 
+@contextlib.contextmanager
+def udp_echo():
+    """Yield a server that has `port`, and notes the datagrams that it has `received`."""
+
+    class Handler(socketserver.BaseRequestHandler):
+        def handle(self):
+            server.received.append(self.request[0])
+            self.request[1].sendto(self.request[0], self.client_address)
+
+    with socketserver.UDPServer(("127.0.0.1", 0), Handler) as server:
+        server.port, server.received, server.max_packet_size = server.server_address[1], [], 1 << 16
+        thread = threading.Thread(target=server.serve_forever, args=(0.01,))
+        thread.start()
+        try:
+            yield server
+        finally:
+            server.shutdown()
+            thread.join()
+
+
 def echo(sock):
     while data := sock.recv(1 << 16):
         sock.sendall(data)

@@ -38,7 +38,8 @@ def _pairs(data: Mapping[str, Any], *shown: str) -> str:
 
 def _target(data: Mapping[str, Any]) -> str:
     if "host" in data:
-        return formats.address(data["host"], data.get("port"))
+        scheme = "udp://" * (data.get("protocol") == "udp")
+        return scheme + formats.address(data["host"], data.get("port"))
     return str(data.get("name"))
 
 

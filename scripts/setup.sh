@@ -32,6 +32,8 @@ fi
 if [ "${1:-}" = slow ]; then
     need skopeo skopeo
     need zstd zstd
+    need go golang-go # The network's tests try a Go program and pg_isready in a guest.
+    need pg_isready postgresql-client
 fi
 [ -e /usr/share/keyrings/debian-archive-keyring.gpg ] || missing="$missing debian-archive-keyring"
 "$PYTHON" -c 'import ensurepip' 2>/dev/null || missing="$missing python3 python3-venv"

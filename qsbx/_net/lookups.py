@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 import attrs
 import trio
 
-from qsbx_agent.names import TYPE_A, Record, address_records
+from qsbx_agent.names import TYPE_A, TYPE_AAAA, Record, address_records
 
 from .._model import events
 from .._model.errors import InvalidOption
@@ -28,7 +28,7 @@ _FRESH_SECONDS = 10.0  # An answer serves so long for further lookups,
 _KNOWN_SECONDS = 300  # and so long for connections to its addresses.
 _LONGEST_WAIT = 30  # For a turn. By then, whoever asked has given up.
 _BEHIND_PROXY_SECONDS = 3
-_SAME_LOOKUP_SECONDS = 1.0
+_FAILED_SECONDS = 1.0
 _REVERSE = (".in-addr.arpa", ".ip6.arpa")
 # In the guest, these are the guest, or are its stand-ins.
 _LOCAL = [
@@ -71,24 +71,22 @@ class Lookups:
         self._settings = settings
         self._resolved: OrderedDict[str, _Resolved] = OrderedDict()
         self._pace: Bucket | None = None
-        self._last_noted: dict[tuple[str, str], tuple[int, float]] = {}
         self.threads = trio.CapacityLimiter(_THREADS)
 
     async def answer(self, asked: bytes, kind: int | None) -> Answer:
-        """Answer a guest. With no `kind`, its agent knows only stand-ins."""
+        """Answer a guest. Addresses come in both kinds. With no `kind`, it knows only stand-ins."""
         name, record = repr(asked[:255])[2:-1], records.KINDS.get(kind or TYPE_A, f"TYPE{kind}")
 
         def note(allowed: bool, reason: str = "", rule: str = "") -> None:
-            if record != "A" or not self._is_second_half(name, reason, kind or TYPE_A):
-                fields: dict[str, Any] = {
-                    "name": name,
-                    "reason": reason,
-                    "rule": rule,
-                    "record": record,
-                }
-                self._settings.emit(
-                    events.Lookup(sandbox=self._settings.sandbox, allowed=allowed, **fields)
-                )
+            fields: dict[str, Any] = {
+                "name": name,
+                "reason": reason,
+                "rule": rule,
+                "record": record,
+            }
+            self._settings.emit(
+                events.Lookup(sandbox=self._settings.sandbox, allowed=allowed, **fields)
+            )
 
         if kind is not None and kind not in records.KINDS:
             note(False, f"records of {record} are not served")
@@ -152,7 +150,7 @@ class Lookups:
             try:
                 resolved.found = (await uplink.addresses_of(name, self.threads))[:_MAX_ADDRESSES]
             except Unreachable as error:
-                resolved.found, lasts = error.with_traceback(None), _SAME_LOOKUP_SECONDS
+                resolved.found, lasts = error.with_traceback(None), _FAILED_SECONDS
         now = trio.current_time()
         if isinstance(resolved.found, list):
             kept = [*resolved.known.items()][-_MAX_ADDRESSES:]
@@ -185,7 +183,8 @@ class Lookups:
         real = [x for x in shown if x is not None and not any(x in subnet for subnet in _LOCAL)]
         if kind is None or len(real) < len(shown):
             return None
-        return address_records(kind, *(address.packed for address in real))
+        packed = [address.packed for address in real]
+        return [*address_records(TYPE_A, *packed), *address_records(TYPE_AAAA, *packed)]
 
     async def _others(self, name: str, kind: int | None) -> list[Record]:
         assert kind is not None
@@ -209,17 +208,6 @@ class Lookups:
             return []
         await self._wait_for_turn(check)
         return await records.fetch(name, kind, self.threads)
-
-    def _is_second_half(self, name: str, reason: str, kind: int) -> bool:
-        """A program asks for both kinds of address at once, which is one lookup to its user."""
-        now = trio.current_time()
-        first, at = self._last_noted.pop((name, reason), (kind, now))
-        if first != kind and now - at < _SAME_LOOKUP_SECONDS:
-            return True
-        self._last_noted[name, reason] = (kind, now)
-        if len(self._last_noted) > _MAX_ADDRESSES:
-            del self._last_noted[next(iter(self._last_noted))]
-        return False
 
 
 def _reversed_address(name: str) -> Address | None:

@@ -35,7 +35,7 @@ async def make(tmp_path, nursery):
 
 async def ask(gate, name, kind):
     outcome, records = await gate.lookups.answer(name.encode(), kind)
-    texts = [dns.rdata.from_wire(1, kind, x, 0, len(x)).to_text() for _, _, x in records or ()]
+    texts = [dns.rdata.from_wire(1, k, x, 0, len(x)).to_text() for k, _, x in records or ()]
     return outcome if outcome != "found" else "stand-in" if records is None else texts
 
 
@@ -69,13 +69,13 @@ async def test_a_guest_sees_real_addresses_but_none_that_it_may_not_reach(make, 
     }
     pins = {"local.test": "127.0.0.1", "pinned.test": "192.168.0.9"}
     gate = make("*.test", "10.1.0.0/16:5432", extra_hosts=pins)
-    assert [await ask(gate, "a.test", kind) for kind in (A, AAAA)] == [[PUBLIC], ["2606:2800::1"]]
+    assert await ask(gate, "a.test", AAAA) == [PUBLIC, "2606:2800::1"]
     assert [(e.name, e.record) for e in gate.events] == [("a.test", "A")]
     found = [
         await ask(gate, f"{name}.test", A) for name in ("db", "hidden", "local", "pinned", "no")
     ]
     assert found == [["10.1.0.1"], "missing", "stand-in", ["192.168.0.9"], "missing"]
-    assert await ask(gate, "db.test", AAAA) == await ask(gate, "pinned.test", MX) == []
+    assert await ask(gate, "pinned.test", MX) == []
 
 
 async def test_only_queries_that_a_rule_covers_leave_the_host(make, outside):

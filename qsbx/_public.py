@@ -31,6 +31,7 @@ from ._model.errors import (
     LimitExceeded as LimitExceeded,
     MigrationFailed as MigrationFailed,
     NotFound as NotFound,
+    NotReady as NotReady,
     NotRunning as NotRunning,
     OutcomeUnknown as OutcomeUnknown,
     OutputLost as OutputLost,
@@ -63,9 +64,12 @@ from ._model.events import (
     StateChanged as StateChanged,
     Timed as Timed,
 )
+from ._model.image_config import Healthcheck as Healthcheck, ImageConfig as ImageConfig
 from ._model.info import (
     Check as Check,
     Checkpoint as Checkpoint,
+    DiskUse as DiskUse,
+    ImageDetails as ImageDetails,
     ImageInfo as ImageInfo,
     MountInfo as MountInfo,
     Removal as Removal,
@@ -83,9 +87,11 @@ from ._model.options import (
     UpdateOptions as UpdateOptions,
 )
 from ._model.records import Exposure as Exposure
+from ._model.references import parse_image_name as parse_image_name
 from ._model.results import (
     Exit as Exit,
     FileInfo as FileInfo,
+    HealthReport as HealthReport,
     Output as Output,
     ProcessInfo as ProcessInfo,
     Result as Result,

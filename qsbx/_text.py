@@ -19,12 +19,22 @@ def without_bom(text: AnyStr) -> AnyStr:
     return text.removeprefix(codecs.BOM_UTF8 if isinstance(text, bytes) else "\ufeff")
 
 
-def read_file(path: str | os.PathLike[str]) -> str:
-    """Return a small file's text. Any failure is an OSError whose `strerror` says why."""
+def read_bytes(path: str | os.PathLike[str]) -> bytes:
+    """Return a small file. Any failure is an OSError whose `strerror` says why."""
     with open(path, "rb") as file:
         data = file.read(MAX_BYTES + 1)
     if len(data) > MAX_BYTES:
         raise OSError(errno.EFBIG, f"it is larger than {MAX_BYTES >> 20} MiB")
+    return data
+
+
+def read_file(path: str | os.PathLike[str]) -> str:
+    """Like `read_bytes`, for its text."""
+    return text_of(read_bytes(path))
+
+
+def text_of(data: bytes) -> str:
+    """Like `decode`, failing as `read_file` does."""
     try:
         return decode(data)
     except UnicodeError:

@@ -32,6 +32,7 @@ from . import (
     ConnectionOpened,
     ConnectionRefused,
     Departed,
+    DiskUse,
     Drained,
     EmulationWarning,
     Error,
@@ -42,7 +43,11 @@ from . import (
     FileInfo,
     ForkOptions,
     GuestProcess,
+    Healthcheck,
+    HealthReport,
     HostUnreachable,
+    ImageConfig,
+    ImageDetails,
     ImageInfo,
     InUse,
     InvalidOption,
@@ -54,6 +59,7 @@ from . import (
     MountInfo,
     NewToken,
     NotFound,
+    NotReady,
     NotRunning,
     OpenConnection,
     OutcomeUnknown,
@@ -95,6 +101,7 @@ from . import (
     format_size,
     local_url,
     parse_duration,
+    parse_image_name,
     parse_size,
     printable,
 )
@@ -156,6 +163,7 @@ __all__ = [
     "ConnectionOpened",
     "ConnectionRefused",
     "Departed",
+    "DiskUse",
     "Drained",
     "EmulationWarning",
     "Error",
@@ -168,8 +176,12 @@ __all__ = [
     "Files",
     "ForkOptions",
     "GuestProcess",
+    "HealthReport",
+    "Healthcheck",
     "Host",
     "HostUnreachable",
+    "ImageConfig",
+    "ImageDetails",
     "ImageInfo",
     "Images",
     "InUse",
@@ -183,6 +195,7 @@ __all__ = [
     "MountInfo",
     "NewToken",
     "NotFound",
+    "NotReady",
     "NotRunning",
     "OpenConnection",
     "OutcomeUnknown",
@@ -237,6 +250,7 @@ __all__ = [
     "open_sandbox",
     "open_server",
     "parse_duration",
+    "parse_image_name",
     "parse_size",
     "printable",
 ]
@@ -778,6 +792,10 @@ class Host(Facade[_Host]):
         """Describe the sandboxes that have all of `labels` and are in `state`, waking none."""
         return await _portal.call(self._handle.list, labels=labels, state=state)
 
+    async def disk_usage(self) -> builtins.list[DiskUse]:
+        """Measure what each thing takes of the host's disk. A tenant sees only its own."""
+        return await _portal.call(self._handle.disk_usage)
+
     async def gc(
         self, *, template_limit: str | None = None, audit_older_than: Duration | None = None
     ) -> Removal:
@@ -830,11 +848,22 @@ class Host(Facade[_Host]):
 
 
 class Images(Facade[_Images]):
-    """A host's images."""
+    """A host's images. A tenant has its own, and can also use the operator's.
+
+    Where a call takes `tenant`, that is for the operator to name a tenant's image.
+    """
 
     async def list(self) -> builtins.list[ImageInfo]:
         """List the images that have been built, imported or committed."""
         return await _portal.call(self._handle.list)
+
+    async def inspect(self, name: str, *, tenant: str | None = None) -> ImageDetails:
+        """Describe an image with its configuration: user, variables, ENTRYPOINT and the rest."""
+        return await _portal.call(self._handle.inspect, name, tenant=tenant)
+
+    async def tag(self, source: str, name: str) -> ImageInfo:
+        """Give an image another name, in place of any image that has it. Nothing is copied."""
+        return await _portal.call(self._handle.tag, source, name)
 
     async def build(self, name: str = DEFAULT_IMAGE, *, force: bool = False) -> ImageInfo:
         """Build a built-in image unless it is up to date. `force` fetches today's packages."""
@@ -848,13 +877,17 @@ class Images(Facade[_Images]):
         dockerfile: LocalPath | None = None,
         build_args: Mapping[str, str] | None = None,
         on_output: OutputCallback | None = None,
+        cache: bool = True,
         **options: Unpack[SandboxOptions],
     ) -> ImageInfo:
         """Make an image by running `docker build` on a local folder, inside a `full` sandbox.
 
+        FROM takes this host's image of that name if there is one, and otherwise a registry's.
+
         Args:
             dockerfile: By default, `Dockerfile` in `context`.
             on_output: Given each piece of Docker's output as bytes. It may be async.
+            cache: Whether to use the layers of earlier builds, and to keep this one's.
             options: Those of the sandbox that builds it, such as `allow` and `disk`.
         """
         return await _portal.call(
@@ -864,20 +897,25 @@ class Images(Facade[_Images]):
             dockerfile=dockerfile,
             build_args=build_args,
             on_output=on_output,
+            cache=cache,
             **options,
         )
+
+    async def load_into(self, sandbox: Sandbox, name: str) -> None:
+        """Give the Docker in a sandbox an image under the same name, as one layer."""
+        await _portal.call(self._handle.load_into, unwrap(sandbox), name)
 
     async def prepare(self, name: str = DEFAULT_IMAGE, **shape: Unpack[ShapeOptions]) -> None:
         """Boot the template for sandboxes of this image and shape, unless there is one."""
         await _portal.call(self._handle.prepare, name, **shape)
 
-    async def remove(self, name: str) -> None:
+    async def remove(self, name: str, *, tenant: str | None = None) -> None:
         """Remove an image. Sandboxes, checkpoints and images made from it go on working."""
-        await _portal.call(self._handle.remove, name)
+        await _portal.call(self._handle.remove, name, tenant=tenant)
 
-    async def export(self, name: str, destination: Archive) -> None:
+    async def export(self, name: str, destination: Archive, *, tenant: str | None = None) -> None:
         """Write an image, with its kernel and runtime, to a path or a binary file."""
-        await _portal.call(self._handle.export, name, destination)
+        await _portal.call(self._handle.export, name, destination, tenant=tenant)
 
     async def import_(
         self,
@@ -887,12 +925,12 @@ class Images(Facade[_Images]):
         credentials: tuple[str, str] | None = None,
         insecure: bool = False,
     ) -> ImageInfo:
-        """Add an image, after checking its digests.
+        """Add an image, after checking its digests, in place of any that has its name.
 
         Args:
             source: An export, a `docker save` or OCI archive, the folder of an OCI layout, or a
                 string such as "docker://registry.example.com/team/app:1.2".
-            name: By default the one that the source gives, such as "app-1.2".
+            name: By default the one that the source gives, such as "team/app:1.2".
             credentials: The registry's user and password. By default, those of `docker login`.
             insecure: Reach the registry without TLS, or without checking its certificate.
         """
@@ -1154,6 +1192,18 @@ class Sandbox(Facade[_Sandbox]):
         """Open a persistent shell. Its background jobs go on after it closes."""
         return _portal.Context(Shell, self._handle.shell, env=env, cwd=cwd, user=user, login=login)
 
+    async def wait_for_port(self, port: int, timeout: Duration | None = 60) -> None:
+        """Return once a server in the guest listens on a TCP port. No connection is made.
+
+        Raise NotReady, with the job's exit and last output, as soon as the entrypoint or the job
+        that was to be the server has died, or else after `timeout`.
+        """
+        await _portal.call(self._handle.wait_for_port, port, timeout)
+
+    async def health(self) -> HealthReport | None:
+        """Run its image's HEALTHCHECK now. None if the image has no such check."""
+        return await _portal.call(self._handle.health)
+
     async def open_connection(self, port: int) -> Connection:
         """Connect to a server in the guest, or raise ConnectionRefused if none has the port."""
         return Connection(await _portal.call(self._handle.open_connection, port))
@@ -1171,12 +1221,17 @@ class Sandbox(Facade[_Sandbox]):
             lambda value: value, self._handle.forward, port, local_port, any_user=any_user
         )
 
-    async def expose(self, port: int, ttl: Duration | None = None) -> str:
+    async def expose(
+        self, port: int, ttl: Duration | None = None, *, embed: Sequence[str] = ()
+    ) -> str:
         """Return a URL for an HTTP server in the guest. Anyone who has the URL can use it.
 
         A request wakes the sandbox. The URL works until `ttl` runs out or `unexpose` ends it.
+
+        Args:
+            embed: The origins, such as "https://app.example.com", that may show it in a frame.
         """
-        return await _portal.call(self._handle.expose, port, ttl)
+        return await _portal.call(self._handle.expose, port, ttl, embed=embed)
 
     async def exposures(self) -> list[Exposure]:
         """List what `expose` has made that still works, without the credentials."""
@@ -1252,7 +1307,8 @@ class Sandbox(Facade[_Sandbox]):
     async def commit(self, image_name: str) -> ImageInfo:
         """Make an image of its root disk, with its user, workdir and env, and let it run on.
 
-        The image has no memory, volumes or network settings. A stopped sandbox stays stopped.
+        The image has no memory, volumes or network settings, and replaces any of the same name.
+        A stopped sandbox stays stopped.
         """
         return await _portal.call(self._handle.commit, image_name)
 

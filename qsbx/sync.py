@@ -32,6 +32,7 @@ from . import (
     ConnectionOpened,
     ConnectionRefused,
     Departed,
+    DiskUse,
     Drained,
     EmulationWarning,
     Error,
@@ -42,7 +43,11 @@ from . import (
     FileInfo,
     ForkOptions,
     GuestProcess,
+    Healthcheck,
+    HealthReport,
     HostUnreachable,
+    ImageConfig,
+    ImageDetails,
     ImageInfo,
     InUse,
     InvalidOption,
@@ -54,6 +59,7 @@ from . import (
     MountInfo,
     NewToken,
     NotFound,
+    NotReady,
     NotRunning,
     OpenConnection,
     OutcomeUnknown,
@@ -95,6 +101,7 @@ from . import (
     format_size,
     local_url,
     parse_duration,
+    parse_image_name,
     parse_size,
     printable,
 )
@@ -157,6 +164,7 @@ __all__ = [
     "ConnectionOpened",
     "ConnectionRefused",
     "Departed",
+    "DiskUse",
     "Drained",
     "EmulationWarning",
     "Error",
@@ -169,8 +177,12 @@ __all__ = [
     "Files",
     "ForkOptions",
     "GuestProcess",
+    "HealthReport",
+    "Healthcheck",
     "Host",
     "HostUnreachable",
+    "ImageConfig",
+    "ImageDetails",
     "ImageInfo",
     "Images",
     "InUse",
@@ -184,6 +196,7 @@ __all__ = [
     "MountInfo",
     "NewToken",
     "NotFound",
+    "NotReady",
     "NotRunning",
     "OpenConnection",
     "OutcomeUnknown",
@@ -239,6 +252,7 @@ __all__ = [
     "open_sandbox",
     "open_server",
     "parse_duration",
+    "parse_image_name",
     "parse_size",
     "printable",
 ]
@@ -770,6 +784,10 @@ class Host(Facade[_Host]):
         """Describe the sandboxes that have all of `labels` and are in `state`, waking none."""
         return _portal.call(self._handle.list, labels=labels, state=state)
 
+    def disk_usage(self) -> builtins.list[DiskUse]:
+        """Measure what each thing takes of the host's disk. A tenant sees only its own."""
+        return _portal.call(self._handle.disk_usage)
+
     def gc(
         self, *, template_limit: str | None = None, audit_older_than: Duration | None = None
     ) -> Removal:
@@ -818,11 +836,22 @@ class Host(Facade[_Host]):
 
 
 class Images(Facade[_Images]):
-    """A host's images."""
+    """A host's images. A tenant has its own, and can also use the operator's.
+
+    Where a call takes `tenant`, that is for the operator to name a tenant's image.
+    """
 
     def list(self) -> builtins.list[ImageInfo]:
         """List the images that have been built, imported or committed."""
         return _portal.call(self._handle.list)
+
+    def inspect(self, name: str, *, tenant: str | None = None) -> ImageDetails:
+        """Describe an image with its configuration: user, variables, ENTRYPOINT and the rest."""
+        return _portal.call(self._handle.inspect, name, tenant=tenant)
+
+    def tag(self, source: str, name: str) -> ImageInfo:
+        """Give an image another name, in place of any image that has it. Nothing is copied."""
+        return _portal.call(self._handle.tag, source, name)
 
     def build(self, name: str = DEFAULT_IMAGE, *, force: bool = False) -> ImageInfo:
         """Build a built-in image unless it is up to date. `force` fetches today's packages."""
@@ -836,13 +865,17 @@ class Images(Facade[_Images]):
         dockerfile: LocalPath | None = None,
         build_args: Mapping[str, str] | None = None,
         on_output: OutputCallback | None = None,
+        cache: bool = True,
         **options: Unpack[SandboxOptions],
     ) -> ImageInfo:
         """Make an image by running `docker build` on a local folder, inside a `full` sandbox.
 
+        FROM takes this host's image of that name if there is one, and otherwise a registry's.
+
         Args:
             dockerfile: By default, `Dockerfile` in `context`.
             on_output: Given each piece of Docker's output as bytes. It may be async.
+            cache: Whether to use the layers of earlier builds, and to keep this one's.
             options: Those of the sandbox that builds it, such as `allow` and `disk`.
         """
         return _portal.call(
@@ -852,20 +885,25 @@ class Images(Facade[_Images]):
             dockerfile=dockerfile,
             build_args=build_args,
             on_output=on_output,
+            cache=cache,
             **options,
         )
+
+    def load_into(self, sandbox: Sandbox, name: str) -> None:
+        """Give the Docker in a sandbox an image under the same name, as one layer."""
+        _portal.call(self._handle.load_into, unwrap(sandbox), name)
 
     def prepare(self, name: str = DEFAULT_IMAGE, **shape: Unpack[ShapeOptions]) -> None:
         """Boot the template for sandboxes of this image and shape, unless there is one."""
         _portal.call(self._handle.prepare, name, **shape)
 
-    def remove(self, name: str) -> None:
+    def remove(self, name: str, *, tenant: str | None = None) -> None:
         """Remove an image. Sandboxes, checkpoints and images made from it go on working."""
-        _portal.call(self._handle.remove, name)
+        _portal.call(self._handle.remove, name, tenant=tenant)
 
-    def export(self, name: str, destination: Archive) -> None:
+    def export(self, name: str, destination: Archive, *, tenant: str | None = None) -> None:
         """Write an image, with its kernel and runtime, to a path or a binary file."""
-        _portal.call(self._handle.export, name, destination)
+        _portal.call(self._handle.export, name, destination, tenant=tenant)
 
     def import_(
         self,
@@ -875,12 +913,12 @@ class Images(Facade[_Images]):
         credentials: tuple[str, str] | None = None,
         insecure: bool = False,
     ) -> ImageInfo:
-        """Add an image, after checking its digests.
+        """Add an image, after checking its digests, in place of any that has its name.
 
         Args:
             source: An export, a `docker save` or OCI archive, the folder of an OCI layout, or a
                 string such as "docker://registry.example.com/team/app:1.2".
-            name: By default the one that the source gives, such as "app-1.2".
+            name: By default the one that the source gives, such as "team/app:1.2".
             credentials: The registry's user and password. By default, those of `docker login`.
             insecure: Reach the registry without TLS, or without checking its certificate.
         """
@@ -1142,6 +1180,18 @@ class Sandbox(Facade[_Sandbox]):
         """Open a persistent shell. Its background jobs go on after it closes."""
         return _portal.Context(Shell, self._handle.shell, env=env, cwd=cwd, user=user, login=login)
 
+    def wait_for_port(self, port: int, timeout: Duration | None = 60) -> None:
+        """Return once a server in the guest listens on a TCP port. No connection is made.
+
+        Raise NotReady, with the job's exit and last output, as soon as the entrypoint or the job
+        that was to be the server has died, or else after `timeout`.
+        """
+        _portal.call(self._handle.wait_for_port, port, timeout)
+
+    def health(self) -> HealthReport | None:
+        """Run its image's HEALTHCHECK now. None if the image has no such check."""
+        return _portal.call(self._handle.health)
+
     def open_connection(self, port: int) -> Connection:
         """Connect to a server in the guest, or raise ConnectionRefused if none has the port."""
         return Connection(_portal.call(self._handle.open_connection, port))
@@ -1159,12 +1209,15 @@ class Sandbox(Facade[_Sandbox]):
             lambda value: value, self._handle.forward, port, local_port, any_user=any_user
         )
 
-    def expose(self, port: int, ttl: Duration | None = None) -> str:
+    def expose(self, port: int, ttl: Duration | None = None, *, embed: Sequence[str] = ()) -> str:
         """Return a URL for an HTTP server in the guest. Anyone who has the URL can use it.
 
         A request wakes the sandbox. The URL works until `ttl` runs out or `unexpose` ends it.
+
+        Args:
+            embed: The origins, such as "https://app.example.com", that may show it in a frame.
         """
-        return _portal.call(self._handle.expose, port, ttl)
+        return _portal.call(self._handle.expose, port, ttl, embed=embed)
 
     def exposures(self) -> list[Exposure]:
         """List what `expose` has made that still works, without the credentials."""
@@ -1240,7 +1293,8 @@ class Sandbox(Facade[_Sandbox]):
     def commit(self, image_name: str) -> ImageInfo:
         """Make an image of its root disk, with its user, workdir and env, and let it run on.
 
-        The image has no memory, volumes or network settings. A stopped sandbox stays stopped.
+        The image has no memory, volumes or network settings, and replaces any of the same name.
+        A stopped sandbox stays stopped.
         """
         return _portal.call(self._handle.commit, image_name)
 

@@ -32,6 +32,7 @@ fi
 if [ "${1:-}" = slow ]; then
     need skopeo skopeo
     need zstd zstd
+    need bash-static bash-static # For small images that have bash.
     need go golang-go # The network's tests try a Go program and pg_isready in a guest.
     need pg_isready postgresql-client
 fi
@@ -89,6 +90,12 @@ if [ "${1:-}" = slow ]; then
         else
             echo "The tests on conda's Python will fail: install micromamba." >&2
         fi
+    fi
+    # Harbor needs a later Python than qsbx does, and other versions of the frameworks.
+    if [ -x .venv/conda/bin/python ] && ! cmp -s pyproject.toml .venv/harbor/installed.toml; then
+        [ -d .venv/harbor ] || .venv/conda/bin/python -m venv .venv/harbor
+        .venv/harbor/bin/pip install --quiet --editable '.[harbor]' 'harbor==0.26.0'
+        cp pyproject.toml .venv/harbor/installed.toml
     fi
     if ! PATH=$PATH:.venv/bin command -v tofu >/dev/null; then
         if command -v micromamba >/dev/null; then

@@ -74,6 +74,10 @@ FIGURES = {
     "Volumes in a sandbox": of("_model/options", "MAX_VOLUMES"),
     "Forks in one call; spares in a pool": of("_model/options", "MAX_FORKS MAX_SPARES"),
     "A name": [longest_name()],
+    "`entrypoint`; its time to end": [
+        *of("_model/image_config", "MAX_ENTRYPOINT"),
+        *of("agent/service", "_STOP_SECONDS"),
+    ],
     "Any duration": of("_model/units", "MAX_YEARS"),
     "`env`, or `labels`": of("_model/checks", "MAX_TEXT"),
     "`ssh_keys`": of("_model/keys", "MAX_KEYS _MAX_LINE _MAX_TEXT"),
@@ -115,7 +119,7 @@ FIGURES = {
         "_store/memory", "OWN_LIMIT SHARED_LIMIT _COPY_RATIO HIGHEST_LIMIT"
     ),
     "QEMUs started ahead": of("_machine/standbys", "MAX_STANDBYS"),
-    "Templates": of("_machine/templates", "DEFAULT_LIMIT"),
+    "Templates": of("_machine/template_cache", "DEFAULT_LIMIT"),
     "A console's or QEMU's log": of("_qemu/watchdog", "_LOG_LIMIT"),
     "Events waiting for a subscriber": of("_host/bus", "_MAX_QUEUED"),
     "Saved device state": of("_qemu/device_state", "MAX_STATE"),
@@ -208,6 +212,13 @@ FIGURES = {
     "With secrets: unanswered requests on a connection; a response's head": of(
         "_net/responses", "_MAX_UNANSWERED _MAX_HEAD"
     ),
+    "An image's name; its digests that are remembered": [
+        *of("_model/references", "MAX_REFERENCE"),
+        *of("_model/imaging", "MAX_DIGESTS"),
+    ],
+    "An image's labels, entrypoint and the like": of("_model/image_config", "MAX_CONFIG"),
+    "Disk layers of a parent that an image shares": of("_host/assembly", "MAX_DEPTH"),
+    "Layer caches of builds": of("_api/build_cache", "MAX_CACHES"),
     "An OCI image": [
         *of("_model/imaging", "MAX_OCI_LAYERS"),
         *of("_machine/builder_vm", "MAX_UNPACKED"),
@@ -217,7 +228,7 @@ FIGURES = {
         *of("_machine/capacity", "DISK_FLOOR"),
     ],
     "An OCI archive": of("_images/oci", "_MAX_ENTRIES _MAX_HEADERS _MAX_HEADER"),
-    "An OCI manifest, index or configuration": of("_images/oci", "_MAX_DOCUMENT _MAX_NESTING"),
+    "An OCI manifest, index or configuration": of("_images/oci", "MAX_DOCUMENT MAX_NESTING"),
     "An imported export": [*of("_store/archive", "_MAX_MEMBER"), LAYERS // 2],
     "A lane": of("_audit/chain", "segments segment_bytes"),
     "Guest events of one type and verdict": of("_audit/writer", "GUEST_BURST GUEST_PER_SECOND"),
@@ -245,7 +256,11 @@ FIGURES = {
     ],
     "Replies that a client has not read": of("_remote/session", "_MAX_HELD"),
     "Replies kept for a client that resumes": of("_remote/session", "_MAX_KEPT _MAX_KEPT_BYTES"),
-    "Exposed URLs of a sandbox": of("_model/records", "MAX_EXPOSURES"),
+    "Uploads of one client": of("_server/authoriser", "_MAX_UPLOADS"),
+    "Exposed URLs of a sandbox; origins in `embed`": [
+        *of("_model/records", "MAX_EXPOSURES"),
+        *of("_model/exposure", "MAX_ORIGINS"),
+    ],
     "Connections to the gateway": of(
         "_gateway/gateway", "_MAX_SHARED_CONNECTIONS _MAX_CONNECTIONS"
     ),

@@ -4,17 +4,19 @@ The agent keeps the runtime as its root, in a mount namespace of its own, so not
 to the image's files can stop it.
 """
 
+import contextlib
 import fcntl
 import os
 import socket
 import struct
 import sys
+import time
 import traceback
 
 if __name__ == "__main__":
     sys.path[0:1] = ["/run", "/usr/lib/python3/dist-packages"]
 
-from qsbx_agent import init, linux, mounts, routing, server
+from qsbx_agent import devices, disks, init, linux, mounts, port, routing, server, wire
 
 _ROOT = "/sysroot"
 _SIOCSIFFLAGS, _IFF_UP = 0x8914, 1
@@ -23,6 +25,15 @@ _SIOCSIFFLAGS, _IFF_UP = 0x8914, 1
 def _raise_loopback() -> None:
     with socket.socket() as sock:
         fcntl.ioctl(sock, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
+
+
+def _wait_for_image() -> None:
+    """Tell the host that all is done which needs no image. It saves the guest here, as a blank."""
+    with linux.closing(port.open_port(b"qsbx.agent")) as fd:
+        os.set_blocking(fd, True)
+        os.write(fd, b".")
+    while disks.size_of(0) == wire.BLANK_DISK:
+        time.sleep(0.01)
 
 
 def _start_agent(gate: init.Gate | None) -> int:
@@ -49,6 +60,7 @@ def _start_agent(gate: init.Gate | None) -> int:
         os.chdir(_ROOT)
         linux.mount(".", "/", flags=linux.MS_MOVE)
         os.chroot(".")
+        devices.lend_runtime(pid)
     return pid
 
 
@@ -63,9 +75,14 @@ def _outlive(agent: int) -> None:
 def main() -> None:
     os.umask(0o022)
     mounts.mount_kernel_filesystems("")
-    mounts.mount_image(_ROOT)
     _raise_loopback()
-    routing.set_up(_ROOT)
+    routing.set_up()
+    devices.set_up()
+    if disks.size_of(0) == wire.BLANK_DISK:
+        _wait_for_image()
+    mounts.mount_image(_ROOT)
+    with contextlib.suppress(OSError):  # A full or damaged disk must not keep it from booting.
+        routing.name_the_resolver(f"{_ROOT}/etc")
     gate = init.Gate() if init.is_usable(_ROOT) else None
     agent = _start_agent(gate)
     if gate is not None:

@@ -46,14 +46,14 @@ class Commands:
 
     def run(self, call: Call, spec: dict[str, Any], reader: str, eager: bool) -> None:
         """Start a command unless it has started already, and answer as `poll` would."""
-        process = self._ensure_started(spec, reader)
+        process = self.start(spec, reader)
         if spec["stdin_open"]:
             process.answer_when(call, lambda: self._output(process, [0, 0], CHUNK))
         else:
             self.poll(call, process.id, reader, [0, 0], True, eager)
 
     def spawn(self, call: Call, spec: dict[str, Any]) -> None:
-        process = self._ensure_started(spec, None)
+        process = self.start(spec, None)
         process.answer_when(call, lambda: None if process.pid is None else process.describe())
 
     def poll(
@@ -123,16 +123,20 @@ class Commands:
 
     def processes(self, call: Call, key: str | None) -> None:
         """List the spawned processes, or the one whose id is `key`, or else the newest so named."""
-        found = [p for p in self._table.values() if not p.is_run and p.pid is not None]
+        found = [job for job in self.jobs() if job.pid is not None]
         if key is not None:
             found = [p for p in found if key == p.id] or [p for p in found if key == p.name][-1:]
         call.reply({"processes": [process.describe() for process in found]})
+
+    def jobs(self) -> list[Process]:
+        """Return the spawned processes, oldest first, with those that are still starting."""
+        return [each for each in self._table.values() if not each.is_run and each.error is None]
 
     def running(self) -> list[dict[str, object]]:
         """Describe the newest commands that are running, each with the end of its output."""
         found = [p for p in self._table.values() if p.pid and not p.over][-_MAX_SHOWN:]
         return [
-            {**p.describe(), "stdout": _tail(p.outputs[0]), "stderr": _tail(p.outputs[1])}
+            {**p.describe(), "stdout": tail(p.outputs[0]), "stderr": tail(p.outputs[1])}
             for p in found
         ]
 
@@ -185,7 +189,8 @@ class Commands:
             raise Refusal("missing", f"the sandbox has no process {id}")
         return self._table[id]
 
-    def _ensure_started(self, fields: dict[str, Any], reader: str | None) -> Process:
+    def start(self, fields: dict[str, Any], reader: str | None, *, keep: bool = False) -> Process:
+        """Start a command unless it has started already. With `keep`, it is never forgotten."""
         spec = Spec(**fields)
         if spec.id in self._table:
             return self._table[spec.id]
@@ -196,15 +201,15 @@ class Commands:
         if spec.shell is not None and spec.shell not in self._shells:
             raise Refusal("stale", "the shell is closed")
         process = Process(self._loop, self._budget, spec, reader)
-        process.on_exit.append(lambda: self._retire(process))
+        process.on_exit.append(lambda: self._retire(process, keep))
         if spec.shell is None:
-            self._start(process, spec)
+            self._launch(process, spec)
         else:
             self._shells[spec.shell].run(process, spec)
         self._table[spec.id] = process
         return process
 
-    def _start(self, process: Process, spec: Spec) -> None:
+    def _launch(self, process: Process, spec: Spec) -> None:
         process.cgroup = cgroup = self._cgroups.take()
 
         def started(result: Started, error: Exception | None) -> None:
@@ -221,9 +226,11 @@ class Commands:
             lambda: programs.start(self._launcher, defaults, spec, cgroup), started
         )
 
-    def _retire(self, process: Process) -> None:
+    def _retire(self, process: Process, keep: bool) -> None:
         if process.cgroup is not None and self._cgroups.give_back(process.cgroup):
             process.cgroup = None
+        if keep and process.error is None:
+            return
         self._finished[process.id] = process
         excess = len(self._finished) - _MAX_FINISHED
         if excess > 0:
@@ -252,5 +259,5 @@ def _has_reader(process: Process) -> bool:
     return any(any(output.buffer.readers) for output in process.outputs)
 
 
-def _tail(output: Output) -> bytes:
+def tail(output: Output) -> bytes:
     return output.buffer.read(output.buffer.end - _SHOWN_OUTPUT, _SHOWN_OUTPUT)[1]

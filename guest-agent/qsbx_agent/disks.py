@@ -28,13 +28,15 @@ def mount(slot: int, path: str, *, read_only: bool) -> None:
     linux.mount(device(slot), path, "ext4", flags, "discard,noinit_itable")
 
 
+def size_of(slot: int) -> int:
+    with open(f"/sys/block/{_name(slot)}/size", "rb") as file:
+        return int(file.read()) * 512
+
+
 def wait_for_size(slot: int, size: int) -> None:
     """Wait for the kernel to notice that the host has resized a disk."""
     deadline = time.monotonic() + _RESIZE_SECONDS
-    while True:
-        with open(f"/sys/block/{_name(slot)}/size", "rb") as file:
-            if int(file.read()) * 512 == size:
-                return
+    while size_of(slot) != size:
         if time.monotonic() > deadline:
             raise TimeoutError(f"{_name(slot)} did not grow to {size} bytes")
         time.sleep(0.002)

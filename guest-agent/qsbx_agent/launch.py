@@ -7,6 +7,7 @@ to copy Python's page tables, and that costs more than a short command does.
 import contextlib
 import ctypes
 import errno
+import functools
 import os
 import stat
 import threading
@@ -22,20 +23,31 @@ from .users import User
 _RESETIDS, _SETSIGDEF, _SETSIGMASK, _SETSID, _SETCGROUP = 0x01, 0x04, 0x08, 0x80, 0x100
 _ALL_SIGNALS, _NO_SIGNALS = b"\xff" * 128, bytes(128)
 _PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+# For after a profile, which may have set PATH anew. What it has added stays, in front.
+_RESTORE_PATH = (
+    b'_p=; _r=$PATH:; while [ -n "$_r" ]; do _d=${_r%%%%:*}; _r=${_r#*:}; '
+    b'case :%(path)s:%(usual)s: in *:"$_d":*) ;; *) _p=$_p$_d: ;; esac; done; '
+    b"PATH=$_p%(path)s; unset _p _r _d; "
+)
 
 
 class Defaults(NamedTuple):
     user: str
     workdir: bytes
     env: Mapping[str, str]
+    as_docker: bool = False
 
 
 class Setting(NamedTuple):
-    """Who a program runs as, where, and with which variables."""
+    """Who a program runs as, where, and with which variables.
+
+    `after_profile` is for a login shell to run first, so that a PATH which was set still holds.
+    """
 
     user: User
     cwd: bytes
     env: dict[str, str]
+    after_profile: bytes = b""
 
 
 class CannotExecute(Exception):
@@ -51,17 +63,23 @@ def resolve(
     defaults: Defaults, user: str | None, cwd: bytes | None, env: Mapping[str, str]
 ) -> Setting:
     who = users.find(user or defaults.user)
-    variables = {
-        "PATH": f"{_PATH}:{who.home}/.local/bin",
-        "HOME": who.home,
-        "USER": who.name,
-        "LOGNAME": who.name,
-        "SHELL": who.shell or "/bin/sh",
-        "LANG": "C.UTF-8",
-        **defaults.env,
-        **env,
-    }
-    return Setting(who, os.path.join(defaults.workdir, cwd) if cwd else defaults.workdir, variables)
+    if defaults.as_docker:
+        home = "/" if who is users.ROOT else who.home  # The image does not list that one.
+        usual = {"PATH": _PATH, "HOME": home, "HOSTNAME": os.uname().nodename}
+    else:
+        usual = {"PATH": f"{_PATH}:{who.home}/.local/bin", "HOME": who.home, "LANG": "C.UTF-8"}
+        usual |= {"USER": who.name, "LOGNAME": who.name, "SHELL": who.shell or "/bin/sh"}
+    given = {**defaults.env, **env}
+    folder = os.path.join(defaults.workdir, cwd) if cwd else defaults.workdir
+    restore = _restoring(given["PATH"]) if "PATH" in given else b""
+    return Setting(who, folder, usual | given, restore)
+
+
+@functools.lru_cache(8)
+def _restoring(path: str) -> bytes:
+    quoted = b"'%s'" % os.fsencode(path).replace(b"'", b"'\\''")
+    usual = f"{_PATH}:/usr/local/games:/usr/games".encode()
+    return _RESTORE_PATH % {b"path": quoted, b"usual": usual}
 
 
 def find_bash() -> bytes | None:

@@ -28,6 +28,7 @@ def mount_image(root: str) -> None:
     linux.mount("devtmpfs", f"{root}/dev", "devtmpfs", MS_NOSUID, "mode=755")
     linux.mount("devpts", f"{root}/dev/pts", "devpts", MS_NOSUID, "gid=5,mode=620,ptmxmode=666")
     linux.mount("tmpfs", f"{root}/dev/shm", "tmpfs", MS_NOSUID | MS_NODEV, "size=40%")
+    linux.mount("mqueue", f"{root}/dev/mqueue", "mqueue", MS_NOSUID | MS_NODEV)
     for name, target in (("fd", ""), ("stdin", "/0"), ("stdout", "/1"), ("stderr", "/2")):
         os.symlink(f"/proc/self/fd{target}", f"{root}/dev/{name}")
     _mount_run(f"{root}/run")

@@ -25,7 +25,7 @@ _QUIET_SECONDS = 0.5
 _BUSY_BYTES = 2 << 20  # In two such periods.
 
 
-def _open(name: bytes) -> int:
+def open_port(name: bytes) -> int:
     """Open a port's device, which appears a moment after its driver loads."""
     while True:
         for port in os.listdir(_PORTS):
@@ -43,7 +43,7 @@ class Port:
         self._loop = loop
         self._outbox = outbox
         self._received = received
-        self._fd = _open(b"qsbx.agent")
+        self._fd = open_port(b"qsbx.agent")
         self._unsent = memoryview(b"")
         self._inbox = memoryview(bytearray(_READ_BUFFER * _BUFFERS_PER_CALL))
         self._slots = _split(self._inbox, _READ_BUFFER)
@@ -80,7 +80,7 @@ class BulkPort:
         self._loop = loop
         self._responder = responder
         self._received = received
-        self._fd = _open(b"qsbx.bulk")
+        self._fd = open_port(b"qsbx.bulk")
         self._moved = self._moved_before = 0  # In this period, and the last.
         self._span = (0, 0)
         loop.watch(self._fd, READ | WRITE | EDGE, lambda: None)  # Each turn ends with `move`.

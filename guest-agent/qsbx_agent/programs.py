@@ -18,7 +18,7 @@ _IUTF8 = 0x4000
 
 
 def start(launcher: Launcher, defaults: Defaults, spec: Spec, cgroup: Cgroup) -> Started:
-    terminal_env = {"TERM": "xterm-256color"} if spec.pty else {}
+    terminal_env = {"TERM": "xterm-256color", "LANG": "C.UTF-8"} if spec.pty else {}
     defaults = defaults._replace(env={**terminal_env, **defaults.env})
     setting = launch.resolve(defaults, spec.user, spec.cwd, spec.env)
     with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
@@ -40,24 +40,26 @@ def start(launcher: Launcher, defaults: Defaults, spec: Spec, cgroup: Cgroup) ->
             stdin, fds[0] = pipe(to_child=True)
             stdout, fds[1] = pipe(to_child=False)
             stderr, fds[2] = (None, fds[1]) if spec.merge_stderr else pipe(to_child=False)
-        argv = _argv(spec, fds, theirs)
+        argv = _argv(spec, setting.after_profile if spec.login else b"", fds, theirs)
         pid = launcher.spawn(argv, setting, cgroup, fds, terminal)
         ours.pop_all()
         return Started(pid, stdin, stdout, stderr)
 
 
-def _argv(spec: Spec, fds: dict[int, int], theirs: contextlib.ExitStack) -> list[bytes]:
+def _argv(
+    spec: Spec, first: bytes, fds: dict[int, int], theirs: contextlib.ExitStack
+) -> list[bytes]:
     if spec.script is None and not spec.login:
         return spec.argv
     shell = [launch.find_bash() or b"/bin/sh", *([b"-l"] if spec.login else [])]
     if spec.script is None:
-        return [*shell, b"-c", b'exec "$0" "$@"', *spec.argv]
-    if len(spec.script) <= _MAX_ARGUMENT:
-        return [*shell, b"-c", spec.script]
+        return [*shell, b"-c", first + b'exec "$0" "$@"', *spec.argv]
+    if len(first) + len(spec.script) <= _MAX_ARGUMENT:
+        return [*shell, b"-c", first + spec.script]
     fds[_SCRIPT_FD] = os.memfd_create("script")
     theirs.callback(os.close, fds[_SCRIPT_FD])
     os.write(fds[_SCRIPT_FD], spec.script)
-    return [*shell, b"-c", b". /proc/self/fd/%d" % _SCRIPT_FD]
+    return [*shell, b"-c", first + b". /proc/self/fd/%d" % _SCRIPT_FD]
 
 
 def _open_terminal(

@@ -5,7 +5,6 @@ UDP leaves by a tunnel that the agent reads. None of this is a defence: a guest 
 loses its one way out.
 """
 
-import contextlib
 import fcntl
 import os
 import struct
@@ -78,14 +77,12 @@ def open_tunnel() -> int:
     return fd
 
 
-def set_up(image_root: str) -> None:
-    """Make the interface, routes and rules with the runtime's programs, and name the resolver."""
+def set_up() -> None:
+    """Make the interface, routes and rules with the runtime's programs."""
     _run(_MODULES)
     with linux.closing(open_tunnel()) as fd:
         fcntl.ioctl(fd, _TUNSETPERSIST, 1)
     _run(_SCRIPT)
-    with contextlib.suppress(OSError):  # A full or damaged disk must not keep it from booting.
-        _name_the_resolver(f"{image_root}/etc")
 
 
 def _run(script: str) -> None:
@@ -94,7 +91,7 @@ def _run(script: str) -> None:
         sys.exit("qsbx: cannot set up the guest's network")
 
 
-def _name_the_resolver(etc: str) -> None:
+def name_the_resolver(etc: str) -> None:
     """Replace an image's file, which is of the machine that built it. Then it is the user's."""
     path, line = f"{etc}/resolv.conf", f"nameserver {NAMESERVER}\n".encode()
     is_the_users = _RESOLVER_IS_SET in os.listxattr(etc) and os.path.lexists(path)

@@ -15,6 +15,7 @@ from .commands import Commands
 from .loop import Loop
 from .network import Network
 from .port import BulkPort, Port
+from .service import Service
 from .system import System
 from .work import Work
 from .workers import Workers
@@ -33,6 +34,7 @@ class Server:
         self._owner = ""
         self._system = system = System(loop, cgroups, gate)
         self._commands = commands = Commands(loop, system, cgroups)
+        self._service = service = Service(loop, system, commands, cgroups)
         self._files = files.Files(workers, system)
         self._network = Network(loop)
         self.tell_of_traffic = self._network.tell
@@ -48,7 +50,10 @@ class Server:
             "sync": system.sync,
             "freeze_volumes": system.freeze_volumes,
             "work": Work(Workers(loop, 1), system, self._network.has_clients).describe,
-            "shut_down": system.shut_down,
+            "shut_down": service.shut_down,
+            "start_entrypoint": service.start,
+            "wait_for_port": service.wait_for_port,
+            "check_health": service.check_health,
             "release": self._release,
             "run": commands.run,
             "spawn": commands.spawn,
@@ -115,7 +120,7 @@ class Server:
         if hello.new_epoch or hello.body["owner"] != self._owner:
             self._network.reset()
         self._owner = hello.body["owner"]
-        self.responder.welcome(self._system.describe())
+        self.responder.welcome({**self._system.describe(), "started": self._service.has_started})
 
     def _dispatch(self, request: wire.Request) -> None:
         call = Call(self.responder, self._parked, request.id, once=request.op in self._once)
@@ -125,7 +130,7 @@ class Server:
         try:
             handler = self._repeatable.get(request.op) or self._once.get(request.op)
             if handler is None:
-                message = f"this sandbox's agent is too old for {request.op!r}: reboot it"
+                message = f"this sandbox's agent is too old for {request.op!r}"
                 raise Refusal("invalid", message)
             handler(call, **request.args)
         except Exception as error:

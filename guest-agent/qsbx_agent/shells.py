@@ -22,8 +22,8 @@ with open(os.path.join(os.path.dirname(__file__), "shell.bash"), "rb") as _file:
 _COMMANDS_FD, _STATUS_FD = 250, 251
 _MAX_STATE = 8 << 20
 
-# A filesystem of their own, so that shells go on working when a command has filled /run.
-_FOLDERS = "/run/qsbx/shells"
+# A filesystem of their own, so that shells go on working when a command has filled any other.
+_FOLDERS = "/dev/.qsbx/shells"
 _mounting = threading.Lock()
 
 # Variables that bash or the driver maintain, which a new shell must not be given.
@@ -207,7 +207,8 @@ class Shell:
     def _start_bash(self, setting: Setting, cgroup: Cgroup) -> _Bash:
         self._place("restore", _OWN_VARIABLES.sub(b"", self._state))
         login = [b"-l"] if self._login and not self._state else []
-        argv = [launch.find_bash() or b"bash", *login, b"-c", _DRIVER, b"bash"]
+        script = (setting.after_profile + b"\n" if login else b"") + _DRIVER
+        argv = [launch.find_bash() or b"bash", *login, b"-c", script, b"bash"]
         if self._state:
             setting = setting._replace(cwd=b"/")  # The saved state has the directory.
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:

@@ -11,7 +11,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from . import cgroups, disks, init, launch, linux, trust, users
+from . import cgroups, container, disks, init, launch, linux, trust, users
 from .calls import Call, Refusal
 from .cgroups import Cgroups
 from .launch import Defaults
@@ -23,7 +23,11 @@ _TERM_SECONDS = 2.0
 
 
 class System:
+    """`image` has what the host has said of the image's configuration."""
+
     def __init__(self, loop: Loop, groups: Cgroups, gate: init.Gate | None) -> None:
+        self.has_init = gate is not None
+        self.image: dict[str, Any] = {"healthcheck": None}
         self.watching_seconds = 0.0
         self._gate = gate
         self._loop = loop
@@ -42,7 +46,7 @@ class System:
 
     def describe(self) -> dict[str, object]:
         sizes = {str(slot): size for slot, size in dict(self._sizes).items()}
-        return {"configured": self._configured, "disk_sizes": sizes, "init": bool(self._gate)}
+        return {"configured": self._configured, "disk_sizes": sizes, "init": self.has_init}
 
     def reseed(self, entropy: bytes) -> None:
         """Make the kernel's generator depend on `entropy` from its very next output."""
@@ -87,6 +91,10 @@ class System:
         def apply() -> object:
             refused: dict[str, str] = {}
             user, workdir = users.ROOT, os.fsencode(defaults["workdir"])
+            image = defaults["image"]
+            if image["as_docker"] and not (self.defaults.as_docker or self.has_init):
+                container.set_up(image["volumes"])
+                self.defaults = self.defaults._replace(as_docker=True)
             with _noting(refused, "user"):
                 user = users.find(defaults["user"])
             with _noting(refused, "disk", "cannot grow the disk"):
@@ -95,10 +103,11 @@ class System:
                 self._attach(user, **disk)
             with _noting(refused, "workdir"):
                 _make_workdir(workdir, user)
-            had_keys = _set_identity(hostname, machine_id)
+            had_keys = _set_identity(hostname, machine_id, keep_keys=image["as_docker"])
             with _noting(refused, "ca_certs", "cannot install the certificates"):
                 trust.install(authorities, defaults["env"], [defaults["workdir"], user.home])
-            self.defaults = Defaults(defaults["user"], workdir, defaults["env"])
+            self.defaults = Defaults(defaults["user"], workdir, defaults["env"], image["as_docker"])
+            self.image = image
             self._configured = "" if refused else token
             starting = bool(self._gate and self._gate.open())
             return {"needs_ssh_key": had_keys, "starting": starting, "refused": refused}
@@ -195,7 +204,7 @@ def _make_workdir(workdir: bytes, user: users.User) -> None:
     launch.check_cwd(launch.Setting(users.ROOT, workdir, {}))
 
 
-def _set_identity(hostname: str, machine_id: str) -> bool:
+def _set_identity(hostname: str, machine_id: str, *, keep_keys: bool) -> bool:
     """Rename the guest, and return whether inherited SSH host keys were removed.
 
     A full or damaged disk must not keep a clone from starting.
@@ -203,7 +212,7 @@ def _set_identity(hostname: str, machine_id: str) -> bool:
     had_keys = False
     socket.sethostname(hostname)
     with contextlib.suppress(OSError):
-        if _replace_text("/etc/machine-id", f"{machine_id}\n"):
+        if _replace_text("/etc/machine-id", f"{machine_id}\n") and not keep_keys:
             for name in os.listdir("/etc/ssh"):
                 if name.startswith("ssh_host_"):
                     os.unlink(f"/etc/ssh/{name}")

@@ -35,8 +35,9 @@ class _Table:
             stat = os.stat(self._path)
             if (stamp := (stat.st_ino, stat.st_ctime_ns, stat.st_size)) != self._stamp:
                 with open(self._path, "rb") as file:
-                    rows = (line.split(":") for line in os.fsdecode(file.read()).splitlines())
-                self._rows = [r for r in rows if len(r) == self._columns and r[2].isdecimal()]
+                    lines = os.fsdecode(file.read()).splitlines()
+                rows = ((line.strip() + "::::::").split(":")[: self._columns] for line in lines)
+                self._rows = [row for row in rows if row[2].isdecimal() and row[0][:1] != "#"]
                 self._stamp = stamp
         except OSError:
             pass
@@ -74,7 +75,7 @@ def _find_user(name: str, users: list[list[str]], groups: list[list[str]]) -> Us
     if name in ("root", "0"):
         return ROOT
     if _is_id(name):
-        return User(name, int(name), int(name), (int(name),), "/", "/bin/sh")
+        return User(name, int(name), 0, (0,), "/", "/bin/sh")  # In root's group, as in Docker.
     raise Refusal("invalid", f"the guest has no user named {name!r}")
 
 

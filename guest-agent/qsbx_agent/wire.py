@@ -21,6 +21,7 @@ FIRST_CHUNK = 256 << 10  # Of a file: what an agent of any version reads at once
 STDIN_CHUNK, SOCKET_CHUNK = 64 << 10, 128 << 10
 _BULK_VERSION = 3
 _BULK_FROM = 16 << 10  # Less data than this stays in its message.
+BLANK_DISK = 1 << 20  # A root disk of this size is none: the guest waits for its image.
 MAX_PENDING = 4096  # Unanswered requests. The responder remembers this many replies.
 _MAX_REQUEST = frames.MAX_PAYLOAD - 64  # It must still fit with any session and number.
 _FRAME_WASTE = 4 << 10  # A small frame costs its reader as much as this many bytes of a large one.

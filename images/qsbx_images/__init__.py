@@ -33,6 +33,8 @@ _BASE_PACKAGES = (
     *("apt", "ca-certificates", "curl", "git", "kmod", "less", "netbase"),
     *("openssh-server", "procps", "python3", "python3-pip", "python3-venv"),
     *("python-is-python3", "rsync", "sudo"),
+    *("file", "fuse3", "jq", "nano", "patch", "ripgrep", "unzip", "vim-tiny", "wget"),
+    *("xz-utils", "zip"),
 )
 
 RECIPES = {
@@ -43,7 +45,7 @@ RECIPES = {
             *("systemd", "systemd-sysv", "udev", "dbus", "cloud-init", "gpg", "tzdata"),
             *("docker.io", "docker-cli", "docker-buildx", "docker-compose"),
             *("build-essential", "python3-dev", "nodejs", "npm"),
-            *("e2fsprogs", "fuse3", "iproute2", "unzip", "wget"),
+            *("e2fsprogs", "iproute2"),
         ),
         after=("base.sh",),
         script="full.sh",

@@ -10,7 +10,7 @@ from .._model.address import parse_endpoint
 from .._model.checks import as_dict
 from .._model.errors import InvalidOption
 from .._model.events import Event
-from .._model.info import Removal, SandboxInfo
+from .._model.info import DiskUse, Removal, SandboxInfo
 from .._model.migration import Drained, SetDraining
 from .._model.names import new_id
 from .._model.options import PoolOptions, SandboxOptions
@@ -70,6 +70,10 @@ class Host:
             labels=as_dict(labels or {}, "labels"), state=None if state is None else State(state)
         )
         return list(await self._transport.call(request))
+
+    async def disk_usage(self) -> builtins.list[DiskUse]:
+        """Measure what each thing takes of the host's disk. A tenant sees only its own."""
+        return list(await self._transport.call(requests.MeasureDisk()))
 
     async def gc(
         self, *, template_limit: str | None = None, audit_older_than: Duration | None = None

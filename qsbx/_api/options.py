@@ -6,6 +6,7 @@ from typing import Any
 
 from .. import _text
 from .._model.errors import InvalidOption
+from .._model.network import is_binary_certificate
 from .._model.options import Options, parse_options
 
 
@@ -24,7 +25,9 @@ def _contents(item: object, option: str) -> object:
     if not isinstance(item, os.PathLike):
         return item
     try:
-        return _text.read_file(item)
+        data = _text.read_bytes(item)
+        is_der = option == "ca_certs" and is_binary_certificate(data)
+        return data if is_der else _text.text_of(data)
     except OSError as error:
         message = f"cannot read {os.fspath(item)} for {option}: {error.strerror}"
         raise InvalidOption(message) from None

@@ -1,13 +1,13 @@
 """The handle on a sandbox."""
 
 import contextlib
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Mapping, Sequence
 from typing import Self, Unpack
 
 import attrs
 
 from .. import _tasks
-from .._model import exposure, guest, imaging, requests, watching
+from .._model import exposure, guest, imaging, references, requests, watching
 from .._model.checks import check_range, check_text
 from .._model.errors import InvalidOption, NotFound
 from .._model.info import Checkpoint, ImageInfo, Removal, SandboxInfo
@@ -15,12 +15,12 @@ from .._model.migration import Migration, Reclaim
 from .._model.names import check_name
 from .._model.options import ForkOptions, UpdateOptions
 from .._model.records import Exposure
-from .._model.results import GuestPath, ProcessInfo, Result
+from .._model.results import GuestPath, HealthReport, ProcessInfo, Result
 from .._model.transport import Transport
 from .._model.units import Duration, parse_duration
 from .._model.watching import Peek, Stats
 from .._net.stream import Connection
-from . import migrating, network, running
+from . import migrating, network, running, services
 from .files import Files
 from .link import Link, ProcessKey
 from .options import read_options
@@ -191,6 +191,19 @@ class Sandbox:
         finally:
             await self._link.release(request.id)
 
+    async def wait_for_port(self, port: int, timeout: Duration | None = 60) -> None:
+        """Return once a server in the guest listens on a TCP port. No connection is made.
+
+        Raise NotReady, with the job's exit and last output, as soon as the entrypoint or the job
+        that was to be the server has died, or else after `timeout`.
+        """
+        await services.wait_for_port(self._link, port, timeout)
+
+    async def health(self) -> HealthReport | None:
+        """Run its image's HEALTHCHECK now. None if the image has no such check."""
+        spec = running.make_command(["healthcheck"], merge_stderr=True)
+        return (await self._link.call(guest.CheckHealth(sandbox=self.id, spec=spec))).report
+
     async def open_connection(self, port: int) -> Connection:
         """Connect to a server in the guest, or raise ConnectionRefused if none has the port."""
         return await network.open_connection(self._link, port)
@@ -208,13 +221,20 @@ class Sandbox:
         async with network.forward(self._link, port, local_port, any_user) as address:
             yield address
 
-    async def expose(self, port: int, ttl: Duration | None = None) -> str:
+    async def expose(
+        self, port: int, ttl: Duration | None = None, *, embed: Sequence[str] = ()
+    ) -> str:
         """Return a URL for an HTTP server in the guest. Anyone who has the URL can use it.
 
         A request wakes the sandbox. The URL works until `ttl` runs out or `unexpose` ends it.
+
+        Args:
+            embed: The origins, such as "https://app.example.com", that may show it in a frame.
         """
         seconds = None if ttl is None else parse_duration(ttl, "ttl")
-        return await self._link.call(exposure.Expose(sandbox=self.id, port=port, ttl=seconds))
+        origins = exposure.parse_origins(embed)
+        request = exposure.Expose(sandbox=self.id, port=port, ttl=seconds, embed=origins)
+        return await self._link.call(request)
 
     async def exposures(self) -> list[Exposure]:
         """List what `expose` has made that still works, without the credentials."""
@@ -293,9 +313,10 @@ class Sandbox:
     async def commit(self, image_name: str) -> ImageInfo:
         """Make an image of its root disk, with its user, workdir and env, and let it run on.
 
-        The image has no memory, volumes or network settings. A stopped sandbox stays stopped.
+        The image has no memory, volumes or network settings, and replaces any of the same name.
+        A stopped sandbox stays stopped.
         """
-        name = check_name(image_name, "image")
+        name = references.parse_image_name(image_name)
         return await self._link.call(imaging.CommitImage(sandbox=self.id, name=name))
 
     async def fork(self, count: int = 1, **overrides: Unpack[ForkOptions]) -> list["Sandbox"]:

@@ -31,6 +31,7 @@ _MAX_UNSENT = 8192  # Frames: twice the limit on calls, so half or more are for 
 _MAX_ABANDONED = 16 << 20  # Bytes of ended calls' data that the guest has not read.
 _LAZY_OPS = ("forget",)  # Sent with the next request, which spares the agent a wake-up.
 _COALESCE_BYTES = 4096
+_REBOOT = "`reboot` it, which gives it the current agent and ends its processes"
 _REFUSALS = {
     "invalid": errors.InvalidOption,
     "missing": errors.NotFound,
@@ -239,7 +240,8 @@ class Channel:
             name = None if failure.filename is None else os.fsdecode(failure.filename)
             raise OSError(failure.errno, failure.message, name)
         if failure.kind in _REFUSALS:
-            raise _REFUSALS[failure.kind](failure.message)
+            is_old = failure.message.startswith("this sandbox's agent is too old")
+            raise _REFUSALS[failure.kind](failure.message, hint=_REBOOT if is_old else "")
         raise errors.ProtocolError(f"the agent failed in {op}: {failure.message}")
 
     def _start_session(self) -> None:

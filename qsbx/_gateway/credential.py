@@ -3,6 +3,7 @@
 import hashlib
 import hmac
 import re
+from collections.abc import Sequence
 
 import attrs
 
@@ -17,23 +18,35 @@ _SET_BY_GATEWAY = (b"forwarded", b"x-forwarded-for", b"x-forwarded-host", b"x-fo
 
 @attrs.frozen
 class Admitted:
-    """A request as the guest is to get it. `cookie` goes on the response, if it is not empty."""
+    """A request as the guest is to get it, and the headers that are `added` to its response."""
 
     target: bytes
     headers: Headers
-    cookie: Headers
+    added: Headers
 
 
 def digest(secret: bytes) -> str:
     return hashlib.sha256(secret).hexdigest()
 
 
-def admit(method: bytes, target: bytes, headers: Headers, origin: str, expected: str) -> Admitted:
-    """Check a request against the digest of its exposure's secret, or raise Refusal."""
+def admit(
+    method: bytes,
+    target: bytes,
+    headers: Headers,
+    origin: str,
+    expected: str,
+    embed: Sequence[str] = (),
+) -> Admitted:
+    """Check a request against the digest of its exposure's secret, or raise Refusal.
+
+    A request does not reliably say whose frame it is for, so the browser enforces `embed`.
+    """
     if not target.startswith(b"/"):
         raise Refusal(400, "the gateway is not a forward proxy")
     if values(headers, b"service-worker"):
         raise Refusal(403, "a service worker would see the URL's credential, so none is served")
+    if (is_framed := _is_for_anothers_frame(method, headers)) and not embed:
+        raise Refusal(403, "another origin's frame may show this only if `expose` has it in embed=")
     path, _, query = target.partition(b"?")
     in_query, query = _split_off(query, b"&")
     in_cookies, cookies = _split_off(b";".join(values(headers, b"cookie")), b";")
@@ -45,7 +58,9 @@ def admit(method: bytes, target: bytes, headers: Headers, origin: str, expected:
     cookie: Headers = []
     if (secret := valid(in_query)) is not None:
         secure = b"; Secure" if origin.startswith("https:") else b""
-        text = b"%s=%s; Path=/; HttpOnly; SameSite=Lax%s" % (_NAME, secret, secure)
+        # A partitioned cookie is sent only within the site that was given the whole URL.
+        reach = b"None; Secure; Partitioned" if is_framed else b"Lax" + secure
+        text = b"%s=%s; Path=/; HttpOnly; SameSite=%s" % (_NAME, secret, reach)
         cookie = [(b"Set-Cookie", text)]
         # The guest's scripts could read the secret from a page's address.
         if method == b"GET" and _shows_a_page(headers):
@@ -57,7 +72,7 @@ def admit(method: bytes, target: bytes, headers: Headers, origin: str, expected:
         if valid(in_cookies) is None:
             challenge = [(b"WWW-Authenticate", b"Bearer")]
             raise Refusal(401, "use the whole URL that `expose` gave", challenge)
-        if _comes_from_elsewhere(method, headers, origin):
+        if not is_framed and _comes_from_elsewhere(method, headers, origin):
             raise Refusal(403, "another site may not use this browser's access")
     kept = without(headers, b"cookie", *_SET_BY_GATEWAY)
     scheme, _, host = origin.encode().partition(b"://")
@@ -65,7 +80,9 @@ def admit(method: bytes, target: bytes, headers: Headers, origin: str, expected:
     kept += [(b"Cookie", cookies.strip())] if cookies.strip() else []
     # Drop each header that holds any exposure's secret, such as Authorization or Referer.
     kept = [(key, value) for key, value in kept if not _SECRET.search(value)]
-    return Admitted(_SECRET.sub(b"", target), kept, cookie)
+    ancestors = " ".join(["frame-ancestors 'self'", *embed]).encode()
+    policy = [(b"Content-Security-Policy", ancestors)] if embed else []
+    return Admitted(_SECRET.sub(b"", target), kept, cookie + policy)
 
 
 def confine_cookies(headers: Headers) -> Headers:
@@ -97,6 +114,12 @@ def _split_off(text: bytes, separator: bytes) -> tuple[list[bytes], bytes]:
 def _shows_a_page(headers: Headers) -> bool:
     accepted = b",".join(values(headers, b"accept"))
     return b"navigate" in values(headers, b"sec-fetch-mode") or b"text/html" in accepted
+
+
+def _is_for_anothers_frame(method: bytes, headers: Headers) -> bool:
+    is_frame = values(headers, b"sec-fetch-dest") in ([b"iframe"], [b"frame"])
+    is_anothers = values(headers, b"sec-fetch-site") in ([b"same-site"], [b"cross-site"])
+    return method == b"GET" and is_frame and is_anothers
 
 
 def _comes_from_elsewhere(method: bytes, headers: Headers, origin: str) -> bool:

@@ -64,6 +64,7 @@ class _Route:
         self.exposure = exposed.exposure
         self.origin = exposed.exposure.origin
         self.digest = exposed.digest
+        self.embed = exposed.exposure.embed
 
     @property
     def live(self) -> bool:
@@ -111,7 +112,9 @@ class Gateway:
             handle = functools.partial(self._serve_shared, site)
             spawn(lambda: _tasks.accept_forever(site.listener, handle, _MAX_SHARED_CONNECTIONS))
 
-    def add(self, sandbox: str, port: int, ttl: float | None) -> tuple[Exposed, str]:
+    def add(
+        self, sandbox: str, port: int, ttl: float | None, embed: tuple[str, ...]
+    ) -> tuple[Exposed, str]:
         """Serve a new exposure, and return its record and its URL. `follow` may end it again."""
         id, now, secret = new_id(), time.time(), credential.PREFIX + secrets.token_hex(24)
         stack, listener = contextlib.ExitStack(), None
@@ -122,7 +125,12 @@ class Gateway:
         else:
             at = attrs.evolve(self._site.public, host=f"{id}.{self._site.public.host}")
         exposure = Exposure(
-            id=id, port=port, origin=str(at), created_at=now, expires_at=ttl and now + ttl
+            id=id,
+            port=port,
+            origin=str(at),
+            created_at=now,
+            expires_at=ttl and now + ttl,
+            embed=embed,
         )
         exposed = Exposed(exposure=exposure, digest=credential.digest(secret.encode()))
         route = self._register(sandbox, exposed)

@@ -24,6 +24,7 @@ _TO_WEBSOCKET = [(b"Connection", b"Upgrade"), (b"Upgrade", b"websocket")]
 class Route(Protocol):
     origin: str
     digest: str
+    embed: tuple[str, ...]
 
     async def connect(self) -> Connection: ...
 
@@ -49,7 +50,9 @@ async def _serve_one(client: _http.Connection, find: Callable[[bytes], Route | N
         method, headers = request.method, request.headers.raw_items()
         if (route := find(b"".join(_http.values(headers, b"host")))) is None:
             raise Refusal(404, "nothing is exposed at this address")
-        admitted = credential.admit(method, request.target, headers, route.origin, route.digest)
+        admitted = credential.admit(
+            method, request.target, headers, route.origin, route.digest, route.embed
+        )
         with route.until_ended():
             await _exchange(client, method, admitted, route.connect)
     except (Refusal, h11.ProtocolError) as error:
@@ -86,7 +89,7 @@ async def _exchange(
     try:
         async with _tasks.open_nursery() as nursery:
             nursery.start_soon(_send_request, client, guest, request, nursery.cancel_scope)
-            switched = await _send_response(guest, client, admitted.cookie)
+            switched = await _send_response(guest, client, admitted.added)
             nursery.cancel_scope.cancel()
         if switched:
             await connection.send_all(client.http.trailing_data[0])
@@ -119,9 +122,7 @@ async def _send_request(
         exchange.cancel()
 
 
-async def _send_response(
-    guest: _http.Connection, client: _http.Connection, cookie: Headers
-) -> bool:
+async def _send_response(guest: _http.Connection, client: _http.Connection, added: Headers) -> bool:
     """Return whether the guest has switched to WebSocket."""
     while True:
         try:
@@ -130,7 +131,7 @@ async def _send_response(
             raise Refusal(502, "the guest's server did not answer in HTTP") from None
         if isinstance(event, h11.Response | h11.InformationalResponse):
             headers = _http.without(event.headers.raw_items(), *_HOP_BY_HOP)
-            headers = credential.confine_cookies(headers) + cookie
+            headers = credential.confine_cookies(headers) + added
             headers += _TO_WEBSOCKET if event.status_code == 101 else []
             event = type(event)(status_code=event.status_code, reason=event.reason, headers=headers)
         elif isinstance(event, h11.EndOfMessage):

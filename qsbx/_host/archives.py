@@ -7,12 +7,16 @@ from collections.abc import AsyncIterator, Iterator
 import attrs
 import trio
 
+from qsbx_images import RECIPES
+
+from .._images import catalogue
 from .._images.catalogue import Catalogue
 from .._machine import capacity, snapshots, volumes
-from .._model.errors import InvalidOption, NotFound, StorageError
+from .._model.errors import AlreadyExists, InvalidOption, NotFound, StorageError
 from .._model.info import Checkpoint, ImageInfo, VolumeInfo, checkpoint_info, image_info
 from .._model.names import new_checkpoint_id, new_id
 from .._model.records import MAX_LAYERS, Image, Snapshot, Volume
+from .._model.requests import Export
 from .._model.transport import Items
 from .._store import archive
 from .._store.folders import Folder, R, Record
@@ -26,11 +30,11 @@ class Archives:
     _images: Catalogue
 
     @contextlib.asynccontextmanager
-    async def export(self, kind: str, key: str) -> AsyncIterator[AsyncIterator[bytes]]:
+    async def export(self, request: Export) -> AsyncIterator[AsyncIterator[bytes]]:
         async with self._home.staging() as staging:
             with storage_errors():
-                record = await self._link(kind, key, staging)
-            with contextlib.closing(archive.pack(kind, record, staging.path)) as source:
+                record = await self._link(request.kind, request.key, request.tenant, staging)
+            with contextlib.closing(archive.pack(request.kind, record, staging.path)) as source:
                 yield Items(functools.partial(_next_chunk, source))
 
     async def upload(self, id: str, offset: int, data: bytes | None) -> None:
@@ -44,11 +48,20 @@ class Archives:
         async with self._unpacked("image", Image, upload) as (image, staging):
             _require_short(image.chain())
             # With no recipe, an image is never rebuilt behind its user's back. And nothing shows
-            # that its layers hold what they claim, so no other image may build on them.
+            # that its layers hold what they claim, so no other image may build on them, and
+            # no pull may take it for a registry's.
             layers = tuple(attrs.evolve(layer, chain_id=None) for layer in image.layers)
-            image = attrs.evolve(image, name=name or image.name, recipe=None, layers=layers)
-            await self._images.add(staging, image)
-            return image_info(image)
+            defaults = attrs.evolve(image.defaults, entrypoint=None)
+            image = attrs.evolve(image, recipe=None, layers=layers, tenant=None, defaults=defaults)
+            image = attrs.evolve(image, name=name or image.name, id=None, digests=())
+            if image.name not in RECIPES:
+                catalogue.own_name(image.name)
+            elif name is None and (old := self._home.images.named(image.name, None)):
+                if old.digest != image.digest:
+                    hint = f"give it another name, or name={image.name!r} to replace this host's"
+                    raise AlreadyExists(f"the archive has another {image.name}", hint=hint)
+                return image_info(old)
+            return image_info(await self._images.add(staging, image))
 
     async def import_checkpoint(self, upload: str, name: str | None) -> Checkpoint:
         async with self._unpacked("checkpoint", Snapshot, upload) as (snapshot, staging):
@@ -85,13 +98,13 @@ class Archives:
             await trio.lowlevel.checkpoint()
             yield record, staging
 
-    async def _link(self, kind: str, key: str, into: Folder) -> Record:
+    async def _link(self, kind: str, key: str, tenant: str | None, into: Folder) -> Record:
         record: Record | None = None
         if kind == "checkpoint":
             record = checkpoints.link(checkpoints.locate(self._home, key), key, into)
         elif kind == "image":
-            await self._images.get(key)
-            record = into.link_all(Image, self._home.images.folder(key))
+            image = await self._images.get_own(key, tenant)
+            record = into.link_all(Image, self._home.images.folder_of(image))
         elif kind == "volume":
             async with self._home.lock():
                 volumes.require_free(self._home, folder := volumes.locate_anywhere(self._home, key))

@@ -2,7 +2,7 @@
 
 from .._audit import retention
 from .._images import runtime
-from .._machine import templates
+from .._machine import template_cache
 from .._migration import arrival, next_hosts
 from .._model.info import Removal
 from .._model.requests import Collect
@@ -18,8 +18,10 @@ async def collect(
     """Collect, and report that with all that sweeps have removed since the last collection."""
     await registry.sweep()
     swept, registry.swept = registry.swept, Removal()
-    limit = templates.DEFAULT_LIMIT if request.template_limit is None else request.template_limit
-    removed, freed = await templates.trim(home, limit)
+    limit = (
+        template_cache.DEFAULT_LIMIT if request.template_limit is None else request.template_limit
+    )
+    removed, freed = await template_cache.trim(home, limit)
     for key in home.runtimes.list_keys():
         if key != runtime.current_key():
             freed += await home.discard(home.runtimes.folder(key))

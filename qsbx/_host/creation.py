@@ -12,17 +12,28 @@ import trio
 
 from .. import _tasks
 from .._images.catalogue import Catalogue
-from .._machine import bridging, capacity, lifecycle, power, provisioning, snapshots, volumes
+from .._machine import (
+    bridging,
+    capacity,
+    configuring,
+    lifecycle,
+    power,
+    provisioning,
+    snapshots,
+    volumes,
+)
 from .._machine.capacity import Reservation
 from .._machine.context import Context
 from .._machine.machine import Machine, Transition
 from .._machine.stopwatch import Stopwatch
 from .._machine.supervision import supervise
-from .._machine.templates import Templates
+from .._machine.templates import ImageReplaced, Templates
 from .._machine.vm import MemoryUnusable
+from .._model import references
 from .._model.checks import check_env, check_range
 from .._model.errors import AlreadyExists, InUse, InvalidOption
 from .._model.events import StateChanged
+from .._model.image_config import Entrypoint, ImageConfig
 from .._model.names import check_name, new_id
 from .._model.network import Network
 from .._model.options import DEFAULT_IDLE, DEFAULT_TTL, MAX_FORKS, Options
@@ -84,7 +95,7 @@ class Creator:
 
         try:
             return await attempt()
-        except MemoryUnusable:
+        except (MemoryUnusable, ImageReplaced):
             if options.checkpoint is not None:
                 raise
         return await attempt()  # With a new template, as is needed after a change of microcode.
@@ -182,8 +193,9 @@ class Creator:
     async def _from_checkpoint(self, options: Options, key: str, into: Folder) -> Snapshot:
         snapshot = checkpoints.link(checkpoints.locate_own(self._home, key), key, into)
         hardware = snapshot.hardware
+        is_short = options.image == references.parse(snapshot.image).short_name
         fixed = {
-            "image": snapshot.image,
+            "image": options.image if is_short else snapshot.image,
             "cpus": hardware.cpus,
             "memory": hardware.memory,
             "accel": hardware.accel,
@@ -210,7 +222,7 @@ class Creator:
         snapshot = attrs.evolve(
             snapshot,
             disks=lifecycle.grown(snapshot.disks, options.disk),
-            defaults=_with_overrides(snapshot.defaults, options),
+            defaults=_with_overrides(snapshot, options),
         )
         inherited, spare = inherited.keeping(options), origin.spare
         ids = [spare.id if spare else new_id() for _ in names]
@@ -236,6 +248,12 @@ class Creator:
             if options.volumes:
                 await snapshots.shorten_chains(t)
 
+        async def start_entrypoint(t: Transition) -> None:
+            await power.resume(t)
+            await configuring.start_entrypoint(t)
+            if options.entrypoint and (why := t.machine.health.refused.get("entrypoint")):
+                raise InvalidOption(f"cannot start the entrypoint: {why}")
+
         async def start(id: str, name: str | None) -> Machine:
             watch = copy.deepcopy(began)
             async with contextlib.nullcontext() if spare else self._starting:
@@ -248,6 +266,9 @@ class Creator:
             if options.user_data is not None:
                 await provisioning.provision(machine, options.user_data)
                 watch.lap("provision")
+            if machine.manifest.defaults.entrypoint and not machine.channel.agent.started:
+                await machine.transition(start_entrypoint)
+                watch.lap("start the entrypoint")
             self._context.emit(watch.event(id, "create"))
             return machine
 
@@ -293,8 +314,27 @@ def _require_options_applied(machine: Machine, options: Options, *, is_clone: bo
             raise InvalidOption(why)
 
 
-def _with_overrides(base: Defaults, options: Options) -> Defaults:
+def _with_overrides(origin: Snapshot, options: Options) -> Defaults:
+    base = origin.defaults
     check_env(env := {**base.env, **(options.env or {})})
-    return Defaults(
-        user=options.user or base.user, workdir=options.workdir or base.workdir, env=env
+    return attrs.evolve(
+        base,
+        user=options.user or base.user,
+        workdir=options.workdir or base.workdir,
+        env=env,
+        entrypoint=_entrypoint(origin, options.entrypoint),
     )
+
+
+def _entrypoint(origin: Snapshot, wanted: Entrypoint | None) -> Entrypoint | None:
+    inherited, config = origin.defaults.entrypoint, origin.defaults.config or ImageConfig()
+    if wanted == Entrypoint():
+        wanted = inherited or Entrypoint(argv=(*config.entrypoint, *config.cmd))
+        if wanted == Entrypoint():
+            raise InvalidOption(
+                f"the image {origin.image} has no ENTRYPOINT or CMD",
+                hint="give entrypoint a command of your own",
+            )
+    if inherited is not None and wanted not in (None, inherited):
+        raise InvalidOption("entrypoint is fixed by the checkpoint", hint="leave it out")
+    return inherited or wanted

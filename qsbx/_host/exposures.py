@@ -18,7 +18,9 @@ async def expose(machine: Machine, request: Expose) -> str:
         if len(others := live(machine)) >= MAX_EXPOSURES:
             message = f"a sandbox can have {MAX_EXPOSURES} exposed URLs"
             raise CapacityError(message, hint="`unexpose` one")
-        exposed, url = machine.context.gateway.add(machine.id, request.port, request.ttl)
+        exposed, url = machine.context.gateway.add(
+            machine.id, request.port, request.ttl, request.embed
+        )
         await _commit(t, (*others, exposed))
         return url
 

@@ -21,9 +21,11 @@ from .._model import audit, exposure, imaging, watching
 from .._model import migration as m
 from .._model import requests as r
 from .._model.errors import SandboxGone
-from .._model.info import Removal, checkpoint_info, image_info
+from .._model.info import Removal, checkpoint_info, image_details, image_info
 from .._model.tokens import CreateToken, ListTokens, NewToken, RevokeToken
 from .._model.transport import Done, Request
+from .._store import disk_use
+from .._store.home import blocking
 from . import checkpoints, collection, exposures, tokens
 from .archives import Archives
 from .bus import Bus
@@ -158,16 +160,19 @@ _host(r.RemoveCheckpoint, lambda h, q: checkpoints.remove(h.home, q.key))
 _host(r.CreateVolume, lambda h, q: volumes.create(h.home, q.name, q.size, q.tenant))
 _host(r.ListVolumes, lambda h, q: tuple(volumes.describe(h.home, v) for v in h.home.volumes.all()))
 _host(r.RemoveVolume, lambda h, q: volumes.remove(h.home, q.name))
-_stream(r.Export, lambda h, q: h.archives.export(q.kind, q.key))
+_stream(r.Export, lambda h, q: h.archives.export(q))
 _host(r.Upload, lambda h, q: h.archives.upload(q.id, q.offset, q.data))
 _host(r.ImportCheckpoint, lambda h, q: h.archives.import_checkpoint(q.upload, q.name))
 _host(r.ImportVolume, lambda h, q: h.archives.import_volume(q.upload, q.name))
+_host(r.MeasureDisk, lambda h, q: blocking(disk_use.measure, h.home))
 _host(r.Collect, lambda h, q: collection.collect(h.home, h.registry, h.moves.retirement, q))
 
 # Images.
 _host(imaging.BuildImage, lambda h, q: _then(h.images.build(q.name, force=q.force), image_info))
-_host(imaging.ListImages, lambda h, q: tuple(map(image_info, h.home.images.all())))
-_host(imaging.RemoveImage, lambda h, q: h.imaging.remove(q.name))
+_host(imaging.ListImages, lambda h, q: h.imaging.list())
+_host(imaging.InspectImage, lambda h, q: _then(h.images.get(q.name, q.tenant), image_details))
+_host(imaging.TagImage, lambda h, q: h.imaging.tag(q))
+_host(imaging.RemoveImage, lambda h, q: h.imaging.remove(q.name, q.tenant))
 _host(imaging.ImportImage, lambda h, q: h.archives.import_image(q.upload, q.name))
 _host(imaging.PlanImage, lambda h, q: h.imaging.plan(q))
 _host(imaging.AssembleImage, lambda h, q: h.imaging.assemble(q))

@@ -97,7 +97,11 @@ class Pools:
         for pool in self._open.values():
             for spare in list(pool.ready):
                 vm, image = spare.machine.vm, spare.shape.image
-                if image.name == shape.image.name and image != shape.image:
+                if (
+                    shape.image.tenant is None
+                    and image.name == shape.image.name
+                    and image != shape.image
+                ):
                     pool.ready.remove(spare)
                     spare.retire.cancel()
                 elif (spare.shape, spare.machine.manifest.persistent) == (shape, persistent) and (

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import trio
 
-from .._model.errors import BuildError, CapacityError
-from .._model.units import MiB, format_size
+from .._model.errors import BuildError, CapacityError, Error
+from .._model.units import MiB
 from .._store import files
 from . import tools
 
@@ -32,11 +32,12 @@ def chain_ids(diff_ids: Sequence[str]) -> list[str]:
 class Pile:
     """A file of tar archives, each followed by zeros, to be given to a VM as a disk.
 
-    It stops growing at `limit` bytes, or when its filesystem has `reserve` bytes free.
+    It raises `too_large` at `limit` bytes, and CapacityError with only `reserve` bytes free.
     """
 
-    def __init__(self, path: Path, limit: int, reserve: int) -> None:
+    def __init__(self, path: Path, limit: int, too_large: Error, reserve: int) -> None:
         self._path = path
+        self._too_large = too_large
         self._limit = limit
         self._reserve = reserve
         files.write_new(path)
@@ -49,7 +50,7 @@ class Pile:
 
             def write(data: bytes) -> bool:
                 if pile.tell() + len(data) > self._limit:
-                    raise BuildError(f"an image holds at most {format_size(self._limit)}")
+                    raise self._too_large
                 if shutil.disk_usage(self._path).free < self._reserve:
                     raise CapacityError(f"the host's disk has no room for {what}")
                 total.update(data)

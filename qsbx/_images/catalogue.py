@@ -4,13 +4,16 @@ import contextlib
 import os
 import platform
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+
+import attrs
 
 from qsbx_images import RECIPES, Recipe
 
-from .._model.errors import AlreadyExists, InvalidOption, NotFound
+from .._model import references
+from .._model.errors import AlreadyExists, InvalidOption, NotFound, PermissionDenied
 from .._model.events import Emit, Progress
-from .._model.names import check_name
+from .._model.imaging import MAX_DIGESTS
 from .._model.options import DEFAULT_IMAGE
 from .._model.records import Defaults, Image, Runtime
 from .._store import files
@@ -47,18 +50,24 @@ class Catalogue:
         self._images = home.images
         self._emit = emit
 
-    async def get(self, name: str) -> Image:
-        """Return an image, building a built-in one that is missing or outdated."""
-        image = self._images.read(name)
-        if image is not None and _is_current(image):
-            return image
-        if name not in RECIPES:
-            raise self._not_found(name)
-        return await self.build(name)
+    async def get(self, name: str, tenant: str | None = None) -> Image:
+        """Return an image that `tenant` sees. A built-in one is built if missing or outdated."""
+        image = self._images.named(name := references.parse_image_name(name), tenant)
+        if name in RECIPES:
+            return image if image is not None and _is_current(image) else await self.build(name)
+        return image or (await self._matching(name, tenant))[0]
+
+    async def get_own(self, name: str, tenant: str | None) -> Image:
+        """Like `get`, but a tenant does not get the operator's."""
+        if tenant is None:
+            return await self.get(name)
+        return _require_own(
+            (await self._matching(references.parse_image_name(name), tenant))[0], tenant
+        )
 
     async def build(self, name: str, *, force: bool = False) -> Image:
         """Build a built-in image unless it is current. `force` fetches today's packages."""
-        if check_name(name, "image") not in RECIPES:
+        if (name := references.parse_image_name(name)) not in RECIPES:
             raise InvalidOption(
                 f"there is no recipe for an image named {name!r}",
                 hint=f"qsbx can build: {', '.join(RECIPES)}",
@@ -79,7 +88,7 @@ class Catalogue:
         if (local := folder.read(Runtime)) is not None:
             return local, folder
         if image.runtime.key == runtime.current_key():
-            return image.runtime, self._images.folder(image.name)
+            return image.runtime, self._images.folder_of(image)
         return await self._runtime(force=False)
 
     async def link_runtime(self, into: Folder, disk: str | None = None) -> Runtime:
@@ -87,7 +96,8 @@ class Catalogue:
 
         A home that has built none uses that of `base`, or one whose disk is `disk`.
         """
-        for image in self._images.all():
+        is_built = runtime.current_key() in self._home.runtimes
+        for image in [] if is_built else await blocking(self._images.all):
             trusted = image.name == DEFAULT_IMAGE or image.runtime.disk == disk
             if trusted and image.runtime.key == runtime.current_key():
                 found, folder = await self.runtime_for(image)
@@ -97,29 +107,44 @@ class Catalogue:
         into.link(found.files(), folder)
         return found
 
-    def require_free(self, name: str) -> None:
-        """Raise AlreadyExists unless a user's own image can have this name."""
-        if name in RECIPES:
-            raise AlreadyExists(f"{name!r} is the name of a built-in image", hint="choose another")
-        if self._images.folder(name).exists():
-            raise _taken(name)
-
-    async def add(self, staging: Folder, image: Image) -> None:
-        """Publish a staging folder, without what else was left in it, or raise AlreadyExists."""
+    async def add(self, staging: Folder, image: Image) -> Image:
+        """Publish a staging folder in place of any image of its name. Return what is stored."""
+        require_digest(image.name, image.all_digests())
         for name in set(os.listdir(staging.path)).difference(image.files()):
             await blocking(staging.remove, name)
-        try:
-            await blocking(staging.publish, image, self._images.folder(image.name))
-        except FileExistsError:
-            raise _taken(image.name) from None
+        folder = self._images.folder_of(image)
+        async with self._home.lock(f"image-{folder.name}"):
+            old = folder.read_if_whole(Image)
+            if old and (old.digest, old.defaults, old.id) == (
+                image.digest,
+                image.defaults,
+                image.id,
+            ):
+                digests = tuple(dict.fromkeys((*image.digests, *old.digests)))[:MAX_DIGESTS]
+                image = attrs.evolve(image, created_at=old.created_at, digests=digests)
+            await blocking(_store, staging, image, folder)
+        return image
 
-    async def remove(self, name: str) -> None:
-        """Remove an image. Sandboxes and checkpoints made from it go on working."""
-        folder = self._images.folder(name)
-        async with self._home.lock(f"image-{name}"):
-            if not folder.exists():
-                raise self._not_found(name)
+    async def remove(self, name: str, tenant: str | None) -> None:
+        """Remove one name of an image. Sandboxes and checkpoints made from it go on working."""
+        folder = self._images.place(name := references.parse_image_name(name), tenant)
+        if not folder.exists():  # One that exists goes even if its record is damaged.
+            found = await self._matching(name, tenant)
+            if len(found) > 1:
+                names = ", ".join(image.name for image in found[:_MAX_LISTED])
+                raise InvalidOption(f"the image {name!r} has several names", hint=f"say {names}")
+            folder = self._images.folder_of(_require_own(found[0], tenant))
+        async with self._home.lock(f"image-{folder.name}"):
             await self._home.discard(folder)
+
+    async def _matching(self, name: str, tenant: str | None) -> list[Image]:
+        if found := await blocking(self._images.matching, name, tenant):
+            return found
+        seen = await blocking(self._images.seen_by, tenant)
+        known = sorted({*RECIPES, *(image.name for image in seen)})
+        listed = ", ".join(known[:_MAX_LISTED]) + (", ..." if known[_MAX_LISTED:] else "")
+        hint = f"images: {listed}; `qsbx image import` adds one from a file or a registry"
+        raise NotFound(f"there is no image named {name!r}", hint=hint)
 
     async def _build(self, name: str, recipe: Recipe, report: Report, *, force: bool) -> Image:
         unshare = await tools.require_builder(name)
@@ -155,17 +180,25 @@ class Catalogue:
                         await blocking(_store, staging, built, folder)
                 return built, folder
 
-    def _not_found(self, name: str) -> NotFound:
-        known = sorted({*RECIPES, *(image.name for image in self._images.all())})
-        listed = ", ".join(known[:_MAX_LISTED]) + (", ..." if known[_MAX_LISTED:] else "")
-        hint = f"images: {listed}; `qsbx image import` adds one from a file or a registry"
-        return NotFound(f"there is no image named {name!r}", hint=hint)
+
+def own_name(name: str) -> str:
+    """Return the spelling of a name that a user's own image can have, or raise."""
+    if (name := references.parse_image_name(name)) in RECIPES:
+        raise AlreadyExists(f"{name!r} is the name of a built-in image", hint="choose another")
+    if name.startswith("sha256:"):
+        raise InvalidOption(f"{name!r} has the form of an image's id, so it cannot be a name")
+    return name
 
 
-def _taken(name: str) -> AlreadyExists:
-    return AlreadyExists(
-        f"there is an image named {name!r} already", hint="remove it first, or choose another name"
-    )
+def require_digest(name: str, digests: Sequence[str]) -> None:
+    if references.parse(name).digest not in (None, *digests):
+        raise InvalidOption(f"the image does not have the digest in the name {name!r}")
+
+
+def _require_own(image: Image, tenant: str | None) -> Image:
+    if image.tenant != tenant:
+        raise PermissionDenied(f"the image {image.name} is the operator's, not {tenant}'s")
+    return image
 
 
 def _recipe_key(recipe: Recipe) -> str:

@@ -8,7 +8,7 @@ import os
 import posixpath
 import re
 import tarfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
@@ -16,15 +16,16 @@ import attrs
 
 from .._model import codec
 from .._model.errors import InvalidOption
-from .._model.records import Defaults
+from .._model.imaging import Platform
 from .._model.units import MiB, format_size
+from . import oci_config
+from .oci_config import Description, digest_of
 
-_MAX_DOCUMENT = 4 * MiB
+MAX_DOCUMENT = 4 * MiB
 _MAX_ENTRIES = 10_000  # In an archive.
 _MAX_HEADERS = 16 * MiB
 _MAX_HEADER = 8 << 10  # Some releases of Python take time with the square of a header's size.
-_MAX_NESTING = 4  # Of indexes.
-_ARCHITECTURES = {"amd64": "x86_64", "arm64": "aarch64"}
+MAX_NESTING = 4  # Of indexes.
 _NAMES = ("io.containerd.image.name", "org.opencontainers.image.ref.name")
 
 
@@ -33,9 +34,8 @@ class Contents:
     """An image. `blobs` are its layers' paths in its bundle, and `reference` may be empty."""
 
     reference: str
-    arch: str
-    defaults: Defaults
-    diff_ids: tuple[str, ...]
+    description: Description
+    digests: tuple[str, ...]
     blobs: tuple[str, ...]
 
 
@@ -65,77 +65,75 @@ class Bundle:
             raise self._invalid(f"it lacks {name}")
         return file
 
-    def read(self, arch: str) -> Contents:
-        """Describe the image. Of several for different platforms, prefer that for `arch`."""
-        try:
+    def read(self, platform: Platform) -> Contents:
+        """Describe the image. Of several for different platforms, that which suits best."""
+        with oci_config.checking(self._shown):
             if self._has("manifest.json"):
-                saved = self._only(self._json("manifest.json"))
+                saved = _only(self._json("manifest.json"), self._shown)
                 tags = saved.get("RepoTags") or [""]
-                return self._contents(tags[0], saved["Config"], saved["Layers"])
+                found = self._contents(tags[0], saved["Config"], saved["Layers"], [])
+                return attrs.evolve(found, digests=self._digests_of(found.description, platform))
             if self._has("index.json"):
-                return self._read_layout(arch)
-        except InvalidOption:
-            raise
-        except (LookupError, TypeError, AttributeError, ValueError, RecursionError) as error:
-            raise self._invalid(f"its description is damaged: {error!r}") from None
+                return self._read_layout(platform)
         raise self._invalid("it has neither index.json nor manifest.json")
 
-    def _read_layout(self, arch: str) -> Contents:
-        document, reference = self._json("index.json"), ""
-        for _ in range(_MAX_NESTING):
+    def require(self, blobs: Iterable[str]) -> None:
+        for blob in blobs:
+            if not self._has(blob):
+                raise self._invalid(f"it lacks {blob}")
+
+    def _digests_of(self, image: Description, platform: Platform) -> tuple[str, ...]:
+        """Return those of an archive's index, if it has one that really leads to `image`."""
+        with contextlib.suppress(InvalidOption), oci_config.checking(self._shown):
+            if (found := self._read_layout(platform)).description == image:
+                return found.digests
+        return ()
+
+    def _read_layout(self, platform: Platform) -> Contents:
+        document, reference, digests = self._json("index.json"), "", []
+        for _ in range(MAX_NESTING):
             # `docker save` lists every platform, and holds only those that were pulled.
-            held = {m["digest"]: m for m in document["manifests"] if self._has(_blob(m))}
-            images = [m for m in held.values() if _platform(m)[0] != "unknown"]
-            native = [m for m in images if _platform(m) == ("linux", arch)]
-            chosen = self._only(native or images)
+            held = [each for each in document["manifests"] if self._has(blob_path(each))]
+            chosen = choose(held, platform, self._shown)
             notes = chosen.get("annotations") or {}
             reference = reference or next((notes[key] for key in _NAMES if key in notes), "")
-            if "manifests" not in (document := self._json(_blob(chosen))):
-                blobs = [_blob(layer) for layer in document["layers"]]
-                return self._contents(reference, _blob(document["config"]), blobs)
+            digests.append(chosen["digest"])
+            if "manifests" not in (document := self._json(blob_path(chosen))):
+                blobs = [blob_path(layer) for layer in document["layers"]]
+                return self._contents(reference, blob_path(document["config"]), blobs, digests)
         raise self._invalid("its indexes are nested too deeply")
 
-    def _contents(self, reference: str, config: str, blobs: list[str]) -> Contents:
-        image = self._json(config)
-        if image.get("os", "linux") != "linux":
-            raise self._invalid(f"it is for {image['os']}, not Linux")
-        settings, diff_ids = image.get("config") or {}, image["rootfs"]["diff_ids"] or []
-        if len(diff_ids) != len(blobs):
+    def _contents(
+        self, reference: str, config: str, blobs: list[str], digests: list[str]
+    ) -> Contents:
+        description = oci_config.parse(self._document(config), self._shown)
+        if len(description.diff_ids) != len(blobs):
             raise self._invalid("its manifest and its configuration list different layers")
-        if missing := [blob for blob in blobs if not self._has(blob)]:
-            raise self._invalid(f"it lacks {missing[0]}")
-        pairs = (text.partition("=") for text in settings.get("Env") or ())
-        defaults = {
-            "user": settings.get("User") or "root",
-            "workdir": posixpath.join("/", settings.get("WorkingDir") or ""),
-            "env": {name: value for name, equals, value in pairs if name and equals},
-        }
-        arch = _ARCHITECTURES.get(image["architecture"], image["architecture"])
-        found = {"reference": reference, "arch": arch, "defaults": defaults}
-        return codec.load(Contents, found | {"diff_ids": diff_ids, "blobs": blobs})
+        is_checked = all(each.startswith("sha256:") for each in digests)
+        digests = digests if is_checked and config.startswith("blobs/sha256/") else []
+        found = {"reference": reference, "blobs": blobs, "digests": digests}
+        return codec.load(Contents, found | {"description": codec.dump(description)})
 
     def _has(self, name: str) -> bool:
-        if self._archive is not None:
+        if self._archive is not None or "\0" in name:
             return posixpath.normpath(name) in self._entries
         # Unlike pathlib, these take a loop of links or an overlong name for a missing file.
         path = Path(os.path.realpath(self._path / name))
         return path.is_relative_to(self._path.resolve()) and os.path.isfile(path)
 
     def _json(self, name: str) -> Any:
-        with self.open(name) as file:
-            if len(text := file.read(_MAX_DOCUMENT + 1)) > _MAX_DOCUMENT:
-                raise self._invalid(f"{name} is larger than {format_size(_MAX_DOCUMENT)}")
-        return json.loads(text)
+        return json.loads(self._document(name))
 
-    def _only(self, images: list[Any]) -> Any:
-        if len(images) != 1:
-            raise InvalidOption(
-                f"{self._shown} holds {len(images)} images", hint="save each to a file of its own"
-            )
-        return images[0]
+    def _document(self, name: str) -> bytes:
+        with self.open(name) as file:
+            if len(text := file.read(MAX_DOCUMENT + 1)) > MAX_DOCUMENT:
+                raise self._invalid(f"{name} is larger than {format_size(MAX_DOCUMENT)}")
+        if name.startswith("blobs/sha256/") and name[13:] != digest_of(text)[7:]:
+            raise self._invalid(f"{name} does not have that digest")
+        return text
 
     def _invalid(self, why: str) -> InvalidOption:
-        return InvalidOption(f"{self._shown} is not a usable OCI image: {why:.500}")
+        return oci_config.unusable(self._shown, why)
 
 
 class _LimitedFile(io.FileIO):
@@ -181,19 +179,44 @@ def _read_headers(file: _LimitedFile, path: Path, shown: str) -> Bundle:
         raise tarfile.TarError(error) from None
 
 
-def suggest_name(reference: str) -> str:
-    """Return "python-3.13" for "registry.example.com/library/python:3.13", or "" if unknown."""
-    name = reference.partition("@")[0].rpartition("/")[2].removesuffix(":latest")
-    return "" if name == "latest" else name.replace(":", "-")
+def choose(manifests: Iterable[Any], platform: Platform, shown: str) -> Any:
+    """Return the entry of an index that a guest runs best."""
+    images = list({m["digest"]: m for m in manifests if _platform(m)[0] != "unknown"}.values())
+    native = [m for m in images if _platform(m) == ("linux", platform.arch)]
+    if native and platform.arch == "x86_64":
+        usable = [level for level in map(_level, native) if level <= platform.level]
+        if not usable:
+            why = f"it needs x86-64-v{min(map(_level, native))}, and guests have v{platform.level}"
+            raise oci_config.unusable(shown, why)
+        native = [m for m in native if _level(m) == max(usable)]
+    elif native:
+        native = [m for m in native if _level(m) == min(map(_level, native))]
+    elif len(images) > 1 and all(_platform(m)[1] for m in images):
+        raise oci_config.unusable(shown, f"it has no image for Linux on {platform.arch}")
+    return _only(native or images, shown)
 
 
-def _blob(descriptor: Any) -> str:
+def blob_path(descriptor: Any) -> str:
     if not re.fullmatch(r"[a-z0-9]+:[0-9a-f]+", digest := descriptor["digest"]):
         raise ValueError(f"{digest[:80]} is no digest")
     return f"blobs/{digest.replace(':', '/')}"
 
 
+def _only(images: list[Any], shown: str) -> Any:
+    if len(images) != 1:
+        raise InvalidOption(
+            f"{shown} holds {len(images)} images", hint="save each to a file of its own"
+        )
+    return images[0]
+
+
 def _platform(descriptor: Any) -> tuple[str, str]:
     platform = descriptor.get("platform") or {}
     arch = platform.get("architecture", "")
-    return platform.get("os", ""), _ARCHITECTURES.get(arch, arch)
+    return platform.get("os", ""), oci_config.ARCHITECTURES.get(arch, arch)
+
+
+def _level(descriptor: Any) -> int:
+    """Return the first number in a variant such as "v3" or "v8.2"."""
+    match = re.match(r"v([0-9]{1,2})", descriptor["platform"].get("variant") or "")
+    return int(match[1]) if match else 1

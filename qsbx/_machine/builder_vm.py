@@ -5,22 +5,26 @@ from collections.abc import AsyncIterator, Sequence
 
 import attrs
 
-from .._model.errors import BuildError, InvalidOption
+from .._model.errors import BuildError, CapacityError, InvalidOption
 from .._model.guest import Unpacked
 from .._model.names import new_id
-from .._model.records import Disk, Runtime
-from .._model.units import GiB, MiB
+from .._model.options import DEFAULT_MEMORY, MIN_MEMORY
+from .._model.records import Disk, Hardware, Runtime
+from .._model.units import GiB
 from .._qemu import control
 from .._store.folders import Folder
 from .._store.home import blocking, verify
-from . import capacity, hardware, layers
+from . import blanks, capacity, hardware, layers
 from .context import Context
 from .vm import BOOT_SECONDS, Vm, open_temporary
 
 MAX_UNPACKED = 256 * GiB
 
-_MEMORY = 512 * MiB
 _WORK_SECONDS = 4 * 3600  # A large layer, under emulation.
+
+
+class TooLarge(Exception):
+    """The filesystem would have to grow beyond its limit."""
 
 
 @attrs.define
@@ -32,16 +36,18 @@ class Unpacker:
     _target: Disk
     size: int
 
-    async def apply(self, start: int, end: int, what: str) -> None:
-        """Apply the tar archive that lies between two offsets of the source."""
-        args = {"size": self.size, "limit": MAX_UNPACKED, "start": start, "end": end}
+    async def apply(self, spans: Sequence[tuple[str, int, int]]) -> None:
+        """Apply tar archives, each given by its name and by two offsets of the source."""
+        args = {"size": self.size, "limit": self._target.size, "layers": spans}
         try:
-            async with self._vm.step(f"unpack {what}", _WORK_SECONDS):
+            async with self._vm.step(f"unpack {spans[-1][0]}", _WORK_SECONDS):
                 done = await self._vm.channel.call("unpack", args, Unpacked)
         except InvalidOption as error:
-            raise BuildError(f"cannot unpack {what}: {error.message}") from None
-        if not self.size <= done.size <= MAX_UNPACKED:
-            raise BuildError(f"cannot unpack {what}: the filesystem has an impossible size")
+            raise BuildError(f"cannot unpack {error.message}") from None
+        except CapacityError:
+            raise TooLarge from None
+        if not self.size <= done.size <= self._target.size:
+            raise BuildError(f"cannot unpack {spans[-1][0]}: the filesystem has an impossible size")
         self.size = done.size
 
     async def cut(self) -> str:
@@ -57,27 +63,31 @@ class Unpacker:
 
 @contextlib.asynccontextmanager
 async def open_unpacker(
-    context: Context, runtime: Runtime, folder: Folder, chain: Sequence[str], size: int, source: str
+    context: Context,
+    runtime: Runtime,
+    folder: Folder,
+    *,
+    root: str,
+    target: Disk,
+    size: int,
+    source: str,
 ) -> AsyncIterator[Unpacker]:
-    """Boot a VM to unpack from the file `source` onto `chain`, whose first is an empty filesystem.
+    """Start a VM to unpack from the file `source` onto the filesystem of `size` on `target`.
 
-    All of these files, and the runtime's, are in `folder`.
+    `root` is an empty filesystem for the VM's own use. `folder` has all, and the runtime.
     """
-    await verify(folder, chain)
-    disks = layers.with_new_tops(
-        folder,
-        [
-            Disk(slot=0, size=folder.size(chain[0]), layers=(chain[0],)),
-            Disk(slot=1, size=MAX_UNPACKED, layers=tuple(chain)),
-            Disk(slot=2, size=folder.size(source), layers=(source,)),
-        ],
-    )
-    (reservation,) = await context.capacity.take(1, _MEMORY)
+    await verify(folder, target.layers)
+    own = Disk(slot=0, size=folder.size(root), layers=(root,))
+    given = Disk(slot=2, size=folder.size(source), layers=(source,))
+    disks = layers.with_new_tops(folder, [own, attrs.evolve(target, slot=1), given])
+    # With a sandbox's usual hardware, so that one blank serves this and the image's first sandbox.
+    fitted = await _fit(runtime, folder, DEFAULT_MEMORY)
+    (reservation,) = await context.capacity.take(1, fitted.memory)
     try:
-        capacity.require_disk(context.home, _MEMORY + disks[2].size)
-        async with _open_vm(context, runtime, folder, disks) as vm:
-            async with vm.step("boot the VM that unpacks layers", BOOT_SECONDS):
-                await vm.thaw(new_id())
+        capacity.require_disk(context.home, fitted.memory + given.size)
+        async with blanks.open_booted(context, fitted, folder, disks) as (vm, _), _writing(vm):
+            async with vm.step("start the VM that unpacks layers", BOOT_SECONDS):
+                await vm.greet(new_id())
             yield Unpacker(vm, folder, disks[1], size)
     finally:
         reservation.give_back()
@@ -87,26 +97,24 @@ async def merge(context: Context, runtime: Runtime, folder: Folder, disk: Disk, 
     """Return one sealed layer that stands for all of `disk`'s but the first `keep`."""
     capacity.require_disk(context.home, folder.allocated(disk.layers[keep:]))
     (disk,) = layers.with_new_tops(folder, [disk])
-    async with (
-        _open_vm(context, runtime, folder, [disk]) as vm,
-        vm.step("merge disk layers", _WORK_SECONDS),
-    ):
-        await control.merge_into_top(vm.monitor, disk, keep)
+    fitted = await _fit(runtime, folder, MIN_MEMORY)  # Its guest never runs.
+    async with open_temporary(context, folder, fitted, [disk]) as vm, _writing(vm):
+        async with vm.step("start QEMU"):
+            await vm.attach(folder, [disk])
+        async with vm.step("merge disk layers", _WORK_SECONDS):
+            await control.merge_into_top(vm.monitor, disk, keep)
     return await blocking(folder.seal, disk.layers[-1], "layer")
 
 
-@contextlib.asynccontextmanager
-async def _open_vm(
-    context: Context, runtime: Runtime, folder: Folder, disks: Sequence[Disk]
-) -> AsyncIterator[Vm]:
-    """Yield a VM that has yet to run. If the block ends well, its disks are written out."""
+async def _fit(runtime: Runtime, folder: Folder, memory: int) -> Hardware:
     await verify(folder, runtime.files())
-    fitted = await hardware.for_boot(accel="auto", cpus=1, memory=_MEMORY, files=runtime.files())
-    fitted = hardware.with_current_agent(fitted, folder)
-    async with open_temporary(context, folder, fitted, disks) as vm:
-        vm.on_disk_full = lambda: vm.abort("the host's disk is full")
-        async with vm.step("start QEMU"):
-            await vm.attach(folder, disks)
-        yield vm
-        async with vm.step("write out the disks"):
-            await vm.freeze()
+    return await hardware.for_boot(accel="auto", cpus=1, memory=memory, files=runtime.files())
+
+
+@contextlib.asynccontextmanager
+async def _writing(vm: Vm) -> AsyncIterator[None]:
+    """If the block ends well, the VM's disks are written out."""
+    vm.on_disk_full = lambda: vm.abort("the host's disk is full")
+    yield
+    async with vm.step("write out the disks"):
+        await vm.freeze()

@@ -10,9 +10,13 @@ import hashlib
 import attrs
 import trio
 
+from .._model import codec
 from .._model.errors import Error, InvalidOption, printable
-from .._model.guest import Configuration, Entry, GuestDisk
+from .._model.guest import Command, Configuration, Entry, GuestDefaults, GuestDisk
+from .._model.image_config import ENTRYPOINT_JOB
+from .._model.names import new_id
 from .._model.records import Manifest
+from .._model.results import ProcessInfo
 from .._net.settings import guest_authorities, guest_defaults
 from . import bridging
 from .machine import Health, Transition
@@ -28,7 +32,7 @@ async def configure(t: Transition, manifest: Manifest) -> dict[str, str]:
     wanted = Configuration(
         hostname=manifest.name,
         machine_id=hashlib.sha256(manifest.id.encode()).hexdigest()[:32],
-        defaults=guest_defaults(manifest.network, manifest.defaults),
+        defaults=GuestDefaults.of(guest_defaults(manifest.network, manifest.defaults)),
         authorities=guest_authorities(manifest.network, t.machine.context.host_network),
         disks=tuple(
             GuestDisk(slot=disk.slot, size=disk.size, path=disk.path, read_only=disk.read_only)
@@ -55,6 +59,35 @@ async def catch_up(t: Transition) -> None:
     except (Error, OSError) as error:
         refused["bridge"] = _why(error)
     await t.report(Health(refused=refused))
+    await start_entrypoint(t)
+
+
+async def start_entrypoint(t: Transition) -> None:
+    """Start it, unless this boot has. If it cannot be, `reason` says why, and each wake tries."""
+    machine, entrypoint = t.machine, t.manifest.defaults.entrypoint
+    if entrypoint is None or machine.channel.agent.started:
+        return
+    spec = Command(
+        id=new_id(),
+        argv=tuple(word.encode() for word in entrypoint.argv),
+        script=None if entrypoint.script is None else entrypoint.script.encode(),
+        env={},
+        cwd=None,
+        user=None,
+        login=False,
+        merge_stderr=False,
+        timeout=None,
+        name=ENTRYPOINT_JOB,
+    )
+    try:
+        async with t.vm.step("start its entrypoint", CONFIGURE_SECONDS):
+            args = {"spec": codec.dump(spec)}
+            job = await machine.channel.call("start_entrypoint", args, ProcessInfo, own=True)
+    except (Error, OSError) as error:
+        await t.report(Health(refused={**machine.health.refused, "entrypoint": _why(error)}))
+    else:
+        if job.id == spec.id:
+            machine.clients.follow_command(spec.id, str(spec)[:200], job.exit)
 
 
 async def check_update(t: Transition, wanted: Manifest) -> None:

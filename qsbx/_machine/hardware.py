@@ -4,7 +4,7 @@ import attrs
 
 from .._images import initrd
 from .._model.errors import BootError, InvalidOption
-from .._model.records import Hardware, Manifest
+from .._model.records import EMULATED_CPU, UNNAMED_CPUS, Hardware, Manifest
 from .._qemu import architectures, command, probe
 from .._store.folders import Folder
 
@@ -22,7 +22,7 @@ async def for_boot(
     """Return today's hardware for a new guest. `files` are its kernel, initrd and runtime."""
     arch, binary = architectures.native(), await probe.find()
     accel = probe.choose_accel(accel)
-    if cpu_model in ("host", "emulated"):
+    if cpu_model in UNNAMED_CPUS:
         raise InvalidOption(f"cpu_model={cpu_model!r} is not a named model", hint="leave it out")
     if cpu_model is not None and (problem := await probe.cpu_problem(cpu_model, accel)):
         raise InvalidOption(problem, hint=f"`qemu-system-{arch.name} -cpu help` lists the models")
@@ -33,7 +33,7 @@ async def for_boot(
         arch=arch.name,
         machine_type=binary.machine_type,
         accel=accel,
-        cpu_model=cpu_model or ("host" if accel == "kvm" else "emulated"),
+        cpu_model=cpu_model or ("host" if accel == "kvm" else EMULATED_CPU),
         host_cpu=probe.host_cpu() if accel == "kvm" and cpu_model is None else None,
         nested=nested,
         cpus=cpus,

@@ -83,6 +83,7 @@ async def boot(t: Transition) -> None:
         await t.drop_vm()
         raise
     await thaw(t, "boot the guest", BOOT_SECONDS, is_new=True)
+    await configuring.start_entrypoint(t)
 
 
 async def launch(t: Transition, manifest: Manifest, *, incoming: bool) -> Vm:

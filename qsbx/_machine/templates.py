@@ -1,37 +1,41 @@
-"""Templates: each image and hardware boots once, and every create resumes the result.
+"""Templates: each image starts once on each hardware, and every create resumes the result.
 
-That boot has a small disk. The template for any larger one is the first, resumed and grown.
+That start is a blank's, with a small disk. The template for any larger one is the first, resumed
+and grown.
 """
 
 import contextlib
 import functools
 import hashlib
 import time
-from collections.abc import Awaitable, Callable
 
 import attrs
 import trio
 
 from .._images import initrd
-from .._images.catalogue import Catalogue, progress
+from .._images.catalogue import Catalogue
 from .._model import options as defaults
-from .._model.errors import InvalidOption, StorageError
-from .._model.guest import Configuration, GuestDisk
+from .._model.errors import InvalidOption, NotFound, StorageError
+from .._model.guest import Configuration, GuestDefaults, GuestDisk
 from .._model.names import new_id
 from .._model.options import Options
 from .._model.records import Disk, Hardware, Image, Snapshot
-from .._model.units import GiB, MiB, format_size
+from .._model.units import MiB, format_size
 from .._qemu import probe
 from .._store import memory
 from .._store.folders import Folder
-from .._store.home import Home, blocking, verify
+from .._store.home import blocking, verify
+from . import blanks, template_cache
 from . import hardware as fitting
 from .context import Context
 from .vm import BOOT_SECONDS, MemoryUnusable, Vm, open_temporary
 
-DEFAULT_LIMIT = 2 * GiB  # About fifteen shapes, with any number of disk sizes.
 BOOT_ROOM = 256 * MiB  # What the first boot's disk has beyond its image, for services that write.
-_SETTLE_SECONDS = 0.5  # For work that the kernel has put off, which every clone would inherit.
+_SETTLE_SECONDS = 0.5  # For work that an init's services have put off.
+
+
+class ImageReplaced(NotFound):
+    """An image was replaced or removed while a sandbox was being made of it."""
 
 
 @attrs.frozen(kw_only=True)
@@ -58,7 +62,7 @@ class Templates:
         """Fill in the defaults, and build the image if need be."""
         await self._context.confiner.plan()  # Which may refuse; a build would take a minute.
         accel = probe.choose_accel(options.accel or "auto")
-        image = await self._images.get(options.image or defaults.DEFAULT_IMAGE)
+        image = await self._images.get(options.image or defaults.DEFAULT_IMAGE, options.tenant)
         fitting.require_native(image.arch)
         least = image.size if options.tenant is None else 0  # A quota has counted the default.
         disk = options.disk or max(defaults.DEFAULT_DISK, least)
@@ -89,17 +93,22 @@ class Templates:
             nested=shape.nested,
             card=shape.card,
         )
-        inputs = repr((image.name, image.chain(), image.defaults, hardware, disk)).encode()
+        # Not by its name, so that all of an image's names have one template.
+        inputs = repr((image.chain(), GuestDefaults.of(image.defaults), hardware, disk)).encode()
         key = hashlib.sha256(inputs + initrd.agent_part()).hexdigest()[:32]
-        folder = self._home.templates.folder(key)
-        if (snapshot := _link(folder, into)) is not None:
-            return snapshot
         first = next(size for size in (image.size + BOOT_ROOM, image.size) if size <= disk)
+        task = f"Preparing a template of {image.name}"
+        make = functools.partial(template_cache.make, self._context, key, into, task)
 
-        async def boot(staging: Folder) -> Snapshot:
-            staging.link(runtime.files(), runtime_folder)
-            staging.link(image.chain(), self._home.images.folder(image.name))
-            return await self._boot(key, image, hardware, disk, staging)
+        async def start(staging: Folder) -> Snapshot:
+            try:
+                staging.link(runtime.files(), runtime_folder)
+                staging.link(image.chain(), self._home.images.folder_of(image))
+            except FileNotFoundError:
+                if self._home.images.named(image.name, image.tenant) == image:
+                    raise
+                raise ImageReplaced(f"the image {image.name} has just been replaced") from None
+            return await self._start(key, image, hardware, disk, staging)
 
         async def grow(smaller: Snapshot, source: Folder, staging: Folder) -> Snapshot:
             staging.link(smaller.files(), source)
@@ -109,56 +118,34 @@ class Templates:
             async with self._home.staging() as source:
                 smaller = await self.link(attrs.evolve(shape, disk=first), source)
                 try:
-                    make = functools.partial(grow, smaller, source)
-                    return await self._make(key, image, into, "growing its disk", make)
+                    return await make("growing its disk", functools.partial(grow, smaller, source))
                 except MemoryUnusable:
                     await self.discard(smaller)
                     raise
 
-        if disk == first:
-            return await self._make(key, image, into, "booting it once", boot)
-        with contextlib.suppress(MemoryUnusable):
-            return await from_smaller()
-        return await from_smaller()  # With a new boot.
+        async def new() -> Snapshot:
+            if disk == first:
+                return await make("starting it once", start)
+            with contextlib.suppress(MemoryUnusable):
+                return await from_smaller()
+            return await from_smaller()  # With a new start.
+
+        snapshot = template_cache.link(self._home, key, into) or await new()
+        return attrs.evolve(snapshot, image=image.name, defaults=image.defaults)
 
     async def discard(self, snapshot: Snapshot) -> None:
-        """Remove a template that no longer loads, unless it has been made again already."""
-        async with self._home.lock(f"template-{snapshot.id}"):
-            if self._home.templates.read(snapshot.id) == snapshot:
-                await self._home.discard(self._home.templates.folder(snapshot.id))
+        await template_cache.discard(self._home, snapshot)
 
-    async def _make(
-        self,
-        key: str,
-        image: Image,
-        into: Folder,
-        step: str,
-        make: Callable[[Folder], Awaitable[Snapshot]],
-    ) -> Snapshot:
-        """Store and link what `make` puts in a folder, unless another process is first."""
-        home, folder = self._home, self._home.templates.folder(key)
-        with progress(self._context.emit, f"Preparing a template of {image.name}") as report:
-            async with home.lock(f"template-{key}", lambda: report("waiting for it")):
-                while (snapshot := _link(folder, into)) is None:
-                    report(step)
-                    async with home.staging() as staging:
-                        await home.discard(folder)
-                        await blocking(staging.publish, await make(staging), folder)
-        await trim(home, DEFAULT_LIMIT, spare=folder)
-        return snapshot
-
-    async def _boot(
+    async def _start(
         self, key: str, image: Image, hardware: Hardware, size: int, staging: Folder
     ) -> Snapshot:
         await verify(staging, [*hardware.files(), *image.chain()])
-        hardware = fitting.with_current_agent(hardware, staging)
         disk = Disk(slot=0, size=size, layers=(*image.chain(), staging.new_layer(size)))
         async with (
-            open_temporary(self._context, staging, hardware, [disk]) as vm,
+            blanks.open_booted(self._context, hardware, staging, [disk]) as (vm, blank),
             vm.step(f"boot the image {image.name}", BOOT_SECONDS),
         ):
-            await vm.attach(staging, [disk])
-            return await _run_and_save(vm, key, image, hardware, disk, None, staging)
+            return await _run_and_save(vm, key, image, blank, disk, staging)
 
     async def _grow(
         self, key: str, image: Image, smaller: Snapshot, size: int, staging: Folder
@@ -174,26 +161,34 @@ class Templates:
         async with open_temporary(self._context, staging, hardware, [disk], base) as vm:
             await vm.load(staging, [disk], smaller.changes, smaller.saved)
             async with vm.step(f"grow the disk of the image {image.name}", BOOT_SECONDS):
-                return await _run_and_save(vm, key, image, hardware, disk, base, staging)
+                await vm.run()
+                return await _run_and_save(vm, key, image, smaller, disk, staging)
 
 
 async def _run_and_save(
-    vm: Vm, key: str, image: Image, hardware: Hardware, disk: Disk, base: str | None, into: Folder
+    vm: Vm, key: str, image: Image, origin: Snapshot, disk: Disk, into: Folder
 ) -> Snapshot:
-    """Run a template's guest until it is ready for any clone."""
+    """Make a guest that runs on from `origin` ready for any clone."""
     root = GuestDisk(slot=0, size=disk.size, path="/", read_only=False)
     wanted = Configuration(
-        hostname="sandbox", machine_id="1" * 32, defaults=image.defaults, disks=(root,)
+        hostname="sandbox",
+        machine_id="1" * 32,
+        defaults=GuestDefaults.of(image.defaults),
+        disks=(root,),
     )
-    await vm.thaw(new_id())
+    await vm.greet(new_id())
     for why in (await vm.configure(wanted, [disk])).values():
         raise InvalidOption(why)
     await vm.warm_up()
     await vm.channel.call("sync", {}, type(None))
-    await trio.sleep(_SETTLE_SECONDS)
+    if vm.channel.agent.init:
+        await trio.sleep(_SETTLE_SECONDS)
     await vm.freeze()
     saved = await vm.save_devices(into, close_disks=True)
-    base, changes = await blocking(memory.save, vm.ram, into, base)
+    is_first = not origin.image
+    base, changes = await blocking(
+        lambda: memory.save(vm.ram, into, origin.memory, as_base=is_first)
+    )
     await vm.require_alive()
     return Snapshot(
         id=key,
@@ -202,33 +197,9 @@ async def _run_and_save(
         created_at=time.time(),
         image=image.name,
         defaults=image.defaults,
-        hardware=hardware,
+        hardware=origin.hardware,
         disks=(disk,),
         memory=base,
         changes=changes,
         saved=saved,
     )
-
-
-def _link(folder: Folder, into: Folder) -> Snapshot | None:
-    if (snapshot := into.link_all(Snapshot, folder)) is not None:
-        folder.note_use()
-    return snapshot
-
-
-async def trim(home: Home, limit: int, *, spare: Folder | None = None) -> tuple[list[str], int]:
-    """Remove templates whose image has gone, then the least recently used beyond `limit` bytes.
-
-    Returns their descriptions and the bytes freed. Sandboxes made from them are not affected.
-    """
-    current = {image.chain() for image in home.images.all()}
-    removed, freed, kept, counted = [], 0, 0, set[str | None]()
-    for folder, snapshot in sorted(home.templates.items(), key=lambda each: -each[0].last_use()):
-        names = {snapshot.memory, snapshot.changes, snapshot.disks[0].layers[-1]}
-        size = folder.allocated(filter(None, names - counted))
-        if folder == spare or (snapshot.disks[0].layers[:-1] in current and kept + size <= limit):
-            kept, counted = kept + size, counted | names
-        else:
-            freed += await home.discard(folder)
-            removed.append(f"template of {snapshot.image}")
-    return removed, freed

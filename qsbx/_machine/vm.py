@@ -330,13 +330,16 @@ class Vm:
         """Whether it has exactly the protections that this host gives. An adopted VM may not."""
         return set(self.confinement) == set(self.plan.layers)
 
-    async def thaw(self, epoch: str) -> None:
-        await self.run()
-        await self.greet(epoch)
-
     async def run(self) -> None:
         self._running = True
         await self.monitor.execute("cont")
+
+    async def run_until_blank(self) -> None:
+        """Run a guest that has no image, until it says that it is waiting for one."""
+        with trio.socket.from_stdlib_socket(await self._dial(launcher.CHANNEL_SOCKET)) as sock:
+            await self.run()
+            if not await sock.recv(1):
+                raise QemuGone("QEMU has closed the channel")
 
     async def greet(self, epoch: str, seconds: float = math.inf) -> bool:
         """Greet the agent of a guest that runs, and return whether it answered within `seconds`."""

@@ -2,7 +2,7 @@
 
 from typing import ClassVar
 
-from .results import Result
+from .results import Exit, Result
 
 _MAX_QUOTED = 300
 
@@ -69,6 +69,15 @@ class ConnectionRefused(Error):
     """Nothing in the guest listens on the port."""
 
     retryable = True
+
+
+class NotReady(Error):
+    """No server has opened the port: its job has died, or the time is up.
+
+    `exit` is how that job ended, or None after a timeout. `stderr` has the job's last output.
+    """
+
+    exit: Exit | None = None
 
 
 class HostUnreachable(Error):

@@ -4,13 +4,16 @@ A request's `op` and fields are the agent's handler and its arguments. The agent
 `call_id`, so each of these can be sent again without taking effect twice.
 """
 
+from typing import Self
+
 import attrs
 
 from . import codec
+from .image_config import Healthcheck, ImageConfig
 from .names import new_id
 from .records import Defaults
 from .requests import SandboxRequest
-from .results import Exit, Output, ProcessInfo
+from .results import Exit, HealthReport, Output, ProcessInfo
 from .transport import Done, R, Scope, Use, request, request_base
 
 EXEC = Scope.EXEC
@@ -188,6 +191,34 @@ class ListProcesses(GuestRequest[Processes]):
     key: str | None
 
 
+@attrs.frozen(kw_only=True)
+class PortWait:
+    """`job` is the one that has died, or else the likeliest to say why the port is not open."""
+
+    is_open: bool
+    has_died: bool
+    job: ProcessInfo | None
+    output: bytes
+
+
+@request("wait_for_port", EXEC, audit="port")
+class WaitForPort(GuestRequest[PortWait]):
+    port: int
+    seconds: float
+
+
+@attrs.frozen(kw_only=True)
+class HealthChecked:
+    report: HealthReport | None
+
+
+@request("check_health", EXEC, audit="")
+class CheckHealth(GuestRequest[HealthChecked]):
+    """The agent fills in `spec`'s words and timeout, from the image's HEALTHCHECK."""
+
+    spec: Command
+
+
 @request("open_shell", EXEC, audit="user")
 class OpenShell(GuestRequest[Opened]):
     id: str
@@ -325,12 +356,16 @@ class Sync(GuestRequest[Done]): ...
 
 @attrs.frozen(kw_only=True)
 class Greeting:
-    """The agent's answer to a hello: how it was last configured, and whether systemd runs."""
+    """The agent's answer to a hello: how it was last configured, and whether systemd runs.
+
+    `started` is whether the entrypoint has been started in this boot.
+    """
 
     configured: str
     disk_sizes: dict[str, int]
     init: bool = False
     version: int = 1
+    started: bool = False
 
 
 @attrs.frozen(kw_only=True)
@@ -363,12 +398,43 @@ class GuestDisk:
 
 
 @attrs.frozen(kw_only=True)
+class GuestImage:
+    """What the agent needs of an image's configuration."""
+
+    as_docker: bool
+    volumes: tuple[str, ...]
+    healthcheck: Healthcheck | None
+    stop_signal: int
+
+
+@attrs.frozen(kw_only=True)
+class GuestDefaults:
+    """An agent ignores a field of this that it does not know, but not one of `Configuration`."""
+
+    user: str
+    workdir: str
+    env: dict[str, str]
+    image: GuestImage
+
+    @classmethod
+    def of(cls, defaults: Defaults) -> Self:
+        config = defaults.config or ImageConfig()
+        image = GuestImage(
+            as_docker=config.as_docker,
+            volumes=config.volumes,
+            healthcheck=config.healthcheck,
+            stop_signal=config.stop_number(),
+        )
+        return cls(user=defaults.user, workdir=defaults.workdir, env=defaults.env, image=image)
+
+
+@attrs.frozen(kw_only=True)
 class Configuration:
     """The settings that a guest is given before anyone may use it."""
 
     hostname: str
     machine_id: str
-    defaults: Defaults
+    defaults: GuestDefaults
     disks: tuple[GuestDisk, ...]
     authorities: str = ""
 

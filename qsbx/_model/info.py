@@ -2,6 +2,7 @@
 
 import attrs
 
+from .image_config import ImageConfig
 from .network import DEFAULT_CONNECTIONS, DEFAULT_LOOKUPS, UNLIMITED, Bridge
 from .options import KeptOptions, kept
 from .records import Image, Manifest, Snapshot
@@ -32,6 +33,7 @@ class SandboxInfo(KeptOptions):
         secrets: Their names.
         bandwidth: Bytes a second, or None for no limit.
         tenant: The tenant whose token made it, or made its parent.
+        entrypoint: The command that it runs at each boot, or None.
     """
 
     id: str
@@ -60,6 +62,7 @@ class SandboxInfo(KeptOptions):
     bridge: Bridge | None = None
     cpu_model: str | None = None
     nested: bool = False
+    entrypoint: str | None = None
 
     @property
     def full_name(self) -> str:
@@ -69,13 +72,51 @@ class SandboxInfo(KeptOptions):
 
 @attrs.frozen(kw_only=True)
 class ImageInfo:
-    """An image. `digest` covers its root filesystem."""
+    """An image. `digest` covers its root filesystem.
+
+    Attributes:
+        tenant: Whose it is. None is the operator's, which every tenant can use.
+        id: Docker's id for it, if it was an OCI image.
+        digests: Those of its OCI manifests and indexes, as after the @ in a name.
+    """
 
     name: str
     digest: str
     arch: str
     size: int
     created_at: float
+    tenant: str | None = None
+    id: str | None = None
+    digests: tuple[str, ...] = ()
+
+
+@attrs.frozen(kw_only=True)
+class ImageDetails(ImageInfo):
+    """An image with its configuration."""
+
+    user: str
+    workdir: str
+    env: dict[str, str]
+    config: ImageConfig
+
+
+@attrs.frozen(kw_only=True)
+class DiskUse:
+    """What one thing takes of the host's disk. Things share files, so only `counted` adds up.
+
+    Attributes:
+        kind: "runtime", "image", "template", "volume", "checkpoint", "sandbox", "audit" or "other".
+        size: All its files.
+        own: Those that nothing else has, which removing it frees.
+        counted: Those that nothing before it in the list has.
+    """
+
+    kind: str
+    name: str
+    tenant: str | None
+    size: int
+    own: int
+    counted: int
 
 
 @attrs.frozen(kw_only=True)
@@ -182,6 +223,7 @@ def sandbox_info(
         bridge=network.bridge,
         cpu_model=manifest.hardware.named_cpu,
         nested=manifest.hardware.nested,
+        entrypoint=str(manifest.defaults.entrypoint or "") or None,
         **kept(manifest),
     )
 
@@ -193,6 +235,19 @@ def image_info(image: Image) -> ImageInfo:
         arch=image.arch,
         size=image.size,
         created_at=image.created_at,
+        tenant=image.tenant,
+        id=image.id,
+        digests=image.digests,
+    )
+
+
+def image_details(image: Image) -> ImageDetails:
+    return ImageDetails(
+        **attrs.asdict(image_info(image), recurse=False),
+        user=image.defaults.user,
+        workdir=image.defaults.workdir,
+        env=dict(image.defaults.env),
+        config=image.defaults.config or ImageConfig(),
     )
 
 

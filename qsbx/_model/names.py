@@ -9,8 +9,12 @@ _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}")
 _ID = re.compile(r"[0-9a-f]{16}(\.[0-9a-f]{8})?")
 
 
+def is_name(text: str) -> bool:
+    return _NAME.fullmatch(text) is not None
+
+
 def check_name(value: object, what: str) -> str:
-    """Return `value` if it can name a sandbox, image, checkpoint or volume."""
+    """Return `value` if it can name a sandbox, checkpoint or volume."""
     if not isinstance(value, str) or not _NAME.fullmatch(value):
         raise InvalidOption(
             f"{quoted(value)} is not a valid {what} name",

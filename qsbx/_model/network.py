@@ -5,6 +5,7 @@ import functools
 import hashlib
 import ipaddress
 import re
+import ssl
 from collections.abc import Iterable
 from typing import Any
 
@@ -31,6 +32,7 @@ _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,127}")
 _CERTIFICATE = re.compile(
     r"-----BEGIN CERTIFICATE-----([A-Za-z0-9+/=\s]+)-----END CERTIFICATE-----"
 )
+_DER = re.compile(rb"\x30\x82..\x30[\x81\x82]", re.DOTALL)  # How a binary certificate starts.
 
 
 def _secret_value(value: str) -> str:
@@ -214,16 +216,22 @@ def parse_secrets(value: object, option: str) -> dict[str, Secret]:
     return secrets
 
 
+def is_binary_certificate(data: bytes) -> bool:
+    return _DER.match(data) is not None
+
+
 def parse_ca_certs(value: object, option: str) -> str:
     """Return the certificates alone, so that a private key beside them goes no further."""
     texts = value if isinstance(value, list | tuple) else [value]
     blocks: dict[str, None] = {}
     for text in texts:
-        text = text.decode(errors="replace") if isinstance(text, bytes) else text
+        if isinstance(text, bytes):
+            is_der = is_binary_certificate(text)
+            text = ssl.DER_cert_to_PEM_cert(text) if is_der else text.decode(errors="replace")
         if not isinstance(text, str) or not (bodies := _CERTIFICATE.findall(text)):
             raise InvalidOption(
-                f"an entry of {option} has no PEM certificate in it",
-                hint="give PEM text, or its file as a pathlib.Path",
+                f"an entry of {option} has no certificate in it",
+                hint="give PEM text, or a PEM or DER file as a pathlib.Path",
             )
         blocks.update(dict.fromkeys("\n".join(body.split()) for body in bodies))
     pem = "".join(f"-----BEGIN CERTIFICATE-----\n{b}\n-----END CERTIFICATE-----\n" for b in blocks)

@@ -15,7 +15,7 @@ from typing import Any, Literal, TypedDict
 
 import attrs
 
-from . import network
+from . import network, references
 from .checks import (
     as_dict,
     check_absolute,
@@ -27,6 +27,7 @@ from .checks import (
     parse_whole_mib,
 )
 from .errors import InvalidOption, quoted
+from .image_config import Entrypoint, parse_entrypoint
 from .keys import parse_keys
 from .names import check_name, split_key
 from .network import Bridge, Secret
@@ -130,6 +131,7 @@ class SandboxOptions(ForkOptions, PoolOptions, total=False):
     checkpoint: Any
     volumes: Mapping[str, str | Mount]
     user_data: str | bytes | os.PathLike[str]
+    entrypoint: bool | str | Sequence[str]
 
 
 Check = Callable[[Any, str], object]
@@ -193,13 +195,9 @@ def _parsed(parse: Check, **row: Any) -> Any:
     return _row(parse=parse, check=lambda value, option: value and parse(value, option), **row)
 
 
-def _check_image(value: object, option: str) -> None:
-    if isinstance(value, str) and not set(value).isdisjoint(":/"):
-        raise InvalidOption(
-            f"{quoted(value)} is not a valid image name",
-            hint="images are local: `qsbx image import` adds one from a file or a registry",
-        )
-    check_name(value, option)
+def _check_image(value: object, _: str) -> None:
+    if (name := references.parse_image_name(value)) != value:
+        raise InvalidOption(f"the image {quoted(value)} must be spelled {name!r}")
 
 
 def _check_accel(value: object, _: str) -> None:
@@ -241,7 +239,11 @@ def _parse_volumes(value: object, option: str) -> dict[str, Mount]:
 class Options:
     """Checked options, in bytes and seconds. `None` is "not given"."""
 
-    image: str | None = _logged(check=_check_image, flag=Flag("IMAGE", "default: base"))
+    image: str | None = _logged(
+        parse=lambda value, _: references.parse_image_name(value),
+        check=_check_image,
+        flag=Flag("IMAGE", "default: base"),
+    )
     checkpoint: str | None = _logged(
         parse=lambda value, _: getattr(value, "id", value),
         check=split_key,
@@ -288,6 +290,7 @@ class Options:
     nested: bool | None = _logged(check=_check_bool, flag=Flag(None, "let it run KVM itself"))
     tenant: str | None = _logged(check=check_name)
     user_data: str | None = _row(parse=parse_user_data, check=parse_user_data, shown=False)
+    entrypoint: Entrypoint | None = _logged(parse=parse_entrypoint)
 
     def __attrs_post_init__(self) -> None:
         for name, value in self.given().items():

@@ -12,12 +12,16 @@ from typing import Any, Self
 
 import attrs
 
-from .names import check_name, new_id
+from . import references
+from .image_config import Entrypoint, ImageConfig
+from .names import check_name, is_name, new_id
 from .network import Network
 from .options import MAX_CPUS, MAX_DISK, MAX_MEMORY, MAX_VOLUMES, NEVER, KeptOptions, Options, kept
 from .states import State
 
 FORMAT = 2
+EMULATED_CPU = "emulated-2"
+UNNAMED_CPUS = ("host", "emulated", EMULATED_CPU)
 MAX_EXPOSURES = 64
 MAX_LAYERS = 64  # Chains are merged long before this.
 
@@ -45,16 +49,19 @@ def _name(_: object, field: Any, value: Any) -> None:
 _FILE = _matching(r"(kernel|initrd|raw|state|layer)-[0-9a-f]{64}|layer-[0-9a-f]{16}")
 _BASE = _matching(r"memory-([0-9a-f]{64}|[0-9a-f]{16})")
 _PAGES = _matching(r"pages-([0-9a-f]{64}|[0-9a-f]{16})")
+_DIGEST = _matching(r"sha256:[0-9a-f]{64}")
 _WORD = _matching(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
 
 
 @attrs.frozen(kw_only=True)
 class Defaults:
-    """What a command gets unless it asks for something else."""
+    """What a command gets unless it asks for something else, and what a boot runs."""
 
     user: str = "root"
     workdir: str = "/"
     env: dict[str, str] = attrs.Factory(dict)
+    config: ImageConfig | None = None
+    entrypoint: Entrypoint | None = None
 
 
 @attrs.frozen(kw_only=True)
@@ -87,9 +94,13 @@ class Image:
     """A root filesystem: `layers` on `disk`. `size` is the smallest disk that a sandbox can have.
 
     It keeps the runtime of its time, so an export needs no builder.
+
+    Attributes:
+        id: Docker's id for it, which is the digest of its OCI configuration.
+        digests: Those of the OCI manifests and indexes that have led to it.
     """
 
-    name: str = attrs.field(validator=_name)
+    name: str = attrs.field(converter=references.parse_image_name)
     arch: str = attrs.field(validator=_WORD)
     disk: str = attrs.field(validator=_FILE)
     size: int
@@ -98,11 +109,21 @@ class Image:
     defaults: Defaults
     runtime: Runtime
     layers: tuple[ImageLayer, ...] = ()
+    tenant: str | None = attrs.field(default=None, validator=_name)
+    id: str | None = attrs.field(default=None, validator=_DIGEST)
+    digests: tuple[str, ...] = attrs.field(default=(), validator=_DIGEST)
 
     @property
     def digest(self) -> str:
         digests = [name.partition("-")[2] for name in self.chain()]
         return hashlib.sha256(" ".join(digests).encode()).hexdigest() if self.layers else digests[0]
+
+    @property
+    def filesystem_size(self) -> int:
+        return (self.layers and self.layers[-1].size) or self.size
+
+    def all_digests(self) -> tuple[str, ...]:
+        return (f"sha256:{self.digest}", *filter(None, [self.id]), *self.digests)
 
     def chain(self) -> tuple[str, ...]:
         return (self.disk, *(layer.file for layer in self.layers))
@@ -131,7 +152,7 @@ class Hardware:
 
     @property
     def named_cpu(self) -> str | None:
-        return None if self.cpu_model in ("host", "emulated") else self.cpu_model
+        return None if self.cpu_model in UNNAMED_CPUS else self.cpu_model
 
     def files(self) -> list[str]:
         return [self.kernel, self.initrd, self.runtime]
@@ -197,13 +218,17 @@ class Snapshot:
 
 @attrs.frozen(kw_only=True)
 class Exposure:
-    """A guest's `port`, served at `origin`: its URL without the credential."""
+    """A guest's `port`, served at `origin`: its URL without the credential.
+
+    `embed` has the origins that may show it in a frame.
+    """
 
     id: str
     port: int
     origin: str
     created_at: float
     expires_at: float | None
+    embed: tuple[str, ...] = attrs.field(default=(), validator=_matching(r"https?://[\w.:%\[\]-]+"))
 
 
 @attrs.frozen(kw_only=True)
@@ -391,5 +416,8 @@ class Departure:
 
 
 def format_of(record: object) -> int:
-    """Return the oldest format that says all of a record. Only memory needs the second."""
+    """Return the oldest format that says all of a record."""
+    if isinstance(record, Image):
+        is_plain = is_name(record.name) and not (record.tenant or record.defaults.config)
+        return 1 if is_plain else FORMAT
     return FORMAT if isinstance(record, Manifest | Snapshot) else 1

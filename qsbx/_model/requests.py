@@ -7,7 +7,7 @@ import attrs
 from . import usage
 from .checks import check_range
 from .events import Event
-from .info import Checkpoint, Removal, SandboxInfo, VolumeInfo
+from .info import Checkpoint, DiskUse, Removal, SandboxInfo, VolumeInfo
 from .options import MAX_FORKS, MAX_SPARES, ForkOptions, Options, PoolOptions, UpdateOptions
 from .states import State
 from .transport import Access, Done, Key, R, Request, Scope, refers_to, request, request_base
@@ -175,17 +175,18 @@ class Export(Request[bytes]):
 
     kind: str
     key: str
+    tenant: str | None = None
 
     def keys(self) -> Mapping[str, Key]:
         own = {"checkpoint": Key.CHECKPOINT, "volume": Key.VOLUME}
-        return {"key": own.get(self.kind, Key.OPERATORS)}
+        return {"key": own[self.kind]} if self.kind in own else {"tenant": Key.TENANT}
 
 
-@request("upload", ADMIN)
+@request("upload", ADMIN, access=TENANT)
 class Upload(Request[Done]):
     """Part of an archive, which the host holds under `id` for an import. No data discards it."""
 
-    id: str
+    id: str = refers_to(Key.UPLOAD)
     offset: int
     data: bytes | None
 
@@ -200,6 +201,10 @@ class ImportCheckpoint(Request[Checkpoint]):
 class ImportVolume(Request[VolumeInfo]):
     upload: str
     name: str | None
+
+
+@request("disk_usage", READ, audit="", access=TENANT)
+class MeasureDisk(Request[tuple[DiskUse, ...]]): ...
 
 
 @request("gc", ADMIN, audit="audit_older_than")

@@ -111,6 +111,20 @@ class ProcessInfo:
 
 
 @attrs.frozen(kw_only=True)
+class HealthReport:
+    """One run of an image's HEALTHCHECK.
+
+    Attributes:
+        status: "healthy", "unhealthy", or "starting" for a failure that is too early to count.
+        output: The end of what the check printed.
+    """
+
+    status: str = attrs.field(validator=attrs.validators.in_(("healthy", "unhealthy", "starting")))
+    exit: Exit
+    output: str
+
+
+@attrs.frozen(kw_only=True)
 class FileInfo:
     """A file in the guest. Names that are not UTF-8 are spelled as `os.fsdecode` spells them.
 

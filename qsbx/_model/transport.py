@@ -31,7 +31,7 @@ class Access(enum.Enum):
     """Which of the tokens that see only one tenant, or only one sandbox, may make a request."""
 
     NONE = enum.auto()
-    TENANT = enum.auto()  # A tenant's.
+    TENANT = enum.auto()  # A tenant's. Where others need admin, it needs manage, for its own.
     ANY = enum.auto()  # Either kind, within what it sees.
     INVITATION = enum.auto()  # Only the one that was made for the request's move.
 
@@ -46,8 +46,9 @@ class Key(enum.Enum):
     CHECKPOINT = enum.auto()
     VOLUME = enum.auto()
     OPTIONS = enum.auto()  # Which may name those two, and must keep to the token's limits.
-    TENANT = enum.auto()  # Whose the new thing is to be.
-    OPERATORS = enum.auto()  # Something that only the operator may name.
+    TENANT = enum.auto()  # Whose the thing is, or is to be.
+    UPLOAD = enum.auto()  # The id of an upload, or several.
+    ROOM = enum.auto()  # The most disk that the new thing may take, or None. The server fills it.
 
 
 class Use(enum.Enum):

@@ -1,11 +1,13 @@
 """What each thing counts against a tenant's quota."""
 
+from collections.abc import Sequence
 from typing import Protocol, runtime_checkable
 
 import attrs
 
 from . import options as defaults
-from .info import Checkpoint, SandboxInfo
+from .image_config import MAX_CONFIG
+from .info import Checkpoint, ImageInfo, SandboxInfo
 from .options import Options
 
 
@@ -41,6 +43,12 @@ def of_copy(info: SandboxInfo) -> Usage:
 
 def of_checkpoint(checkpoint: Checkpoint) -> Usage:
     return Usage(disk=checkpoint.disk + checkpoint.memory)
+
+
+def of_images(images: Sequence[ImageInfo]) -> Usage:
+    """An image's files count once, and each of its names as the most that its record can hold."""
+    files = sum({image.digest: image.size for image in images}.values())
+    return Usage(disk=files + len(images) * MAX_CONFIG)
 
 
 def of_new(options: Options, checkpoint: Checkpoint | None) -> Usage:

@@ -84,11 +84,11 @@ def accelerator(accel: str, qemu: tuple[int, int]) -> str:
 
 
 def cpu(arch: Architecture, model: str, *, nested: bool = False) -> str:
-    own = {"host": "host", "emulated": arch.emulated_cpu}
+    own = {"host": "host", **arch.emulated_cpus}
     base = own.get(model, model + arch.named_cpu_options)
     if not nested:
         return base + arch.without_nesting
-    return base + (arch.emulated_nesting or "") if model == "emulated" else base
+    return base + (arch.emulated_nesting or "") if model in arch.emulated_cpus else base
 
 
 def node_name(slot: int, layer: str) -> str:

@@ -42,6 +42,8 @@ class Binary:
 
 
 _probed: dict[tuple[str, int], Binary] = {}
+_V2 = {"cx16", "lahf_lm", "popcnt", "ssse3", "sse4_1", "sse4_2"}
+_V3 = _V2 | {"abm", "avx", "avx2", "bmi1", "bmi2", "f16c", "fma", "movbe", "xsave"}
 _usable_cpus: set[tuple[Binary, str, str]] = set()
 
 
@@ -198,6 +200,12 @@ def host_cpu() -> str:
     listed = b" ".join(re.findall(rb"^flags\s*:(.*)", _cpuinfo(), re.MULTILINE)).decode().split()
     flags = sorted(flag for flag in listed if not _NOT_INSTRUCTIONS.fullmatch(flag))
     return " ".join([hashlib.sha256(b"\n".join(lines)).hexdigest()[:16], *flags])
+
+
+def x86_level(accel: str) -> int:
+    """Return the N of the x86-64-vN that a guest can run, up to the emulator's."""
+    flags = set(host_cpu().split(" "))
+    return 3 if accel == "tcg" or flags >= _V3 else 2 if flags >= _V2 else 1
 
 
 def cpu_difference(saved_on: str) -> str | None:

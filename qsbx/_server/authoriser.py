@@ -15,11 +15,12 @@ from .._host.dispatch import Dispatcher
 from .._model import migration, traffic
 from .._model import requests as r
 from .._model.address import parse_endpoint
-from .._model.errors import Error, PermissionDenied
+from .._model.errors import CapacityError, Error, PermissionDenied
 from .._model.events import RequestDenied
 from .._model.info import SandboxInfo
+from .._model.names import check_name
 from .._model.tokens import TokenInfo
-from .._model.transport import Migrated, R, Request, Scope
+from .._model.transport import Access, Migrated, R, Request, Scope
 from .._remote.router import Router
 from .._store.home import blocking
 from .metrics import Metrics
@@ -30,6 +31,7 @@ from .tenant_filter import Outside, TenantFilter, as_destroyed
 _OWNERS_ONLY = (traffic.ConnectPeer, traffic.ConnectPeerUdp, traffic.DisconnectPeer)
 # What a move's source must be able to ask even when the sandbox has ended.
 _EVEN_IF_RETIRED = (migration.Settle, migration.Withdraw, migration.IsAlive)
+_MAX_UPLOADS = 4096  # An import has one for each layer.
 
 _log = logging.getLogger("qsbx")
 
@@ -73,6 +75,7 @@ class Authoriser:
             self._view = TenantFilter(self._router, self._token, self._host, credentials.quotas)
         self._bound: set[str] = set()  # The sandboxes that are to end with the client.
         self._prune_above = 64
+        self._uploads: set[str] = set()
 
     async def call(self, request: Request[R]) -> R:
         try:
@@ -102,11 +105,20 @@ class Authoriser:
         """Destroy the client's sandboxes that are not persistent, and let go of what it holds."""
         with trio.CancelScope(shield=True):
             await _tasks.gather(functools.partial(self._destroy, id) for id in self._bound)
+            for id in list(self._uploads):
+                with contextlib.suppress(Error):
+                    await self._view.call(r.Upload(id=id, offset=0, data=None))
             await self._router.aclose()
 
     async def _prepared(self, request: Request[Any]) -> Request[Any]:
-        """Do the server's part of a request about migration."""
+        """Do the server's part of a request about an upload or a migration."""
         match request:
+            case r.Upload(data=None):
+                self._uploads.discard(request.id)
+            case r.Upload() if request.id not in self._uploads:
+                if len(self._uploads) >= _MAX_UPLOADS:
+                    raise CapacityError(f"a client can have {_MAX_UPLOADS} uploads at once")
+                self._uploads.add(check_name(request.id, "upload"))
             case migration.Locate():
                 return request.but(holder=self._token)
             case migration.Migrate() if not self._credentials.is_local:
@@ -164,8 +176,10 @@ class Authoriser:
             # If its sandbox has ended, the host says why, and `destroy` succeeds.
             if not is_about_one or home.knows(token.sandbox or ""):
                 tokens.require_in_force(home, token)
-        if request.scope not in self._scopes:
-            message = f"the token may not {request.op}, which needs the scope {request.scope}"
+        is_for_own = token and token.tenant and request.access is Access.TENANT
+        needed = Scope.MANAGE if is_for_own and request.scope is Scope.ADMIN else request.scope
+        if needed not in self._scopes:
+            message = f"the token may not {request.op}, which needs the scope {needed}"
             raise PermissionDenied(message)
         if isinstance(request, _OWNERS_ONLY):
             raise PermissionDenied(f"{request.op} is not for clients")

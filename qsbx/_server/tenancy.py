@@ -8,8 +8,8 @@ from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 import attrs
 import trio
 
+from .._model import imaging, requests
 from .._model import options as defaults
-from .._model import requests
 from .._model.errors import CapacityError, Error, PermissionDenied
 from .._model.info import checkpoint_info, sandbox_info
 from .._model.migration import Offer
@@ -19,12 +19,13 @@ from .._model.records import Manifest
 from .._model.rules import EVERYTHING, Address, Rule, parse_rule
 from .._model.tokens import Quota
 from .._model.transport import Transport
-from .._model.units import format_size
-from .._model.usage import Usage, of_checkpoint, of_copy, of_sandbox
+from .._model.units import MiB, format_size
+from .._model.usage import Usage, of_checkpoint, of_copy, of_images, of_sandbox
 from .._net import uplink
 from .._net.policy import Policy, is_public_name
 
 _CLOCK_SKEW_SECONDS = 60  # Between the host that set a deadline and the one that checks it.
+_UPLOAD_STEP = 16 * MiB  # An upload is counted in these, since each count reads the store.
 
 
 def checked(quota: Quota, options: Options, *, new_deadline: bool) -> Options:
@@ -119,6 +120,9 @@ class Quotas:
     def __init__(self, transport: Transport) -> None:
         self._transport = transport
         self._pending: dict[trio.Event, tuple[str, Usage]] = {}
+        self._uploads: dict[
+            str, tuple[str, int]
+        ] = {}  # By id, the tenant and the room that it has.
         self._turns = weakref.WeakValueDictionary[str, trio.Lock]()
 
     def turn(self, key: str) -> trio.Lock:
@@ -144,6 +148,36 @@ class Quotas:
         finally:
             del self._pending[done]
             done.set()
+
+    @contextlib.asynccontextmanager
+    async def reserve_the_rest(self, tenant: str, quota: Quota) -> AsyncIterator[int | None]:
+        """Hold and yield all the disk that is left, for something whose size is not yet known."""
+        if quota.disk is None:
+            yield None
+            return
+        while True:
+            async with self.turn(tenant):
+                if not (pending := [d for d, (who, _) in self._pending.items() if who == tenant]):
+                    room = max(0, quota.disk - (await self._count(tenant, quota)).disk)
+                    self._pending[done := trio.Event()] = (tenant, Usage(disk=room))
+                    break
+            await pending[0].wait()
+        try:
+            yield room
+        finally:
+            del self._pending[done]
+            done.set()
+
+    async def grow_upload(self, tenant: str, quota: Quota, id: str, size: int) -> None:
+        """Count an upload as at least `size` until `end_upload`, or raise CapacityError."""
+        _, held = self._uploads.get(id, (tenant, 0))
+        if size > held and quota.disk is not None:
+            wanted = -(-size // _UPLOAD_STEP) * _UPLOAD_STEP
+            async with self.reserve(tenant, quota, Usage(disk=wanted - held)):
+                self._uploads[id] = (tenant, max(wanted, self._uploads.get(id, (tenant, 0))[1]))
+
+    def end_upload(self, id: str) -> None:
+        self._uploads.pop(id, None)
 
     async def admit(self, tenant: str, quotas: Sequence[Quota], offer: Offer) -> None:
         """Refuse a sandbox that would migrate here, unless one of `quotas` allows for all of it.
@@ -175,6 +209,9 @@ class Quotas:
             used += _total(of_checkpoint(each) for each in checkpoints if each.tenant == tenant)
             volumes = await call(requests.ListVolumes())
             used += Usage(disk=sum(each.size for each in volumes if each.tenant == tenant))
+            images = await call(imaging.ListImages())
+            used += of_images([each for each in images if each.tenant == tenant])
+            used += Usage(disk=sum(size for who, size in self._uploads.values() if who == tenant))
         return used
 
 

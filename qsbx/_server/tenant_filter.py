@@ -6,6 +6,7 @@ Each request declares who may make it, which of its fields name something, and w
 
 import contextlib
 import functools
+import hashlib
 from collections.abc import AsyncIterator, Callable
 from typing import Any
 
@@ -19,9 +20,17 @@ from .._model import migration
 from .._model import requests as r
 from .._model.errors import PermissionDenied, SandboxGone, StorageError
 from .._model.events import Event, EventsLost
-from .._model.info import Checkpoint, Removal, SandboxInfo, VolumeInfo, checkpoint_info
+from .._model.info import (
+    Checkpoint,
+    DiskUse,
+    ImageInfo,
+    Removal,
+    SandboxInfo,
+    VolumeInfo,
+    checkpoint_info,
+)
 from .._model.names import new_id, split_key
-from .._model.options import Options
+from .._model.options import DEFAULT_DISK, DEFAULT_IMAGE, Options
 from .._model.records import Manifest, Snapshot
 from .._model.tokens import Quota, TokenInfo
 from .._model.transport import Access, Items, Key, Request, Scope, Transport
@@ -86,8 +95,15 @@ class TenantFilter:
 
     async def call(self, request: Request[Any]) -> object:
         self._require_access(request)
-        if request.scope is Scope.MANAGE and self._token.tenant and isinstance(request, Metered):
-            return await self._call_within_quota(self._token.tenant, request)
+        if tenant := self._token.tenant:
+            if isinstance(request, Metered):
+                return await self._call_within_quota(tenant, request)
+            if isinstance(request, r.Upload):
+                return await self._upload(tenant, request)
+            if Key.ROOM in request.keys().values():
+                request = self._with_own_keys(request, _Subjects())
+                async with self._quotas.reserve_the_rest(tenant, self._quota) as room:
+                    return await self._transport.call(request.but(room=room))
         result = await self._transport.call(own := self._with_own_keys(request, _Subjects()))
         # If the sandbox has gone meanwhile, its id was tried as a name, which may be another's.
         if isinstance(request, r.Find) and own != r.Find(key=result.id):
@@ -136,6 +152,18 @@ class TenantFilter:
             await stack.enter_async_context(self._quotas.reserve(tenant, self._quota, cost))
             return await self._transport.call(request)
 
+    async def _upload(self, tenant: str, request: r.Upload) -> object:
+        request = request.but(id=self._upload_id(request.id))
+        if request.data is None:
+            self._quotas.end_upload(request.id)
+        else:
+            size = request.offset + len(request.data)
+            await self._quotas.grow_upload(tenant, self._quota, request.id, size)
+        return await self._transport.call(request)
+
+    def _upload_id(self, id: str) -> str:
+        return hashlib.sha256(repr((self._token.tenant, id)).encode()).hexdigest()[:32]
+
     def _with_own_keys(self, request: Request[Any], about: _Subjects) -> Request[Any]:
         """Replace each key by one that can only ever mean the token's own thing."""
         own = {
@@ -171,8 +199,12 @@ class TenantFilter:
                 if home.volumes.names.look_up(key, self._token.tenant) is None:
                     raise Outside(volumes.not_found(key))
                 return f"{self._token.tenant}/{split_key(key, 'volume')[1]}"
-            case Key.TENANT:
+            case Key.TENANT if self._token.tenant and key in (None, self._token.tenant):
                 return self._token.tenant
+            case Key.UPLOAD:
+                return tuple(id and self._upload_id(id) for id in key)
+            case Key.ROOM:
+                return None
             case Key.OPTIONS:
                 return key if self._token.tenant is None else self._limited(key, request, about)
         raise _refused(request)
@@ -184,6 +216,10 @@ class TenantFilter:
         if options.checkpoint is not None:
             about.checkpoint = self._checkpoint(options.checkpoint)
             options = attrs.evolve(options, checkpoint=about.checkpoint.id)
+        elif options.disk is None:  # So that a large image's disk is counted.
+            image = self._home.images.named(options.image or DEFAULT_IMAGE, self._token.tenant)
+            if image is not None and image.size > DEFAULT_DISK:
+                options = attrs.evolve(options, disk=image.size)
         for mount in (options.volumes or {}).values():
             self._own(Key.VOLUME, mount.volume, request, about)  # And again as it is attached.
         options = tenancy.checked(self._quota, options, new_deadline=True)
@@ -222,7 +258,9 @@ class TenantFilter:
                 return self.sees(id)
             case Checkpoint() if self._token.sandbox is not None:
                 return self.sees(item.sandbox)
-            case Checkpoint() | VolumeInfo():
+            case ImageInfo():
+                return item.tenant in (None, self._token.tenant)
+            case Checkpoint() | VolumeInfo() | DiskUse():
                 return self._token.sandbox is None and item.tenant == self._token.tenant
         return True
 

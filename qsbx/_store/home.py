@@ -15,9 +15,10 @@ from .. import _tasks
 from .._model.errors import CapacityError, StorageError
 from .._model.migration import Withdrawal
 from .._model.names import new_id
-from .._model.records import Departure, Image, Runtime, Snapshot, Volume
+from .._model.records import Departure, Runtime, Snapshot, Volume
 from . import files, folders, locks
 from .folders import Folder
+from .images import Images
 from .location import locate as locate
 from .marks import Receipts, Tokens
 from .namespaces import NamedRepository
@@ -83,7 +84,7 @@ class Home:
         self.owner = new_id()
         self.owners = Owners(path, self.owner)
         self.runtimes = Repository(path / "runtimes", Runtime, "runtime")
-        self.images = Repository(path / "images", Image, "image")
+        self.images = Images(path / "images")
         self.templates = Repository(path / "templates", Snapshot, "template")
         self.sandboxes = Sandboxes(path)
         self.checkpoints = Checkpoints(path, self.sandboxes)

@@ -150,14 +150,19 @@ def merge(
             other.result()
 
 
-def save(ram: Ram, folder: Folder, base: str | None) -> tuple[str, str | None]:
-    """Store a stopped guest's RAM for good, and return its base and its changed pages."""
+def save(
+    ram: Ram, folder: Folder, base: str | None, *, as_base: bool = False
+) -> tuple[str, str | None]:
+    """Store a stopped guest's RAM for good, and return its base and its changed pages.
+
+    With `as_base` there are none of those, so that its clones share all of it.
+    """
 
     def go_on() -> None:
         pass
 
     runs = ram.changed()
-    if base is not None and not should_merge(folder, base, runs, in_place=False):
+    if base is not None and not (as_base or should_merge(folder, base, runs, in_place=False)):
         pack(ram, runs, folder, changes := new_name("pages"), go_on)
         return base, seal(folder, changes, go_on)
     new_base(folder, merged := new_name("memory"), ram.size)

@@ -19,7 +19,11 @@ if TYPE_CHECKING:
 
 TIMED_OUT = 124
 
-_SHELL = ["/bin/sh", "-c", 'case $SHELL in */nologin|*/false) exec sh; esac; exec "$SHELL"']
+_SHELL = [
+    *("/bin/sh", "-c"),
+    "case $SHELL in */nologin|*/false) exec sh; esac; "
+    'exec "${SHELL:-$(command -v bash || echo sh)}"',
+]
 _POLL_SECONDS = (0.5, 1, 2)
 _HANG_UP_SECONDS = 5
 # Images seldom have more terminal descriptions than these, and the agent's default suits others.

@@ -9,7 +9,7 @@ import qsbx
 
 from . import archives, command_flags, network, options
 from .hosts import open_host
-from .output import add_list_flags, for_each, print_list, when
+from .output import add_list_flags, for_each, print_json, print_list, when
 from .parsing import Commands, add_command, add_group, add_sandbox
 
 _PASSWORD = "QSBX_REGISTRY_PASSWORD"
@@ -31,6 +31,7 @@ def register(commands: Commands) -> None:
     add("context", nargs="?", metavar="FOLDER", help="to run `docker build` on, in a sandbox")
     add("-f", "--file", help="default: Dockerfile in the folder")
     add("--build-arg", action="append", default=[], metavar="NAME[=VALUE]")
+    add("--no-cache", action="store_true", help="neither use nor keep the layers of builds")
     options.add_shape_flags(verb, image=False)
     network.add_flags(verb)
 
@@ -47,14 +48,26 @@ def register(commands: Commands) -> None:
     verb = add_command(verbs, "ls", _list, "List the images.", ["image ls"], aliases=["list"])
     add_list_flags(verb)
 
+    text = "Describe images in JSON, with their users, variables and entrypoints."
+    verb = add_command(verbs, "inspect", _inspect, text, ["image inspect team/task:1.0"])
+    verb.add_argument("names", nargs="+", metavar="NAME")
+    _add_tenant(verb)
+
+    text = "Give an image another name."
+    verb = add_command(verbs, "tag", _tag, text, ["image tag team/task:1.0 team/task:stable"])
+    verb.add_argument("source", metavar="IMAGE")
+    verb.add_argument("name", metavar="NAME")
+
     text = "Remove images. Their sandboxes go on working."
     verb = add_command(verbs, "rm", _remove, text, ["image rm analysis"])
     verb.add_argument("names", nargs="+", metavar="NAME")
+    _add_tenant(verb)
 
     text = "Write an image to one file."
     verb = add_command(verbs, "export", _export, text, ["image export base base.tar.gz"])
     verb.add_argument("name", metavar="NAME")
     archives.add_destination(verb)
+    _add_tenant(verb)
 
     text = "Add an export, or an OCI or Docker image."
     examples = ["image import base.tar.gz", "image import docker://registry.example.com/app:1.2"]
@@ -66,9 +79,15 @@ def register(commands: Commands) -> None:
     add("--insecure", action="store_true", help="do not require the registry's TLS")
 
 
+def _add_tenant(verb: argparse.ArgumentParser) -> None:
+    verb.add_argument("--tenant", help="whose image it is; default: your own")
+
+
 async def _build(args: argparse.Namespace) -> None:
     builder = {**options.shape(args), **network.options(args)}
-    if args.context is None and (args.file or args.build_arg or any(builder.values())):
+    if args.context is None and (
+        args.file or args.build_arg or args.no_cache or any(builder.values())
+    ):
         raise qsbx.InvalidOption(
             "those flags are for a Dockerfile", hint="name its folder: qsbx image build NAME FOLDER"
         )
@@ -89,6 +108,7 @@ async def _build(args: argparse.Namespace) -> None:
                 dockerfile=args.file,
                 build_args=dict(map(command_flags.variable, args.build_arg)),
                 on_output=show,
+                cache=not args.no_cache,
                 **builder,
             )
     print(image.name, image.digest)
@@ -109,22 +129,42 @@ async def _prepare(args: argparse.Namespace) -> int:
 async def _list(args: argparse.Namespace) -> None:
     async with open_host(args) as host:
         images = await host.images.list()
+    headers = ("NAME", "DIGEST", "ARCH", "SIZE", "BUILT", "TENANT")
+    shown = len(headers) - all(each.tenant is None for each in images)
     rows = (
-        (each.name, each.digest[:12], each.arch, qsbx.format_size(each.size), when(each.created_at))
-        for each in images
+        (
+            x.name,
+            x.digest[:12],
+            x.arch,
+            qsbx.format_size(x.size),
+            when(x.created_at),
+            x.tenant or "-",
+        )
+        for x in images
     )
-    print_list(args, images, ("NAME", "DIGEST", "ARCH", "SIZE", "BUILT"), rows)
+    print_list(args, images, headers[:shown], (row[:shown] for row in rows))
+
+
+async def _inspect(args: argparse.Namespace) -> None:
+    async with open_host(args) as host:
+        print_json([await host.images.inspect(name, tenant=args.tenant) for name in args.names])
+
+
+async def _tag(args: argparse.Namespace) -> None:
+    async with open_host(args) as host:
+        image = await host.images.tag(args.source, args.name)
+    print(image.name, image.digest)
 
 
 async def _remove(args: argparse.Namespace) -> int:
     async with open_host(args) as host:
-        return await for_each(args.names, host.images.remove)
+        return await for_each(args.names, lambda name: host.images.remove(name, tenant=args.tenant))
 
 
 async def _export(args: argparse.Namespace) -> None:
     file = archives.destination(args)
     async with open_host(args) as host:
-        await host.images.export(args.name, file)
+        await host.images.export(args.name, file, tenant=args.tenant)
 
 
 async def _import(args: argparse.Namespace) -> None:

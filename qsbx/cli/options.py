@@ -39,6 +39,10 @@ def add_sandbox_flags(parser: argparse.ArgumentParser) -> None:
     completes(flags.add(parser, others)["checkpoint"], "checkpoint")
     command_flags.add_setting(parser, "the image's")
     add("--user-data", type=Path, metavar="FILE", help="for cloud-init, in an image that has it")
+    start = parser.add_mutually_exclusive_group().add_argument
+    text = "run the image's ENTRYPOINT and CMD at each boot, as the job `entrypoint`"
+    start("--entrypoint", action="store_true", default=None, help=text)
+    start("--entrypoint-command", dest="entrypoint", metavar="COMMAND", help="run this instead")
     text = "attach a named volume"
     add("-v", "--volume", action="append", default=[], metavar="NAME:PATH[:ro]", help=text)
     add_changeable_flags(parser)
@@ -53,7 +57,7 @@ def sandbox_options(args: argparse.Namespace) -> dict[str, Any]:
         given["name"] = called
     from_flags = {
         **flags.read(argparse.Namespace(**given), TABLE),
-        **{name: given.get(name) for name in ("user", "workdir", "user_data")},
+        **{name: given.get(name) for name in ("user", "workdir", "user_data", "entrypoint")},
         "env": command_flags.variables(args) if "env" in given else None,
         "labels": labels(args.label),
         "volumes": dict(map(_volume, given.get("volume", ()))),

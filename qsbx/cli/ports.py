@@ -39,6 +39,8 @@ def register(commands: Commands) -> None:
     add_sandbox(verb)
     verb.add_argument("port", type=int, metavar="PORT")
     verb.add_argument("--ttl", type=time_or_never, metavar="TIME", help="how long the URL works")
+    text = "let this origin show it in a frame"
+    verb.add_argument("--embed", action="append", default=[], metavar="ORIGIN", help=text)
 
     text = "List a sandbox's URLs, without their credentials."
     verb = add_command(verbs, "ls", _list, text, ["expose ls web"], aliases=["list"])
@@ -71,7 +73,7 @@ async def _forward(args: argparse.Namespace) -> None:
 
 async def _expose(args: argparse.Namespace) -> None:
     async with open_named(args, args.sandbox) as sb:
-        print(await sb.expose(args.port, ttl=args.ttl))
+        print(await sb.expose(args.port, ttl=args.ttl, embed=args.embed))
 
 
 async def _list(args: argparse.Namespace) -> None:

@@ -32,6 +32,8 @@ def register(commands: Commands) -> None:
     parser.add_argument("-i", "--interactive", "--rm", action="store_true", help=always)
     command_flags.add_command_line(parser)
     options.add_sandbox_flags(parser)
+    text = "first wait until the entrypoint listens there"
+    parser.add_argument("--wait-for-port", type=int, metavar="PORT", help=text)
 
 
 async def _run(args: argparse.Namespace) -> int:
@@ -42,6 +44,8 @@ async def _run(args: argparse.Namespace) -> int:
         await host.create(**await tilde.for_create(host, settings)) as sb,
         listing_denials(host, sb),
     ):
+        if args.wait_for_port is not None:
+            await sb.wait_for_port(args.wait_for_port, args.timeout)
         ended = await start(sb, command, timeout=args.timeout)
     return attached.status_of(ended)
 

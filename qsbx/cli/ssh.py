@@ -1,8 +1,11 @@
-"""`qsbx ssh-config`, and the `qsbx ssh-proxy` that it has ssh run."""
+"""`qsbx ssh` and `qsbx ssh-config`, and the `qsbx ssh-proxy` that they have ssh run."""
 
 import argparse
 import contextlib
 import os
+import re
+import shutil
+import zlib
 from pathlib import Path
 
 import trio
@@ -12,13 +15,25 @@ import qsbx
 from . import attached, on_demand, ssh_files, sshd, stdio
 from .hosts import open_named
 from .output import note
-from .parsing import Commands, add_command
+from .parsing import Commands, add_command, add_sandbox
 from .server_settings import home_path
 
 _HANG_UP_SECONDS = 5
 
 
 def register(commands: Commands) -> None:
+    parser = add_command(
+        commands,
+        "ssh",
+        _connect,
+        "Connect to a sandbox with ssh, as its own user. Nothing needs setting up, and "
+        "~/.ssh/config is neither read nor changed. What follows the sandbox's name is ssh's.",
+        ["ssh web", "ssh root@web uptime", "ssh web -L 8080:localhost:80"],
+        usage="qsbx ssh [USER@]SANDBOX [OPTION ...] [COMMAND ...]",
+    )
+    add_sandbox(parser)
+    parser.add_argument("rest", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+
     parser = add_command(
         commands,
         "ssh-config",
@@ -54,17 +69,46 @@ def _host_flags(args: argparse.Namespace) -> list[str]:
     return flags
 
 
+def _own_folder() -> Path:
+    return Path.home().absolute() / ".ssh" / "qsbx"
+
+
+async def _settings(args: argparse.Namespace, folder: Path) -> str:
+    """Return ssh's settings, having made the key that they name."""
+    command = [*on_demand.QSBX, *_host_flags(args), "ssh-proxy", "--keys", str(folder)]
+    settings = ssh_files.settings(folder, command)
+    for each in (folder.parent, folder):
+        each.mkdir(0o700, exist_ok=True)
+    await ssh_files.ensure_key(folder)
+    return settings
+
+
+async def _connect(args: argparse.Namespace) -> None:
+    user, _, name = args.sandbox.rpartition("@")
+    async with open_named(args, name) as sb:
+        user = user or (await sb.info()).user.partition(":")[0]
+        if user.isdecimal():  # ssh goes by name.
+            found = await sb.run(["id", "-un", user], cwd="/", max_output="1K")
+            if not found.ok:
+                hint = f"use `qsbx shell {name}`, or root@{name}"
+                raise qsbx.InvalidOption(f"the user {user} has no name, which ssh needs", hint=hint)
+            user = found.stdout.strip()
+    if not re.fullmatch(r"\w[\w.@-]*\$?", user):
+        raise qsbx.InvalidOption(f"ssh cannot log in as {user!r}")
+    if (program := shutil.which("ssh")) is None:
+        raise qsbx.NotFound("ssh is not on the PATH", hint="sudo apt-get install openssh-client")
+    settings = os.fsencode(await _settings(args, folder := _own_folder()))
+    ssh_files.replace(config := folder / f"config-{zlib.crc32(settings):08x}", settings)
+    # The terminal, its signals and the exit status are then ssh's alone.
+    os.execv(program, ["ssh", "-F", str(config), "-l", user, sb.id + ssh_files.SUFFIX, *args.rest])
+
+
 async def _configure(args: argparse.Namespace) -> None:
-    dot_ssh = Path.home().absolute() / ".ssh"
-    folder, config = dot_ssh / "qsbx", dot_ssh / "config"
+    config = (folder := _own_folder()).parent / "config"
     if args.remove:
         ssh_files.include(config, folder / "config", wanted=False)
         return
-    command = [*on_demand.QSBX, *_host_flags(args), "ssh-proxy", "--keys", str(folder)]
-    settings = ssh_files.settings(folder, command)
-    for each in (dot_ssh, folder):
-        each.mkdir(0o700, exist_ok=True)
-    await ssh_files.ensure_key(folder)
+    settings = await _settings(args, folder)
     if args.print:
         print(settings, end="")
     else:

@@ -6,7 +6,7 @@ import functools
 import qsbx
 
 from .hosts import open_host
-from .output import for_each, note
+from .output import for_each, namer, note
 from .parsing import Commands, add_command, add_sandbox
 from .progress import working
 
@@ -31,11 +31,12 @@ def register(commands: Commands) -> None:
         "rm",
         _remove,
         "Destroy sandboxes, whatever their state. Named checkpoints and volumes are kept.",
-        ["rm web", "rm -f $(qsbx ls -q -l task=42)"],
+        ["rm web", "rm --all", "rm -f $(qsbx ls -q -l task=42)"],
         aliases=["destroy"],
     )
     add_sandbox(parser, nargs="*")
     parser.add_argument("-f", "--force", action="store_true", help="ignore what does not exist")
+    parser.add_argument("-a", "--all", action="store_true", help="all that `qsbx ls` lists")
 
 
 async def _change(verb: str, args: argparse.Namespace) -> int:
@@ -49,18 +50,24 @@ async def _change(verb: str, args: argparse.Namespace) -> int:
 
 
 async def _remove(args: argparse.Namespace) -> int:
-    if not (args.sandbox or args.force):
-        args.usage_error("name the sandboxes to destroy")
+    if args.sandbox and args.all:
+        args.usage_error("--all takes no names")
+    if not (args.sandbox or args.force or args.all):
+        args.usage_error("name the sandboxes to destroy, or give --all")
+    ids: dict[str, str] = {}
 
     async def remove(name: str) -> None:
         try:
-            removal = await (await host.get(name)).destroy()
+            removal = await (await host.get(ids.get(name, name))).destroy()
         except qsbx.NotFound:
-            if not args.force:
+            if not (args.force or args.all):
                 raise
         else:
             if removal.kept:
                 note(f"kept {', '.join(removal.kept)}")
 
     async with open_host(args, server=True, progress=False) as host:
-        return await for_each(args.sandbox, remove)
+        if args.all:
+            name_of = namer(listed := await host.list())
+            ids = {name_of(info): info.id for info in listed}
+        return await for_each(args.sandbox or ids, remove)

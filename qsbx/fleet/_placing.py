@@ -67,8 +67,8 @@ async def requirements_of(members: Members, checked: dict[str, Any]) -> Requirem
         allowed = require(f"checkpoint {key!r}", list(found))
         cpus, memory = max(c.cpus for c in found.values()), max(c.memory for c in found.values())
     else:
-        images = await members.ask(everyone, lambda host: host.images.list())
-        preferred = [m for m in images if any(i.name == options["image"] for i in images[m])]
+        holds = await members.ask(everyone, lambda host: _has_image(host, options["image"]))
+        preferred = [member for member in holds if holds[member]]
         if options["image"] not in _BUILT_IN:
             allowed = require(f"image {options['image']!r}", preferred)
     if mounts := options.get("volumes"):
@@ -192,3 +192,13 @@ async def _use(
         await _ray.call(_ray.put, attrs.evolve(claim, sandbox=id).key)
         await _ray.call(_ray.delete, claim.key)
     return result
+
+
+async def _has_image(host: qsbx.Host, name: str) -> bool:
+    if name in _BUILT_IN:  # Which `inspect` would build.
+        return any(image.name == name for image in await host.images.list())
+    try:
+        await host.images.inspect(name)
+    except qsbx.NotFound:
+        return False
+    return True

@@ -8,7 +8,6 @@ import shlex
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractAsyncContextManager
-from pathlib import Path
 from typing import Any, Literal, overload
 
 from inspect_ai.util import (
@@ -29,6 +28,7 @@ import qsbx
 import qsbx.aio
 from qsbx.cli import description, tilde
 
+from . import _hosts
 from ._output import transcript
 
 __all__ = ["QsbxConfig", "QsbxSandboxEnvironment"]
@@ -213,20 +213,13 @@ def _translating(file: str | None = None) -> Iterator[None]:
 
 
 def _open_host() -> AbstractAsyncContextManager[qsbx.aio.Host]:
-    """Choose between a server and the home by the same variables as the command line."""
     try:
         asyncio.get_running_loop()
     except RuntimeError:
         raise qsbx.InvalidOption(
             "the qsbx provider needs Inspect to run on asyncio", hint="unset INSPECT_ASYNC_BACKEND"
         ) from None
-    url, token, ca_certs, proxy = (
-        os.environ.get(f"QSBX_{name}", "").strip() or None
-        for name in ("HOST", "TOKEN", "CA_CERTS", "PROXY")
-    )
-    if url is None:
-        return qsbx.aio.open_host(proxy=proxy)
-    return qsbx.aio.connect(url, token, ca_certs=Path(ca_certs) if ca_certs else None)
+    return _hosts.from_environment()
 
 
 class _SharedHost:

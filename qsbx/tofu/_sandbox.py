@@ -83,6 +83,8 @@ def _merged(state: Values, info: qsbx.SandboxInfo) -> Values:
     """Update the state from the host, keeping the user's spelling of values that are equal."""
     merged = {**state, "id": info.id, "expires_at": _timestamp(info.expires_at)}
     for name, value in _observed(info).items():
+        if name == "image" and state[name] and is_known(state[name]):
+            continue  # It may be a short name or a digest, and a difference would replace it.
         if not is_known(state[name]) or _normalise(name, state[name]) != _normalise(name, value):
             merged[name] = value
     if _normalise("idle", _idle(state)) != (info.idle or math.inf):

@@ -81,12 +81,8 @@ class Image(Block):
 
     def read(self, context: Any, config: Values) -> Values | None:
         async def find(host: qsbx.Host) -> Values:
-            images = {image.name: image for image in await host.images.list()}
-            if (image := images.get(config["name"])) is None:
-                raise qsbx.NotFound(
-                    f"there is no image named {config['name']!r}",
-                    hint=f"the host has {', '.join(images) or 'none'}; see `qsbx image --help`",
-                )
-            return {each.name: getattr(image, each.name) for each in self.ATTRIBUTES}
+            image = await host.images.inspect(config["name"])
+            found = {each.name: getattr(image, each.name) for each in self.ATTRIBUTES}
+            return {**found, "name": config["name"]}
 
         return self._connector.run(context, find, None)

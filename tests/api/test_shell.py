@@ -83,7 +83,7 @@ async def test_a_shell_takes_options_and_shares_nothing_with_another(sb):
                 ("trap - ERR EXIT; set -a", 0, ""),
                 ("unset -f $(compgen -A function | grep -v greet)", 1, ""),
                 ("unset $(compgen -v _)", 1, ""),
-                ("sudo rm -rf /run/qsbx/shells/*", 0, ""),
+                ("sudo rm -rf /dev/.qsbx/shells/*", 0, ""),
             ],
             id="what could confuse its driver",
         ),
@@ -169,7 +169,7 @@ async def test_closing_ends_bash_and_leaves_its_jobs(sb):
         bash, job = map(int, (await shell.run("sleep 300 & echo $$ $!")).stdout.split())
 
     async def only_the_job_is_left():
-        folders = await sb.files.list("/run/qsbx/shells", user="root")
+        folders = await sb.files.list("/dev/.qsbx/shells", user="root")
         return await living(sb, [bash, job]) == [job] and not folders
 
     await eventually(only_the_job_is_left)

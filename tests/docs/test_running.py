@@ -30,6 +30,7 @@ NOT_RUN = {
     ("audit.md", "audit.follow("): _ENDLESS,
     ("audit.md", "syslog="): _INTERNET,
     ("commands.md", "async for data in p.stderr"): _ENDLESS,
+    ("docker.md", "wait_for_port"): "it needs an image of PostgreSQL; tests/images runs the like",
     ("embedding.md", "start_soon(solve"): _EXCERPT,
     ("embedding.md", "model.next_step"): _EXCERPT,
     ("fleet.md", "open_fleet"): "it needs Ray; tests/fleet runs it",

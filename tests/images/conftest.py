@@ -19,7 +19,7 @@ def own_images(home):
         async with qsbx.open_host(home) as host:
             for image in await host.images.list():
                 if image.name != "base":
-                    await host.images.remove(image.name)
+                    await host.images.remove(image.name, tenant=image.tenant)
 
     yield
     trio.run(remove)
@@ -43,4 +43,6 @@ def full(cached_full, home, own_images):
     """Give the home the full image, with the runtime that its template was booted on."""
     shutil.rmtree(home / "runtimes")
     for part in ("images", "runtimes", "templates"):
-        shutil.copytree(cached_full / part, home / part, copy_function=os.link, dirs_exist_ok=True)
+        for folder in (cached_full / part).iterdir():
+            if not (target := home / part / folder.name).exists():  # As a blank's may.
+                shutil.copytree(folder, target, copy_function=os.link)

@@ -17,7 +17,7 @@ async def test_a_commit_has_the_disk_and_defaults_and_shares_its_image(host, hom
     image = await sb.commit("mine")
     await output(sb, "echo later >file")
     with pytest.raises(qsbx.AlreadyExists):
-        await sb.commit("mine")
+        await sb.commit("base")
     await sb.destroy()
     (base,) = (each for each in await host.images.list() if each.name == "base")
     assert image.digest != base.digest

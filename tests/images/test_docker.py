@@ -1,8 +1,12 @@
 """Docker in the full image, and images made from Dockerfiles."""
 
+import io
+import os
+
 import pytest
 
 import qsbx
+from qsbx._store.home import Home
 from tests.images import ignore_cases
 from tests.support import cli, oci, registry
 from tests.support.guests import SMALL, output
@@ -135,6 +139,43 @@ async def test_a_dockerfiles_own_ignore_file_holds_and_its_arguments_are_not_log
     assert "context/app.py" in logged and "--build-arg=HOME" in logged
     assert "hunter2" not in logged
     assert "context/.env" not in logged  # So it was not even sent to the builder.
+
+
+@EMBEDDED
+async def test_builds_are_cached_and_stand_on_local_images(home, host, tmp_path):
+    parent = oci.docker_archive([oci.busybox_layer()], "team/parent:1", Env=["A=b"], Cmd=["x"])
+    await host.images.import_(io.BytesIO(parent))
+    lines = ["ARG TAG", "FROM team/parent:$TAG", "RUN cat /proc/sys/kernel/random/uuid >/step"]
+    (tmp_path / "Dockerfile").write_text("\n".join([*lines, "COPY word /"]))
+
+    async def build(word, **options):
+        (tmp_path / "word").write_text(word)
+        os.utime(tmp_path / "word", (0, 0))
+        await host.images.build_dockerfile(
+            "team/app:1", tmp_path, build_args={"TAG": "1"}, **options
+        )
+        sb = await host.create(image="team/app:1", disk="256M", **SMALL)
+        return (await output(sb, "echo $A; cat /step /word")).split()
+
+    first, second = await build("one"), await build("two")
+    assert (first[::2], second) == (["b", "one"], ["b", first[1], "two"])
+    (cache,) = await host.checkpoints.list()
+    assert (await build("two", cache=False))[1] != first[1]
+    assert await host.checkpoints.list() == [cache]
+    assert (await host.images.inspect("team/app:1")).config.cmd == ("x",)
+    app, own = (Home(home).images.named(name, None) for name in ("team/app:1", "team/parent:1"))
+    assert app.chain()[:-1] == own.chain()
+
+
+@EMBEDDED
+async def test_a_build_from_base_keeps_its_user_and_environment(host, tmp_path):
+    (tmp_path / "Dockerfile").write_text(
+        "FROM base AS base\nRUN id -un >built-by && sudo rm /usr/bin/git"
+    )
+    await host.images.build_dockerfile("mine", tmp_path, cache=False)
+    sb = await host.create(image="mine", **SMALL)
+    script = "cat built-by; echo $PWD $LANG ${PATH##*:}; command -v git || true"
+    assert await output(sb, script) == "agent\n/workspace C.UTF-8 /home/agent/.local/bin"
 
 
 @EMBEDDED

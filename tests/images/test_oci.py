@@ -231,10 +231,36 @@ def test_the_cli_pulls_with_credentials_and_reads_a_pipe(home, tmp_path, monkeyp
         assert b"unauthorized" in cli.qsbx(*pull, "--insecure").stderr
         monkeypatch.setenv("QSBX_REGISTRY_PASSWORD", registry.PASSWORD)
         assert b"HTTP response to HTTPS client" in cli.qsbx(*pull).stderr
-        assert cli.qsbx(*pull, "--insecure").stdout.startswith(b"app-1.2 ")
+        assert cli.qsbx(*pull, "--insecure").stdout.startswith(b"127.0.0.1:%d/team/app:1.2 " % port)
     piped = gzip.compress(oci.docker_archive(stack, "piped:latest"))
     assert cli.qsbx("image", "import", "-", stdin=piped).stdout.startswith(b"piped ")
     assert cli.qsbx("image", "prepare", "app-1.2", "-m", "256M").stdout == b"app-1.2\n"
     done = cli.qsbx("run", "--image", "app-1.2", "-m", "256M", "echo $A")
     assert done.stdout == b"b\n"
     assert b"template" not in done.stderr
+
+
+async def test_a_pull_keeps_the_healthcheck_and_downloads_no_layer_twice(host, tmp_path):
+    parent = [oci.busybox_layer(), tar(entry("big", random.Random(0).randbytes(8 << 20)))]
+    check = {"Test": ["CMD", "true"]}
+
+    def downloads():
+        return (tmp_path / "registry/log").read_text().count('"GET /v2/team/app/blobs/')
+
+    with registry.serving(tmp_path / "registry") as port:
+        repository = f"127.0.0.1:{port}/team/app"
+        for tag in ("1", "2"):
+            archive = oci.docker_archive([*parent, tar(entry(tag))], "x:y", Healthcheck=check)
+            (tmp_path / "saved.tar").write_bytes(archive)
+            registry.push(tmp_path / "saved.tar", port, f"team/app:{tag}", kind="docker-archive")
+        first = await host.images.import_(f"docker://{repository}:1", insecure=True)
+        before = downloads()
+        assert await host.images.import_(f"docker://{repository}:1", insecure=True) == first
+        pinned = f"{repository}@{first.digests[0]}"
+        assert (await host.images.import_(f"docker://{pinned}", insecure=True)).name == pinned
+        assert downloads() == before
+        await host.images.import_(f"docker://{repository}:2", insecure=True)
+        assert downloads() - before == before - len(parent)
+    sb = await host.create(image=f"{repository}:2", **SMALL)
+    assert await output(sb, "ls /2 /big") == "/2\n/big"
+    assert (await sb.health()).status == "healthy"

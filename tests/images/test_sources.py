@@ -9,9 +9,13 @@ import tempfile
 import pytest
 
 import qsbx
+from qsbx import _dockerfile
 from qsbx._api import importing
 from qsbx._images import blobs
 from qsbx._images import oci as reading
+from qsbx._model import references
+from qsbx._model.image_config import ImageConfig
+from qsbx._model.imaging import Platform
 from qsbx._model.options import parse_options
 from qsbx._model.records import Defaults
 from tests.support import cli, homes, oci
@@ -20,18 +24,23 @@ LAYER = oci.tar(oci.entry("file", b"content"))
 CONFIG = "#cloud-config\nruncmd:\n  - echo é\n"
 
 
-def read(path):
+def read(path, level=3):
     with reading.open_bundle(path, "it") as bundle:
-        return bundle.read(platform.machine())
+        return bundle.read(Platform(arch=platform.machine(), level=level)).description
 
 
 def test_an_images_settings_become_the_defaults_of_its_commands(tmp_path):
     settings = {"User": "app:staff", "WorkingDir": "srv", "Env": ["A=b=c", "EMPTY=", "UNSET"]}
     assert read(oci.layout(tmp_path / "set", [LAYER], **settings)).defaults == Defaults(
-        user="app:staff", workdir="/srv", env={"A": "b=c", "EMPTY": ""}
+        user="app:staff",
+        workdir="/srv",
+        env={"A": "b=c", "EMPTY": ""},
+        config=ImageConfig(as_docker=True),
     )
     unset = oci.layout(tmp_path / "unset", [LAYER], User="", Env=None)
-    assert read(unset).defaults == Defaults(user="root", workdir="/", env={})
+    assert read(unset).defaults == Defaults(
+        user="root", workdir="/", env={}, config=ImageConfig(as_docker=True)
+    )
 
 
 def test_of_several_platforms_the_native_one_is_read(tmp_path):
@@ -43,17 +52,93 @@ def test_of_several_platforms_the_native_one_is_read(tmp_path):
     assert read(oci.write_index(tmp_path, index)).defaults.user == oci.ARCH
 
 
+@pytest.mark.parametrize(("level", "chosen"), [(1, "None"), (2, "v2"), (3, "v2"), (4, "v4")])
+def test_of_several_variants_the_best_that_a_guest_can_run_is_read(tmp_path, level, chosen):
+    manifests = []
+    for variant in ("v4", None, "v2"):
+        manifests.append(oci.add_manifest(tmp_path, [LAYER], User=str(variant)))
+        manifests[-1]["platform"] = {"os": "linux", "architecture": "amd64", "variant": variant}
+    with reading.open_bundle(oci.write_index(tmp_path, *manifests), "it") as bundle:
+        assert bundle.read(Platform(arch="x86_64", level=level)).description.defaults.user == chosen
+        with pytest.raises(qsbx.InvalidOption, match="no image for Linux on aarch64"):
+            bundle.read(Platform(arch="aarch64", level=1))
+    with pytest.raises(qsbx.InvalidOption, match="needs x86-64-v4"):
+        reading.choose(manifests[:1], Platform(arch="x86_64", level=3), "it")
+
+
+DIGEST = oci.digest(b"")
+
+
 @pytest.mark.parametrize(
-    ("reference", "name"),
+    ("written", "name", "short"),
     [
-        ("registry.test:5000/team/app:1.2", "app-1.2"),
-        ("docker://busybox:latest", "busybox"),
-        ("registry.test/app@sha256:00", "app"),
-        ("latest", ""),
+        ("registry.test:5000/team/app:1.2", "registry.test:5000/team/app:1.2", "app-1.2"),
+        ("docker.io/library/busybox:latest", "busybox", "busybox"),
+        ("index.docker.io/team/app", "team/app", "app"),
+        ("docker.io/docker.io/library/base", "base", "base"),
+        ("library/a/b", "library/a/b", "b"),
+        ("swebench/task.eval:latest", "swebench/task.eval", "task.eval"),
+        (f"team/app:1@{DIGEST}", f"team/app@{DIGEST}", "app"),
+        ("[::1]:5000/app:1", "[::1]:5000/app:1", "app-1"),
+        ("Old_Name-1.2", "Old_Name-1.2", "Old_Name-1.2"),
     ],
 )
-def test_a_name_is_taken_from_the_reference(reference, name):
-    assert reading.suggest_name(reference) == name
+def test_a_name_has_one_spelling_and_a_short_form(written, name, short):
+    assert qsbx.parse_image_name(written) == qsbx.parse_image_name(name) == name
+    assert references.parse(written).short_name == short
+
+
+@pytest.mark.parametrize(
+    "bad", ["", "../x", "a/../b", "a//b", "a:", "a@sha256:00", "a\n", "-a", "é", "a" * 600, None]
+)
+def test_what_is_no_name_is_refused(bad):
+    with pytest.raises(qsbx.InvalidOption, match="not a valid image name"):
+        qsbx.parse_image_name(bad)
+
+
+@pytest.mark.parametrize(
+    ("name", "number"),
+    [(None, 15), ("SIGINT", 2), ("quit", 3), ("9", 9), ("SIGRTMIN+3", 37), ("99", 15), ("x", 15)],
+)
+def test_a_stop_signal_is_read_as_docker_reads_it(name, number):
+    assert ImageConfig(stop_signal=name).stop_number() == number
+
+
+DOCKERFILE = """# FROM commented
+ARG REPO=team TAG="1.0"
+arg WHOLE=${REPO}/task:$TAG
+FROM --platform=linux/amd64 \\
+  # A comment in the middle.
+  $WHOLE AS Base
+ARG TAG=later
+COPY --chown=1 --from=tools:${MISSING:-2} /a /b
+RUN --mount=type=bind,from=data,target=/d --mount=from=base,target=/e echo from=nothing
+from base
+COPY --from=0 /a /b
+FROM scratch
+"""
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_the_images_of_a_dockerfile_are_found_and_its_stages_are_not(newline):
+    text = DOCKERFILE.replace("\n", newline)
+    assert _dockerfile.images_named(text, {}) == ["team/task:1.0", "tools:2", "data"]
+    assert _dockerfile.images_named(text, {"TAG": "3"})[0] == "team/task:3"
+    assert _dockerfile.images_named("FROM app AS app\nFROM app", {}) == ["app"]
+
+
+def test_an_archive_has_only_the_digests_that_lead_to_its_image(tmp_path):
+    def digests():
+        with reading.open_bundle(tmp_path, "it") as bundle:
+            return bundle.read(Platform(arch=platform.machine(), level=3)).digests
+
+    own, other = (oci.add_manifest(tmp_path, [LAYER], User=user) for user in "ab")
+    config = reading.blob_path({"digest": oci.digest(oci.configuration([LAYER], User="a"))})
+    (tmp_path / "manifest.json").write_text(json.dumps([{"Config": config, "Layers": ["x"]}]))
+    oci.write_index(tmp_path, own)
+    assert digests() == (own["digest"],)
+    oci.write_index(tmp_path, other)
+    assert digests() == ()
 
 
 def test_a_chain_id_covers_every_layer_beneath():
@@ -79,6 +164,10 @@ REFUSED = {
     "for windows": oci.docker_archive([LAYER], "app", os="windows"),
     "for s390x": oci.docker_archive([LAYER], "app", architecture="s390x"),
     "has no name": oci.docker_archive([LAYER]),
+    "neither a tar archive nor an export": b"PK\3\4" + bytes(1000),
+    "not a valid image name": oci.docker_archive([LAYER], "a b"),
+    "configuration has a NUL": oci.docker_archive([LAYER], "app", Cmd=["\0"]),
+    "damaged.*healthcheck": oci.docker_archive([LAYER], "app", Healthcheck={"Test": ["CMD", 1]}),
     "lacks layers": oci.docker_archive([], "app"),
     "has a NUL": oci.docker_archive([LAYER], "app", Env=["A=\0"]),
     "built-in image": oci.docker_archive([LAYER], "full"),
@@ -106,7 +195,7 @@ async def test_a_layout_cannot_have_a_file_outside_it_sent(host, tmp_path):
 async def test_a_bare_name_is_never_fetched(host):
     with pytest.raises(qsbx.NotFound, match="qsbx image import"):
         await host.create(image="ubuntu")
-    with pytest.raises(qsbx.InvalidOption, match="images are local"):
+    with pytest.raises(qsbx.NotFound, match="qsbx image import"):
         await host.create(image="ubuntu:24.04")
     with pytest.raises(qsbx.InvalidOption, match="docker://"):
         await host.images.import_("ubuntu:24.04")

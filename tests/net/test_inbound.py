@@ -32,6 +32,18 @@ async def serve(sb, address="127.0.0.1", port=8000):
     assert await process.stdout.receive_some() == b"\n"
 
 
+async def test_the_last_bytes_of_a_long_stream_arrive_though_it_stays_open(sb):
+    pour = "import socket; sock = socket.create_server(('', 8000)).accept()[0]"
+    pour += "; sock.sendall(bytes(8 << 20)); input(); sock.send(b'!'); input()"
+    process = await sb.spawn(["python3", "-Sc", pour])
+    await sb.wait_for_port(8000)
+    async with await sb.open_connection(8000) as stream:
+        while stream.bytes_received < 8 << 20:
+            assert await stream.receive_some()
+        await process.stdin.send_all(b"\n")
+        assert await stream.receive_some() == b"!"
+
+
 async def test_a_connection_is_a_trio_stream(sb, seen):
     with pytest.raises(qsbx.ConnectionRefused, match="port 8000"):
         await sb.open_connection(8000)

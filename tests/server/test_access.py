@@ -26,12 +26,15 @@ TABLE = {
     ("exec", "sandbox"): """wake peek console run spawn poll listen wait write close_stdin signal
         resize kill abandon forget release processes open_shell open_file read_file create_file
         write_file stat list mkdir remove move copy chmod symlink sync connect receive send
-        disconnect watch_attempt list_tree inspect_tree read_tree change_tree""",
+        disconnect wait_for_port check_health watch_attempt
+        list_tree inspect_tree read_tree change_tree""",
     ("manage", "sandbox"): """pause sleep stop start reboot destroy update checkpoint restore fork
         expose unexpose remove_checkpoint remove_volume export""",
-    ("manage", "any"): "create create_volume",
-    ("admin", "any"): """plan_image assemble_image prepare_image build_image
-        remove_image import_image commit upload import_checkpoint
+    ("manage", "any"): "create create_volume inspect_image",
+    ("read", "no sandbox's"): "disk_usage",
+    ("admin or tenant", "any"): "plan_image assemble_image tag_image remove_image upload",
+    ("admin or tenant", "sandbox"): "commit",
+    ("admin", "any"): """prepare_image build_image import_image import_checkpoint
         import_volume gc create_token list_tokens revoke_token invite migrate reclaim
         set_draining duties offer put prepare_arrival sum_memory take_over settle delegate
         withdraw is_alive keep_pool wait_for_pool""",
@@ -174,8 +177,12 @@ async def test_each_token_reaches_the_host_with_just_what_it_may(server, owners,
         async with qsbx.connect(server.urls[0], token.secret) as host:
             for op, (needs, about) in NEEDS.items():
                 for whose, sandbox in owners.items():
-                    expected = "reached" if about == "any" or whose in sees else "hidden"
-                    if RANKS.index(needs) > RANKS.index(widest):
+                    expected = "hidden" if about == "sandbox" and whose not in sees else "reached"
+                    either = "manage" if "tenant" in options else "admin"
+                    rank = RANKS.index(either if needs == "admin or tenant" else needs)
+                    if rank > RANKS.index(widest) or (
+                        about == "no sandbox's" and "sandbox" in options
+                    ):
                         expected = "PermissionDenied"
                     if REQUESTS[op].use is Use.POSTED and expected != "reached":
                         expected = "dropped"

@@ -11,6 +11,7 @@ import trio_websocket
 import qsbx
 from qsbx._gateway import credential
 from qsbx._http import Refusal
+from qsbx._model.exposure import parse_origins
 from tests.support import guests, servers, serving
 from tests.support.commands import MiB, noise, sha256
 
@@ -158,3 +159,36 @@ def test_a_page_of_another_sandbox_cannot_use_a_browsers_cookie(method, headers,
         assert refusal.status == status
     else:
         assert status == 200
+
+
+def test_only_the_origins_in_embed_may_frame_a_page():
+    framed = [
+        (b"Sec-Fetch-Site", b"cross-site"),
+        (b"Sec-Fetch-Dest", b"iframe"),
+        (b"Accept", b"text/html"),
+    ]
+    cookie, given = (
+        [(b"Cookie", b"qsbx_token=s")],
+        ("https://a.boxes.test", credential.digest(b"s")),
+    )
+    embed = parse_origins(["HTTPS://App.test:443/", "http://localhost:3000"])
+
+    def refusal(*args):
+        with pytest.raises(Refusal) as caught:
+            credential.admit(*args)
+        return caught.value
+
+    assert "embed=" in refusal(b"GET", b"/?qsbx_token=s", framed, *given).text
+    signed_in = dict(refusal(b"GET", b"/?qsbx_token=s", framed, *given, embed).headers)
+    assert signed_in[b"Set-Cookie"].endswith(b"SameSite=None; Secure; Partitioned")
+    assert credential.admit(b"GET", b"/", framed + cookie, *given, embed).added == [
+        (
+            b"Content-Security-Policy",
+            b"frame-ancestors 'self' https://app.test http://localhost:3000",
+        )
+    ]
+    assert refusal(b"GET", b"/", framed, *given, embed).status == 401
+    assert refusal(b"POST", b"/", framed + cookie, *given, embed).status == 403
+    for bad in ("*", "https://a.test; script-src *", "https://a.test/page", "http://a.test", 1):
+        with pytest.raises(qsbx.InvalidOption, match=r"embed|TLS"):
+            parse_origins([bad])

@@ -6,7 +6,8 @@ import random
 import pytest
 
 import qsbx
-from tests.support import guests, homes, processes, released, servers, trees
+from tests.images.conftest import own_images  # noqa: F401
+from tests.support import guests, homes, oci, processes, released, servers, trees
 from tests.support.commands import MiB, noise
 from tests.support.guests import output, state
 from tests.support.network import curl
@@ -90,6 +91,40 @@ async def test_it_opens_whole_with_its_tenants_names(home, scratch):
             await stopped.start()
             await stopped.run("true", check=True)
         assert all(report.ok for report in await operator.audit.verify())
+
+
+MAKE_IMAGES = """
+import io, sys, trio, qsbx
+from tests.support import guests
+
+async def main():
+    async with qsbx.open_host(sys.argv[1]) as host:
+        assert (await host.images.import_(sys.argv[2])).name == "app-1.2"
+        sb = await host.create(image="app-1.2", name="old", persistent=True, **guests.SMALL)
+        await sb.run("echo kept >/file", check=True)
+        await sb.commit("Mine_1")
+        await host.images.export("Mine_1", sys.argv[3])
+
+trio.run(main)
+"""
+
+
+@pytest.mark.usefixtures("own_images")
+async def test_its_images_work_under_their_names(home, scratch):
+    saved, exported = scratch / "saved", scratch / "exported"
+    saved.write_bytes(oci.docker_archive([oci.busybox_layer()], "team/app:1.2", Env=["A=b"]))
+    await released.run(MAKE_IMAGES, home, saved, exported)
+    async with qsbx.open_host(home) as host, await host.get("old") as old:
+        with pytest.raises(qsbx.InvalidOption, match="`reboot` it"):
+            await old.wait_for_port(80)
+        await host.images.import_(exported, name="team/mine:2")
+        await host.images.import_(saved)  # Which shares the old one's layer, and not its name.
+        for image, file in {"app-1.2": "", "Mine_1": "kept", "team/mine:2": "kept"}.items():
+            async with await host.create(image=image, **guests.SMALL) as sb:
+                assert await output(sb, "echo $A $USER $(cat /file)") == f"b root {file}".strip()
+        assert (
+            len({(await host.images.inspect(x)).digest for x in ("app-1.2", "team/app:1.2")}) == 1
+        )
 
 
 LEAVE_RUNNING = """

@@ -5,13 +5,16 @@ import hashlib
 import io
 import json
 import platform
+import subprocess
 import tarfile
+from pathlib import Path
 
 from tests.support import homes
 
 ARCH = {"x86_64": "amd64", "aarch64": "arm64"}[platform.machine()]
 _TYPE = "application/vnd.oci.image"
 _APPLETS = "sh cat echo env find id ls stat sleep pwd true wget hostname grep sort tty nc dd rm"
+_APPLETS += " mkdir httpd"
 
 
 def entry(name, data=b"", **fields):
@@ -46,6 +49,17 @@ def busybox():
     name = cpio.index(b"bin/busybox\0")
     start = -(-(name + 12) // 4) * 4
     return cpio[start : start + int(cpio[name - 56 : name - 48], 16)]
+
+
+def tools_layer():
+    """Return all of busybox's programs, and bash."""
+    listed = subprocess.run(["busybox", "--list"], capture_output=True, text=True, check=True)
+    return tar(
+        entry("bin/busybox", busybox(), mode=0o755),
+        *(symlink(f"bin/{name}", "busybox") for name in listed.stdout.split() if name != "busybox"),
+        entry("bin/bash", Path("/usr/bin/bash-static").read_bytes(), mode=0o755),
+        entry("tmp/", mode=0o1777),
+    )
 
 
 def busybox_layer():

@@ -44,11 +44,11 @@ def serving(folder, *, login=False, tls=None):
         server.wait()
 
 
-def push(layout, port, name):
+def push(layout, port, name, kind="oci"):
     subprocess.run(
         [
             *("skopeo", "copy", "-q", "--dest-tls-verify=false", f"--dest-creds={USER}:{PASSWORD}"),
-            *(f"oci:{layout}", f"docker://127.0.0.1:{port}/{name}"),
+            *(f"{kind}:{layout}", f"docker://127.0.0.1:{port}/{name}"),
         ],
         check=True,
     )

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import trio
 
+from qsbx_bench import store
 from tests.support import homes
 
 COMMIT = "191acbe"
@@ -24,10 +25,11 @@ def source():
     return folder
 
 
-async def run(program, *args):
-    """Run a program with the release as its qsbx, and return what it printed."""
+async def run(program, home, *args):
+    """Run a program on a home with the release as its qsbx, and return what it printed."""
+    store.forget_recipes(Path(home))  # Or it would build its own `base`.
     folder = source()
     path = os.pathsep.join(str(folder / part) for part in (".", "guest-agent", "images"))
-    argv = [sys.executable, "-Wignore", "-c", program, *map(str, args)]
+    argv = [sys.executable, "-Wignore", "-c", program, str(home), *map(str, args)]
     env = {**os.environ, "PYTHONPATH": path}
     return (await trio.run_process(argv, cwd=folder, env=env, capture_stdout=True)).stdout.decode()

@@ -1,0 +1,2 @@
+#!/bin/bash
+wget -qO /answer http://vault/word

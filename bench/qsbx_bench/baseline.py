@@ -30,6 +30,7 @@ class Baseline:
     def prepare(self, measured_home: Path, shape: dict[str, Any]) -> None:
         """Lend it the measured home's images, and set the options of its guests."""
         store.lend(measured_home, self._home, "images", "runtimes")
+        store.forget_recipes(self._home)
         self._shape = shape
 
     async def open(self, *, as_server: bool = False) -> None:

@@ -77,6 +77,9 @@ class Steps:
     async def tree(self, top: str) -> Any:
         return await _SHARED["tree"](self._sleeper, top, again=False)
 
+    async def import_images(self, archives: list[str]) -> Any:
+        return await _SHARED["import_images"](self._host, self._shape, archives)
+
     async def network(self, program: str, number: int, name: str) -> dict[str, float]:
         figures = functools.partial(_SHARED["network_figures"], self._sleeper, program)
         if not self._port:

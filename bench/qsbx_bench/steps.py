@@ -13,8 +13,9 @@ import shutil
 import socket
 import sys
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import trio
 
@@ -22,6 +23,7 @@ import qsbx
 
 MiB = 1 << 20
 HOST_NAME = "bench.test"
+IMPORTS = ("import + first result", "the same with shared layers")
 
 # These print a figure to a line, timed in the guest so that starting Python is left out.
 _CONNECT = """
@@ -147,6 +149,28 @@ async def tree(sb: qsbx.Sandbox, top: str, *, again: bool) -> dict[str, float]:
             await trio.to_thread.run_sync(_require_same, Path(top), back)
     finally:
         await trio.to_thread.run_sync(shutil.rmtree, back, True)
+    return figures
+
+
+async def import_images(
+    host: qsbx.Host, shape: dict[str, Any], archives: Sequence[str]
+) -> dict[str, float]:
+    """Return the ms from an import to a first result: of an image, and of one that adds a layer."""
+    figures, names = {}, [f"bench-{os.urandom(4).hex()}" for _ in archives]
+    try:
+        for row, archive, name in zip(IMPORTS, archives, names, strict=True):
+            began = time.perf_counter()
+            await host.images.import_(archive, name=name)
+            options: dict[str, Any] = {**shape, "image": name}
+            async with await host.create(**options) as sb:
+                found = await sb.run(["/bin/cat", "/mark"], check=True)
+                figures[row] = 1000 * (time.perf_counter() - began)
+            _require(found.stdout == archive, "an image has another's file")
+    finally:
+        with trio.CancelScope(shield=True):
+            for name in names:
+                with contextlib.suppress(qsbx.NotFound):
+                    await host.images.remove(name)
     return figures
 
 

@@ -31,6 +31,12 @@ def lend(source: Path, target: Path, *parts: str) -> None:
         shutil.copytree(source / part, target / part, copy_function=os.link, dirs_exist_ok=True)
 
 
+def forget_recipes(path: Path) -> None:
+    """Make a home's built-in images as if imported, so that no release builds its own."""
+    for folder, image in Home(path).images.items():
+        folder.commit(attrs.evolve(image, recipe=None), durable=False)
+
+
 def copy_sleeper(path: Path, model: str, names: Sequence[str], *, to_wake: bool) -> None:
     """Add copies of a persistent sleeper to a home that no process has open. Run it on a thread.
 

@@ -8,6 +8,7 @@ import attrs
 from . import stats
 from .settings import FEW_SLEEPERS, FORK_MEMORY, Settings
 from .stats import Key, Row
+from .steps import IMPORTS
 
 MET, MISSED, NOT_MEASURED = "met", "missed", "not measured"
 _P95 = ", p95"  # After a row's name, this stands for its 95th percentile.
@@ -230,6 +231,9 @@ def _transfers(settings: Settings) -> list[Target]:
         targets.append(
             Target(f"true while a file goes {way}, to without", "busy", busy, "at most", 2)
         )
+    for row in IMPORTS:
+        rows, name = (row, f"baseline: {row}"), f"{row}, to the baseline's"
+        targets.append(Target(name, "imports", rows, "at most", 0.5, shortfall=few_files))
     return targets
 
 

@@ -6,6 +6,7 @@ from ..bench import Bench
 from . import (
     crowds,
     footprint,
+    images,
     lifecycle,
     memory,
     migration,
@@ -23,6 +24,7 @@ SCENARIOS: dict[str, Callable[[Bench], Awaitable[None]]] = {
         *(memory.cold, memory.heavy, memory.writeback),
         *(snapshots.checkpoint, snapshots.fork),
         *(transfers.transfer, transfers.streams, transfers.tree, transfers.busy),
+        images.imports,
         *(network.connect, network.download, network.upload),
         *(footprint.idle, footprint.asleep, crowds.concurrency, migration.migrate),
         *(footprint.density, sleepers.sleepers, crowds.scale),

@@ -118,7 +118,7 @@ def test_an_image_goes_through_a_pipe_into_an_empty_home_and_runs_with_no_builde
         (["image", "rm", "nothing"], "no image named 'nothing'"),
         (["image", "build", "nothing"], "no recipe"),
         (["image", "import", "/no/such/file"], "No such file"),
-        (["image", "import", __file__], "not an intact qsbx image archive"),
+        (["image", "import", __file__], "neither a tar archive nor an export"),
         (["image", "export", "base", "/proc/out"], "cannot use the local path"),
         (["gc", "--template-limit", "5"], "is not a size"),
     ],

@@ -16,11 +16,12 @@ def test_a_server_is_started_waited_for_reached_measured_and_cleared(user):
     assert not (user.dot_ssh / "config").exists()
 
     user.run("sleep", "web", "broken")
-    things = {(each["kind"], each["name"]): each for each in user.json("df")}
+    listed = user.json("df")
+    things = {(each["kind"], each["name"]): each for each in listed}
     image, web = things["image", "base"], things["sandbox", "web"]
     assert 0 < web["own"] <= web["counted"] < image["counted"] < web["size"]
     du = int(subprocess.check_output(["du", "-sB1", user.home]).split()[0])
-    assert abs(du - sum(each["counted"] for each in things.values())) < 4 << 20  # The folders.
+    assert abs(du - sum(each["counted"] for each in listed)) < 4 << 20  # The folders.
     assert ["sandbox", "2"] in [line.split()[:2] for line in user.run("df").splitlines()]
     assert "web" in user.run("df", "-v")
 

@@ -223,7 +223,7 @@ def test_bash_completes_commands_flags_and_names(newcomer):
     path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
     out = newcomer.run(*lines, command=["bash", "-c", script, "bash"], PATH=path)
     found = [line.split() for line in out.splitlines()]
-    assert found == [["ssh-config"], ["--detach"], ["ls", "list"], ["cache"]]
+    assert found == [["ssh", "ssh-config"], ["--detach"], ["ls", "list"], ["cache"]]
 
 
 def test_systemd_accepts_the_unit(tmp_path):

@@ -58,7 +58,13 @@ OPTIONS = codec.dump(
 _BY_TYPE = {str: "a", bytes: b"a", int: 1, float: 1.0, bool: True, Options: OPTIONS}
 _BY_TYPE |= {Network: RECORDS[Manifest]["network"], Bridge: OPTIONS["bridge"]}
 _BY_TYPE |= {kind: codec.dump(codec.load(kind, data)) for kind, data in RECORDS.items()}
-_BY_NAME = {"diff_ids": ["sha256:" + "0" * 64], "workdir": "/", "chunks": [None, None]}
+_BY_NAME = {
+    "embed": ["https://app.example.com"],
+    "status": "healthy",
+    "diff_ids": ["sha256:" + "0" * 64],
+    "workdir": "/",
+    "chunks": [None, None],
+}
 
 
 def _only(options):
@@ -69,6 +75,7 @@ _BY_OPERATION = {
     "update": {"options": _only(UpdateOptions)},
     "fork": {"options": _only(ForkOptions)},
     "keep_pool": {"options": _only(PoolOptions)},
+    "assemble_image": {"id": None, "digests": []},
     "create_token": {"within": None},
 }
 

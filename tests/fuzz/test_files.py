@@ -139,15 +139,16 @@ def as_files(documents):
 def read_image(path):
     """Do all that an import does before the host has the layers."""
     with oci.open_bundle(path, "it") as bundle:
-        found = bundle.read("x86_64")
+        found = bundle.read(imaging.Platform(arch="x86_64", level=3))
         for blob in found.blobs:
             with bundle.open(blob) as file:
                 file.read(1 << 20)
-    oci.suggest_name(found.reference)
-    shared = {"arch": found.arch, "defaults": found.defaults, "diff_ids": found.diff_ids}
+    attempt(qsbx.InvalidOption, qsbx.parse_image_name, found.reference)
+    image = found.description
+    shared = {"arch": image.arch, "defaults": image.defaults, "diff_ids": image.diff_ids}
     request = imaging.AssembleImage(name="a", uploads=found.blobs, **shared)
     messages.pack(codec.dump(request))
-    return found
+    return image
 
 
 def test_the_samples_are_valid():

@@ -147,7 +147,7 @@ async def test_events_tell_who_asked_for_what(host, sb):
 async def test_gc_removes_templates_over_the_limit_and_spares_their_sandboxes(home, host, sb):
     await sb.sleep()
     removal = await host.gc(template_limit="0B")
-    assert set(removal.removed) == {"template of base"}
+    assert set(removal.removed) == {"template of base", "template of no image"}
     assert list(home.glob("templates/*")) == []
     await sb.run("true", check=True)
 

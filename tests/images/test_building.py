@@ -33,10 +33,12 @@ async def test_an_image_and_its_template_are_made_once(host):
     assert await tasks_during(host, host.create) == set()
 
 
+@pytest.mark.slow
 async def test_a_change_to_the_agent_boots_a_template_and_builds_nothing(host, monkeypatch):
     changed = initrd.agent_part() + bytes(4) + initrd._cpio([(os.urandom(4).hex(), 0o40755, b"")])
     monkeypatch.setattr(initrd, "agent_part", lambda: changed)
-    assert await tasks_during(host, host.create) == {"Preparing a template of base"}
+    tasks = await tasks_during(host, host.create)
+    assert tasks == {"Preparing a guest of this shape", "Preparing a template of base"}
     await host.gc(template_limit="0B")
 
 

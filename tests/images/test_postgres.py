@@ -16,7 +16,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800), pytest.mark.usefixtur
 # As in the official image: root prepares the folder, and the first start makes the database.
 START = b"""#!/bin/sh -e
 if [ "$(id -u)" = 0 ]; then
-    install -d -o postgres "$PGDATA" /run/postgresql
+    install -d -o postgres -m 700 "$PGDATA" /run/postgresql
     exec setpriv --reuid=postgres --regid=postgres --init-groups "$0" "$@"
 fi
 : "${POSTGRES_AUTH:?is not set}"

@@ -21,24 +21,15 @@ HARBOR = Path(sys.prefix, "harbor/bin/harbor")
 
 
 async def add_base(home):
-    archive = oci.docker_archive([oci.tools_layer()], "task-base")
+    users = oci.tar(oci.entry("etc/passwd", b"root:x:0:0::/root:/bin/sh\n"))
+    archive = oci.docker_archive([oci.tools_layer(), users], "task-base")
     async with qsbx.open_host(home) as host:
         await host.images.import_(io.BytesIO(archive))
 
 
 def rewards(agent, jobs):
-    argv = [
-        HARBOR,
-        "run",
-        "--path",
-        TASKS,
-        "--agent",
-        agent,
-        "--jobs-dir",
-        jobs,
-        "--job-name",
-        agent,
-    ]
+    argv = [HARBOR, "run", "--path", TASKS, "--agent", agent]
+    argv += ["--jobs-dir", jobs, "--job-name", agent]
     argv += ["--env", "qsbx.integrations.harbor:Qsbx", "--n-concurrent", "2", "--yes"]
     quiet = {"HOME": str(jobs), "HARBOR_TELEMETRY": "0", "LITELLM_LOCAL_MODEL_COST_MAP": "True"}
     alone = ["bwrap", "--dev-bind", "/", "/", "--unshare-net"]

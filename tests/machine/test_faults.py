@@ -56,7 +56,7 @@ async def test_the_firmware_starts_no_device_whose_queue_the_initrd_could_cover(
         usual = await for_boot(**options)
         return attrs.evolve(usual, cmdline=usual.cmdline + " pci=off rdinit=/no panic=0")
 
-    async def boot_and_look(guest, epoch):
+    async def boot_and_look(guest):
         await guest.monitor.execute("cont")
         await eventually(lambda: "Kernel panic" in guest.evidence()["console"], vm.BOOT_SECONDS)
         for device in await guest.monitor.execute("x-query-virtio"):
@@ -66,7 +66,7 @@ async def test_the_firmware_starts_no_device_whose_queue_the_initrd_could_cover(
 
     for_boot, started = hardware.for_boot, []
     monkeypatch.setattr(hardware, "for_boot", without_drivers)
-    monkeypatch.setattr(vm.Vm, "thaw", boot_and_look)
+    monkeypatch.setattr(vm.Vm, "run_until_blank", boot_and_look)
     with pytest.raises(qsbx.BootError):
         await host.create()
     assert set(started) == {False}
@@ -140,6 +140,7 @@ async def test_a_stop_says_so_if_the_guest_did_not_sync(sb, monkeypatch):
     assert "did not write out its caches" in (await sb.info()).reason
 
 
+@pytest.mark.slow
 async def test_a_stopped_qemu_fails_its_calls_in_time_and_can_recover(host, monkeypatch):
     sb, other = await host.create(), await host.create()
     pid = (await sb.info()).pid

@@ -1,5 +1,4 @@
 import hashlib
-import itertools
 import os
 import queue
 import socket
@@ -115,19 +114,23 @@ async def test_addresses_are_checked_after_resolution_and_only_those_are_dialled
 ):
     for constant in ("_FRESH_SECONDS", "_KNOWN_SECONDS"):
         monkeypatch.setattr(f"qsbx._net.lookups.{constant}", 0)
-    # Once a program has been told a public address, the name moves.
-    changing = itertools.chain([[PUBLIC]] * 2, itertools.repeat(["169.254.169.254"]))
     outside.own.add("93.184.216.99")
     outside.answers = {
         "private.test": ["10.0.0.5"],
         "loopback.test": ["::ffff:127.0.0.1"],
         "own.test": ["93.184.216.99"],
-        "metadata.test": lambda: next(changing),
     }
     sb = await host.create(allow="*.test")
     for name in outside.answers:
         reason = await why_not(sb, seen, f"http://{name}:{web.port}/")
         assert name.removesuffix(".test") in reason.partition("resolves to")[2]
+    # Once a program has been told a public address, the name moves.
+    outside.answers["metadata.test"] = [PUBLIC]
+    assert PUBLIC in await output(sb, "getent ahosts metadata.test")
+    outside.answers["metadata.test"] = ["169.254.169.254"]
+    as_told = ("--resolve", f"metadata.test:{web.port}:{PUBLIC}")
+    reason = await why_not(sb, seen, *as_told, f"http://metadata.test:{web.port}/")
+    assert "metadata" in reason.partition("resolves to")[2]
     assert [event.host for event in seen.of(qsbx.ConnectionDenied)] == ["metadata.test"]
     await sb.update(allow="*")
     for name in outside.answers:
@@ -287,6 +290,7 @@ async def test_a_new_owner_keeps_the_policy_and_resets_connections(host, greeter
     assert await curl(sb, f"http://a.test:{web.port}/") == "hello"
 
 
+@pytest.mark.slow
 async def test_connections_and_lookups_over_their_limits_wait(host, seen, outside, greeter, web):
     sb = await host.create(**pinned("a.test"), max_connections=1)
     process = await talk(sb, greeter.port)
@@ -316,6 +320,7 @@ async def test_bandwidth_has_a_limit(host, seen):
     assert closed.duration > 1.9  # A floor, so no busy machine can break it.
 
 
+@pytest.mark.slow
 async def test_a_burst_is_all_served_though_its_client_keeps_every_connection(host, web):
     sb = await host.create(**pinned("a.test"))
     at_once = ("-Z", "--parallel-immediate", "--parallel-max", "200")
@@ -333,6 +338,7 @@ for sock, code in [(sock, sock.connect_ex((sys.argv[1], 80))) for sock in socks]
 
 
 @pytest.mark.usefixtures("no_standbys")
+@pytest.mark.slow
 async def test_a_flood_of_denied_connections_is_all_refused_and_leaves_nothing(host, seen, web):
     sb = await host.create(**pinned("a.test"), max_connections=8)
     descriptors = processes.descriptors()

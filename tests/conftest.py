@@ -19,6 +19,10 @@ hypothesis.settings.load_profile("qsbx")
 for variable in ("QSBX_SYSLOG", "QSBX_HOST", "QSBX_TOKEN"):
     os.environ.pop(variable, None)
 
+# A shell's background job ignores it, and so would every program that a test starts.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
+_QUICK_WHEN_REMOTE = ("test_run", "test_spawn", "test_files", "test_trees", "test_watch")
 _FAILED = pytest.StashKey[bool]()
 
 
@@ -80,7 +84,7 @@ def no_standbys(monkeypatch):
 
 @pytest.fixture(params=["embedded", "remote"])
 async def host(home, request):
-    """An open host, in this process or across TCP. Outside tests/api, the latter is `slow`.
+    """An open host, in this process or across TCP. In most files, the latter is `slow`.
 
     Its guests' consoles are printed at the end, which a failure's report shows.
     """
@@ -106,7 +110,7 @@ async def sb(host):
 def pytest_collection_modifyitems(items):
     for item in items:
         is_remote = hasattr(item, "callspec") and item.callspec.params.get("host") == "remote"
-        if is_remote and item.path.parent.name != "api":
+        if is_remote and item.path.stem not in _QUICK_WHEN_REMOTE:
             item.add_marker(pytest.mark.slow)
     # The soak lasts as long however much else is running, so it starts first.
     items.sort(key=lambda item: item.path.parent.name != "soak")

@@ -114,6 +114,7 @@ async def test_a_full_disk_fails_writes_and_nothing_else(sb):
     await sb.files.write("file", bytes(MiB))
 
 
+@pytest.mark.slow
 async def test_the_agent_answers_after_everything_is_removed(sb):
     cat = await sb.spawn(["cat"])
     await sb.run("cp -L /bin/echo /lib*/ld-linux* /lib/*/libc.so.6 .")
@@ -137,6 +138,7 @@ async def test_killing_every_process_of_the_user_spares_the_agent(sb):
     await assert_works(sb)
 
 
+@pytest.mark.slow
 async def test_streams_that_nobody_reads_hold_little_of_the_agents_memory(sb):
     """Each takes large chunks for a while, and then no more."""
     before = await agent_peak_memory(sb)

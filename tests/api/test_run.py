@@ -288,6 +288,7 @@ async def test_a_script_may_be_longer_than_one_argument(sb):
     assert (await sb.run(["echo", "x" * 500_000])).exit_code == 126
 
 
+@pytest.mark.slow
 async def test_200_commands_at_once_each_get_their_own_output(sb):
     results = {}
 

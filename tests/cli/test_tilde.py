@@ -1,5 +1,7 @@
 """`~` in a path of the guest."""
 
+import pytest
+
 
 def test_cp_and_exec_read_it_as_the_users_home(user):
     user.run("create", "web")
@@ -17,6 +19,7 @@ def test_cp_and_exec_read_it_as_the_users_home(user):
     assert done.returncode == 125 and b"give an absolute path" in done.stderr
 
 
+@pytest.mark.slow
 def test_a_new_sandboxs_workdir_can_start_with_it(user):
     assert user.run("run", "-w", "~/new", "pwd") == "/home/agent/new\n"
     assert user.json("create", "web", "-u", "root", "-w", "~")["workdir"] == "/root"

@@ -116,6 +116,7 @@ async def test_a_running_sandbox_stops_at_its_deadline_with_no_owner(home):
     assert homes.leftovers(home) == []
 
 
+@pytest.mark.slow
 async def test_after_a_power_loss_the_error_says_so_and_reboot_boots_the_disk(home, host):
     async with owners.running(PERSISTENT + "    await sb.files.write('synced', 'kept')\n") as owner:
         await owners.kill(owner)

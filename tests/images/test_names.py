@@ -23,6 +23,7 @@ async def word(host, image):
         return await output(sb, ["cat", "/word"])
 
 
+@pytest.mark.slow
 async def test_a_tag_moves_while_a_sandbox_keeps_the_old_image(host, home):
     first = await add(host, "docker.io/team/task:1.0", "one", Cmd=["cat"], Labels={"a": "b"})
     assert first.name == "team/task:1.0"
@@ -56,6 +57,7 @@ async def test_a_tag_moves_while_a_sandbox_keeps_the_old_image(host, home):
     assert (shown["user"], shown["config"]["as_docker"]) == ("root", True)
 
 
+@pytest.mark.slow
 async def test_a_tenants_images_are_its_own_and_within_its_quota(home):
     async with qsbx.open_server(home, listen="ws://127.0.0.1:0") as server:
         ann, bob = [

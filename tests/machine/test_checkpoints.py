@@ -189,6 +189,7 @@ async def test_chains_stay_short_and_every_checkpoint_stays_usable(home, host, c
         subprocess.run(check, cwd=layer.parent, check=True, capture_output=True)
 
 
+@pytest.mark.slow
 async def test_an_exported_checkpoint_runs_in_an_empty_home(host, sb, scratch):
     await guests.start_counter(sb)
     await sb.run(WRITE.format("old"))

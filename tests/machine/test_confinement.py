@@ -206,7 +206,10 @@ trio.run(main, *sys.argv[1:])
 
 @pytest.mark.parametrize(
     ("ordinary", "layers"),
-    [(True, USUAL), (True, LANDLOCKED), (False, LANDLOCKED)],
+    [
+        *(pytest.param(True, x, marks=pytest.mark.slow) for x in (USUAL, LANDLOCKED)),
+        (False, LANDLOCKED),
+    ],
     ids=["ordinary-bwrap", "ordinary-landlock", "own-landlock"],
 )
 def test_it_is_jailed_through_a_restore_a_sleep_a_fork_and_a_move(

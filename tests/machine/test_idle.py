@@ -45,6 +45,7 @@ async def test_a_silent_command_counts_as_use(host):
     assert await rests_during(host, sb, lambda: sb.run("sleep 6")) == []
 
 
+@pytest.mark.slow
 async def test_a_busy_cpu_counts_as_use_until_it_is_done(host):
     sb = await host.create(idle=2)
     build = await sb.spawn("while :; do :; done")

@@ -48,6 +48,7 @@ async def test_a_background_job_ends_before_its_sandbox_rests(host, job, option)
 
 
 @pytest.mark.parametrize("way", ["forward", "expose"])
+@pytest.mark.slow
 async def test_a_client_gets_the_reply_that_it_is_owed_and_then_the_server_sleeps(host, way):
     sb = await host.create(idle=IDLE)
     await (await sb.spawn(["python3", "-Sc", SLOW_SERVER])).stdout.receive_some()

@@ -198,6 +198,7 @@ async def test_a_host_that_is_short_of_memory_refuses_and_loses_nothing(host, sp
     assert await sb.files.read_text("/dev/shm/file") == "kept"
 
 
+@pytest.mark.slow
 async def test_the_largest_guest_sleeps_while_the_host_is_short_of_memory(host, spare_memory):
     large, small = await host.create(), await host.create()
     expected = await fill(large, "large", 160)

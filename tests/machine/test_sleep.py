@@ -25,6 +25,7 @@ async def test_the_base_image_has_its_tools(sb):
     assert (await sb.files.stat("/etc/ssl/certs/ca-certificates.crt")).size > 100_000
 
 
+@pytest.mark.slow
 async def test_the_options_shape_the_guest(host):
     sb = await host.create(
         name="Box_1.a",

@@ -47,6 +47,7 @@ async def test_a_timeout_ends_a_command_on_a_frozen_filesystem(sb):
 
 
 @pytest.mark.parametrize("how", ["run", "shell", "wait"])
+@pytest.mark.slow
 async def test_a_timeout_ends_a_command_that_has_stopped_the_agent(sb, monkeypatch, how):
     monkeypatch.setattr(supervision, "SILENCE_SECONDS", 3600)
     monkeypatch.setattr("qsbx._machine.timeouts.ALLOWANCE_SECONDS", 1)

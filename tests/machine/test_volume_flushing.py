@@ -83,6 +83,7 @@ async def test_what_is_written_up_to_the_moment_of_a_sleep_is_kept(host):
     await fork.run("echo thawed >/data/more", timeout=60, check=True)
 
 
+@pytest.mark.slow
 async def test_a_sleeper_whose_sync_was_stuck_is_woken_to_flush_as_it_goes(host, monkeypatch):
     sb = await writer(host)
     with monkeypatch.context() as patch:

@@ -22,6 +22,7 @@ async def piped(*args):
 
 
 @pytest.mark.parametrize("host", ["embedded"], indirect=True)
+@pytest.mark.slow
 async def test_looking_changes_nothing_and_keys_act(home, host, scratch):
     sb = await host.create(name="web")
     script = f"{HOSTILE} | tee /dev/console; getent hosts denied.test; exec sleep inf"

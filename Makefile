@@ -16,6 +16,7 @@ test-slow: setup-integrations
 	@scripts/setup.sh slow
 	@scripts/unpack-qemu.sh >/dev/null
 	@QSBX_HOME=.cache/full scripts/build-image.sh full
+	@QSBX_HOME=.cache/data scripts/build-image.sh data
 	@QSBX_HOME=.cache/home scripts/build-image.sh
 	$(PYTEST) -m "slow and not kvm"
 
@@ -28,10 +29,12 @@ test-qemu-10: setup
 	qemu=$$(scripts/unpack-qemu.sh) && QSBX_QEMU=$$qemu $(PYTEST) -m "not slow and not kvm"
 
 lint: setup-integrations
+	@scripts/setup.sh node
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	npm run --silent lint
 
 setup:
 	@scripts/setup.sh

@@ -4,12 +4,14 @@ from ._api.audit import Audit as Audit
 from ._api.contents import FileStream as FileStream
 from ._api.files import Files as Files
 from ._api.host import Host as Host
+from ._api.interpreter import Interpreter as Interpreter
 from ._api.pool import Pool as Pool
 from ._api.process import Process as Process
 from ._api.sandbox import Sandbox as Sandbox
 from ._api.shell import Shell as Shell
 from ._api.stored import Checkpoints as Checkpoints, Images as Images, Volumes as Volumes
 from ._api.streams import InputStream as InputStream, OutputStream as OutputStream
+from ._api.syncing import Sync as Sync
 from ._api.tokens import Tokens as Tokens
 from ._model.audit import (
     AuditEntry as AuditEntry,
@@ -28,6 +30,7 @@ from ._model.errors import (
     HostUnreachable as HostUnreachable,
     InUse as InUse,
     InvalidOption as InvalidOption,
+    KernelDied as KernelDied,
     LimitExceeded as LimitExceeded,
     MigrationFailed as MigrationFailed,
     NotFound as NotFound,
@@ -89,6 +92,9 @@ from ._model.options import (
 from ._model.records import Exposure as Exposure
 from ._model.references import parse_image_name as parse_image_name
 from ._model.results import (
+    CellError as CellError,
+    CellResult as CellResult,
+    Display as Display,
     Exit as Exit,
     FileInfo as FileInfo,
     HealthReport as HealthReport,
@@ -98,6 +104,7 @@ from ._model.results import (
     Transfer as Transfer,
 )
 from ._model.states import State as State
+from ._model.syncing import Conflict as Conflict, FileChange as FileChange
 from ._model.tokens import NewToken as NewToken, Quota as Quota, TokenInfo as TokenInfo
 from ._model.transport import Scope as Scope
 from ._model.units import (

@@ -21,10 +21,13 @@ from . import (
     Bridge,
     BuildError,
     CapacityError,
+    CellError,
+    CellResult,
     Check,
     Checkpoint,
     CommandEnded,
     CommandFailed,
+    Conflict,
     ConnectionClosed,
     ConnectionDenied,
     ConnectionEvent,
@@ -33,6 +36,7 @@ from . import (
     ConnectionRefused,
     Departed,
     DiskUse,
+    Display,
     Drained,
     EmulationWarning,
     Error,
@@ -40,6 +44,7 @@ from . import (
     EventsLost,
     Exit,
     Exposure,
+    FileChange,
     FileInfo,
     ForkOptions,
     GuestProcess,
@@ -51,6 +56,7 @@ from . import (
     ImageInfo,
     InUse,
     InvalidOption,
+    KernelDied,
     LimitExceeded,
     Lookup,
     Migration,
@@ -113,12 +119,14 @@ from . import FileStream as _FileStream
 from . import Host as _Host
 from . import Images as _Images
 from . import InputStream as _InputStream
+from . import Interpreter as _Interpreter
 from . import OutputStream as _OutputStream
 from . import Pool as _Pool
 from . import Process as _Process
 from . import Sandbox as _Sandbox
 from . import Server as _Server
 from . import Shell as _Shell
+from . import Sync as _Sync
 from . import Tokens as _Tokens
 from . import Volumes as _Volumes
 from . import connect as _connect
@@ -151,11 +159,14 @@ __all__ = [
     "Bridge",
     "BuildError",
     "CapacityError",
+    "CellError",
+    "CellResult",
     "Check",
     "Checkpoint",
     "Checkpoints",
     "CommandEnded",
     "CommandFailed",
+    "Conflict",
     "Connection",
     "ConnectionClosed",
     "ConnectionDenied",
@@ -165,6 +176,7 @@ __all__ = [
     "ConnectionRefused",
     "Departed",
     "DiskUse",
+    "Display",
     "Drained",
     "EmulationWarning",
     "Error",
@@ -172,6 +184,7 @@ __all__ = [
     "EventsLost",
     "Exit",
     "Exposure",
+    "FileChange",
     "FileInfo",
     "FileStream",
     "Files",
@@ -187,7 +200,9 @@ __all__ = [
     "Images",
     "InUse",
     "InputStream",
+    "Interpreter",
     "InvalidOption",
+    "KernelDied",
     "LimitExceeded",
     "Lookup",
     "Migration",
@@ -234,6 +249,7 @@ __all__ = [
     "StateChanged",
     "Stats",
     "StorageError",
+    "Sync",
     "Timed",
     "TokenInfo",
     "Tokens",
@@ -678,6 +694,22 @@ class Files(Facade[_Files]):
             user=user,
         )
 
+    def watch(
+        self, path: GuestPath, *, recursive: bool = True, user: str | None = None
+    ) -> AbstractContextManager[Iterator[FileChange]]:
+        """Yield the changes in a folder from now on, until the folder itself is removed or moved.
+
+        Waiting for one lets the sandbox sleep. If changes are lost, as when the reader is far
+        behind, one of the kind "missed" says so. After a restore or reboot it raises StaleHandle.
+        """
+        return _portal.Context(
+            lambda value: _portal.Items(lambda value: value, Reads(value)),
+            self._handle.watch,
+            path,
+            recursive=recursive,
+            user=user,
+        )
+
     def list(self, path: GuestPath = ".", *, user: str | None = None) -> builtins.list[FileInfo]:
         """Return a folder's entries, sorted by name. Links are described, not followed."""
         return _portal.call(self._handle.list, path, user=user)
@@ -948,6 +980,57 @@ class InputStream(Facade[_InputStream]):
         _portal.finish(self._handle.__aexit__, None, None, None)
 
 
+class Interpreter(Facade[_Interpreter]):
+    """A Jupyter kernel in a sandbox. Its state lasts until it is killed or the guest reboots.
+
+    Attributes:
+        name: What finds it again, in this sandbox and in its forks.
+    """
+
+    @property
+    def name(self) -> str:
+        return self._handle.name
+
+    @property
+    def language(self) -> str:
+        return self._handle.language
+
+    def run(
+        self,
+        code: str,
+        *,
+        timeout: Duration | None = None,
+        max_output: str = DEFAULT_MAX_OUTPUT,
+        on_stdout: OutputCallback | None = None,
+        on_stderr: OutputCallback | None = None,
+    ) -> CellResult:
+        """Run a cell. An exception in it is the result's `error`. Calls that overlap take turns.
+
+        A timeout, or cancelling this call, interrupts the cell and keeps the state. If the state is
+        lost this raises KernelDied, or after a reboot StaleHandle, and the next call starts anew.
+
+        Args:
+            max_output: How much of each stream to keep: its start and its end, half each.
+            on_stdout: Given each piece of stdout as bytes, as it is printed. It may be async.
+        """
+        return _portal.call(
+            self._handle.run,
+            code,
+            timeout=timeout,
+            max_output=max_output,
+            on_stdout=on_stdout,
+            on_stderr=on_stderr,
+        )
+
+    def interrupt(self) -> None:
+        """Interrupt the cell that is running, whoever started it."""
+        _portal.call(self._handle.interrupt)
+
+    def kill(self) -> None:
+        """End it and all that it started, and so give up its state. A later cell starts anew."""
+        _portal.call(self._handle.kill)
+
+
 class OutputStream(Facade[_OutputStream]):
     """A process's stdout or stderr.
 
@@ -1180,6 +1263,56 @@ class Sandbox(Facade[_Sandbox]):
         """Open a persistent shell. Its background jobs go on after it closes."""
         return _portal.Context(Shell, self._handle.shell, env=env, cwd=cwd, user=user, login=login)
 
+    def interpreter(
+        self,
+        language: str = "python",
+        name: str | None = None,
+        *,
+        env: Mapping[str, str] | None = None,
+        cwd: GuestPath | None = None,
+        user: str | None = None,
+    ) -> AbstractContextManager[Interpreter]:
+        """Open an interpreter, and start it unless it runs. It runs on after the block.
+
+        Args:
+            language: The language of one of the image's Jupyter kernels, or that kernel's name.
+            name: Interpreters of one name share their state. By default it is the language.
+            env: With `cwd` and `user`, this counts only when the interpreter is started.
+        """
+        return _portal.Context(
+            Interpreter, self._handle.interpreter, language, name, env=env, cwd=cwd, user=user
+        )
+
+    def sync(
+        self,
+        source: LocalPath,
+        destination: GuestPath,
+        *,
+        exclude: Iterable[str] = (),
+        write_back: bool = False,
+        max_size: str = "10 GiB",
+        user: str | None = None,
+    ) -> AbstractContextManager[Sync]:
+        """Keep a guest's folder in step with a local one. The block starts and ends with a flush.
+
+        `.git`, and what `.gitignore` files name, is left out on both sides.
+
+        Args:
+            exclude: More patterns as in `.gitignore`, which overrule those of the files.
+            write_back: Whether the guest's changes, deletions too, are made to `source`.
+            max_size: How much those may add to it.
+        """
+        return _portal.Context(
+            Sync,
+            self._handle.sync,
+            source,
+            destination,
+            exclude=exclude,
+            write_back=write_back,
+            max_size=max_size,
+            user=user,
+        )
+
     def wait_for_port(self, port: int, timeout: Duration | None = 60) -> None:
         """Return once a server in the guest listens on a TCP port. No connection is made.
 
@@ -1388,6 +1521,26 @@ class Shell(Facade[_Shell]):
             on_stdout=on_stdout,
             on_stderr=on_stderr,
         )
+
+
+class Sync(Facade[_Sync]):
+    """A local folder and a guest's, which are kept in step in the background."""
+
+    @property
+    def conflicts(self) -> list[Conflict]:
+        """The paths that both sides have changed, and those that could not be copied."""
+        return self._handle.conflicts
+
+    def flush(self) -> None:
+        """Return once every change made before this call is on both sides, or is in `conflicts`.
+
+        Raise the error that has ended the sync, if one has, or that keeps it from the guest now.
+        """
+        _portal.call(self._handle.flush)
+
+    def next_conflict(self) -> Conflict:
+        """Wait for a conflict that this has yet to return. Raise any error that ends the sync."""
+        return _portal.call(self._handle.next_conflict)
 
 
 class Tokens(Facade[_Tokens]):

@@ -1,6 +1,7 @@
 #!/bin/sh
 # Installs what is missing on Debian or Ubuntu, then qsbx and its test tools into .venv.
 # With `demo` it leaves out the programs that only the tests need, and `slow` adds the slow tests'.
+# `node` adds only the packages of package.json.
 set -eu
 cd "$(dirname "$0")/.."
 PATH=$PATH:/usr/sbin:/sbin
@@ -35,7 +36,9 @@ if [ "${1:-}" = slow ]; then
     need bash-static bash-static # For small images that have bash.
     need go golang-go # The network's tests try a Go program and pg_isready in a guest.
     need pg_isready postgresql-client
+    need chromium chromium
 fi
+case ${1:-} in slow | node) need npm npm ;; esac
 [ -e /usr/share/keyrings/debian-archive-keyring.gpg ] || missing="$missing debian-archive-keyring"
 "$PYTHON" -c 'import ensurepip' 2>/dev/null || missing="$missing python3 python3-venv"
 # Landlock can jail QEMU too, so the demo does not ask for sudo for bubblewrap alone.
@@ -68,6 +71,14 @@ if ! cmp -s pyproject.toml .venv/installed.toml; then
     cp pyproject.toml .venv/installed.toml
 fi
 
+case ${1:-} in slow | node)
+    if ! cmp -s package.json node_modules/installed.json; then
+        npm install --silent --no-audit --no-fund --no-package-lock --ignore-scripts
+        cp package.json node_modules/installed.json
+    fi
+    ;;
+esac
+
 # Only unpacked, since installing the package would start a server.
 if [ "${1:-}" = slow ] && ! PATH=$PATH:.venv/bin command -v docker-registry >/dev/null; then
     (cd .venv && apt-get download -qq docker-registry && dpkg-deb -x docker-registry_*.deb registry)
@@ -76,7 +87,7 @@ fi
 
 if [ "${1:-}" = slow ]; then
     if ! cmp -s pyproject.toml .venv/installed-slow.toml; then
-        .venv/bin/pip install --quiet --editable '.[tofu,ray]' uv
+        .venv/bin/pip install --quiet --editable '.[tofu,ray]' playwright uv
         cp pyproject.toml .venv/installed-slow.toml
     fi
     # conda-forge builds Python for an old C library, so it lacks calls that others have.

@@ -161,7 +161,7 @@ FIGURES = {
         *of("_api/trees/copying", "MAX_DEPTH"),
     ],
     "What one copy deletes": of("_api/listing", "MAX_ENTRIES"),
-    "`exclude`": of("_api/trees/transfers", "MAX_PATTERNS"),
+    "`exclude`": of("_api/patterns", "MAX_PATTERNS"),
     "A copied file's extended attributes; its ranges of data": of(
         "agent/scanning", "MAX_XATTRS MAX_EXTENTS"
     ),
@@ -171,6 +171,35 @@ FIGURES = {
     "Open transfers": of("agent/files", "_MAX_TRANSFERS"),
     "File operations at work": of("agent/workers", "_MAX_THREADS"),
     "A local file given for an option": of("_text", "MAX_BYTES"),
+    "Open watches and syncs; a watch's unread changes": of(
+        "agent/watching", "_MAX_WATCHES _MAX_BACKLOG"
+    ),
+    "A synced folder": [*of("_api/listing", "MAX_ENTRIES"), *of("_api/trees/copying", "MAX_DEPTH")],
+    "What write-back adds": [
+        *of("_api/sandbox", "sync(max_size)"),
+        *of("_api/syncing/guard", "MIN_FREE MIN_FREE_INODES"),
+    ],
+    "Patterns in all `.gitignore` files; in one that comes home": [
+        *of("_api/syncing/ignoring", "MAX_IGNORED_LINES"),
+        *of("_api/patterns", "MAX_PATTERNS"),
+        *of("_api/syncing/guard", "_MAX_CHECKED"),
+    ],
+    "Listed conflicts": of("_api/syncing/conflicts", "MAX_CONFLICTS"),
+    "Tries at a file that keeps changing": of("_api/syncing/merging", "MAX_TRIES"),
+    "Versions of a file that are recognised after a restore": of(
+        "_api/syncing/versions", "MAX_PAST"
+    ),
+    "The last flush of a cancelled sync": of("_api/syncing/handle", "LAST_FLUSH_SECONDS"),
+    "Running kernels; open interpreters": of("agent/kernels", "_MAX_KERNELS _MAX_HANDLES"),
+    "A kernel's start; its heeding an interrupt": of(
+        "agent/kernel", "START_SECONDS INTERRUPT_SECONDS"
+    ),
+    "A cell's code": of("_api/running", "MAX_COMMAND"),
+    "One message of a cell; its unread output": [
+        *of("agent/zmtp", "MAX_MESSAGE"),
+        *of("agent/cell", "MAX_UNREAD"),
+    ],
+    "A cell's results": of("_api/cell_output", "MAX_RESULTS MAX_RESULT_BYTES"),
     "Open outgoing connections": of("_model/network", "DEFAULT_CONNECTIONS MAX_CONNECTIONS"),
     "Open and resting connections at the default; the resting of all sandboxes": of(
         "_model/network", "MAX_CONNECTIONS"
@@ -285,6 +314,10 @@ FIGURES = {
         "integrations/_mcp/cli", "--max-sandboxes --max-checkpoints"
     ),
     "`qsbx mcp`: output in one reply": of("integrations/_mcp/session", "MAX_OUTPUT"),
+    "`qsbx mcp`: images in one reply": [
+        *of("integrations/_mcp/code", "MAX_IMAGES"),
+        *of("integrations/_mcp/replies", "MAX_IMAGE"),
+    ],
     "`qsbx mcp`: a command": of("integrations/_mcp/commands", "run(timeout) _MAX_SECONDS"),
     "`qsbx mcp`: a file; a message": [
         *of("integrations/_mcp/files", "_MAX_FILE"),

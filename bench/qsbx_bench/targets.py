@@ -95,6 +95,7 @@ def table(settings: Settings) -> list[Target]:
         _migration(settings),
         _memory(settings),
         _transfers(settings),
+        _workspace(settings),
         _footprint(settings),
     )
     return [target for group in (*groups, _crowds(settings)) for target in group]
@@ -235,6 +236,21 @@ def _transfers(settings: Settings) -> list[Target]:
         rows, name = (row, f"baseline: {row}"), f"{row}, to the baseline's"
         targets.append(Target(name, "imports", rows, "at most", 0.5, shortfall=few_files))
     return targets
+
+
+def _workspace(settings: Settings) -> list[Target]:
+    warm = "warm command"
+    return [
+        Target(
+            "synced edit, to a warm command",
+            *("sync", ("edit", warm), "at most", 3),
+            shortfall=_shortfall(settings, "tree_files"),
+        ),
+        *(
+            Target(f"{row}, to a warm command", "cell", (row, warm), "at most", 2)
+            for row in ("Python cell", "JavaScript cell")
+        ),
+    ]
 
 
 def _footprint(settings: Settings) -> list[Target]:

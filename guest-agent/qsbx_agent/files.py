@@ -7,7 +7,7 @@ import os
 import shutil
 import stat
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import msgpack
@@ -79,6 +79,16 @@ class Files:
 
         return handle
 
+    def submit(self, user: str | None, job: Callable[[], object], done: Done) -> None:
+        """Run a job that no request waits for, as the user."""
+        name = user or self._system.defaults.user
+
+        def as_user() -> object:
+            with users.acting_as(users.find(name)):
+                return job()
+
+        self._workers.submit(as_user, done)
+
     def _start_next(self, queue: str) -> None:
         if self._queues[queue]:
             self._workers.submit(*self._queues[queue].popleft())
@@ -126,9 +136,13 @@ class Files:
             writing.commit(sync=sync)
 
     def list_tree(self, id: str, path: bytes, folders: list[bytes], page: int) -> object:
+        return self.page_of(self._pairings.records(path, folders), id, page)
+
+    def page_of(self, records: Iterator[list[Any]], id: str, page: int) -> object:
+        """Return the first page of `records`, or a later one of those that are open as `id`."""
         if page:
             return self._transfer(id, trees.Listing).page(page)
-        listing = trees.Listing(path, folders, self._pairings)
+        listing = trees.Listing(records)
         if not (first := listing.page(0))["last"]:
             self._keep(id, listing)
         return first

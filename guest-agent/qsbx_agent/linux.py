@@ -12,8 +12,11 @@ MS_RDONLY, MS_NOSUID, MS_NODEV, MS_NOATIME = 1, 2, 4, 0x400
 MS_BIND, MS_MOVE = 0x1000, 0x2000
 MNT_DETACH = 2
 
-_ID_CALLS = {"x86_64": (117, 119, 116), "aarch64": (147, 149, 159)}
-_SETRESUID, _SETRESGID, _SETGROUPS = _ID_CALLS[os.uname().machine]
+NO_REPLACE, EXCHANGE = 1, 2
+
+_CALLS = {"x86_64": (117, 119, 116, 316), "aarch64": (147, 149, 159, 276)}
+# A client of another architecture imports this too.
+_SETRESUID, _SETRESGID, _SETGROUPS, _RENAMEAT2 = _CALLS.get(os.uname().machine, (-1,) * 4)
 _CACHESTAT = 451
 _PR_SET_NAME = 15
 _POWER_OFF = 0x4321FEDC
@@ -53,6 +56,25 @@ def join_namespace(fd: int) -> None:
 
 def syncfs(fd: int) -> None:
     _check(libc.syncfs(fd))
+
+
+def rename(folder: int, old: bytes, new: bytes, flags: int) -> None:
+    _check(libc.syscall(_RENAMEAT2, folder, old, folder, new, flags))
+
+
+def inotify_open() -> int:
+    _check(fd := int(libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)))
+    return fd
+
+
+def inotify_add(fd: int, path: bytes, mask: int) -> int:
+    _check(number := int(libc.inotify_add_watch(fd, path, mask)))
+    return number
+
+
+def filesystem_type(path: bytes) -> int:
+    _check(libc.statfs(path, fields := (ctypes.c_ulong * 32)()))
+    return int(fields[0]) & 0xFFFFFFFF
 
 
 def is_cached(fd: int, offset: int, length: int) -> bool:

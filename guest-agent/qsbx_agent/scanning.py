@@ -93,13 +93,31 @@ def records(path: bytes, folders: list[bytes]) -> Iterator[list[Any]]:
         fd = os.open(where := join(path, folder), os.O_RDONLY | os.O_DIRECTORY)
         try:
             yield [pack_stat(os.fstat(fd)), get_xattrs(fd)]
-            with os.scandir(fd) as entries:
-                while some := list(itertools.islice(entries, _SLICE)):
-                    yield _describe(fd, some)
+            yield from describe_all(fd)
         except OSError as error:
             raise OSError(error.errno, error.strerror, where) from None
         finally:
             os.close(fd)
+
+
+def describe_all(folder: int) -> Iterator[list[bytes]]:
+    with os.scandir(folder) as entries:
+        while some := list(itertools.islice(entries, _SLICE)):
+            yield _describe(folder, some)
+
+
+def describe_some(folder: int, names: Sequence[bytes]) -> Iterator[list[bytes]]:
+    """Like `describe_all`, for those of `names` that exist."""
+    for start in range(0, len(names), _SLICE):
+        stats, targets, found = b"", [], []
+        for name in names[start : start + _SLICE]:
+            with contextlib.suppress(FileNotFoundError):
+                info = os.lstat(name, dir_fd=folder)
+                if stat.S_ISLNK(info.st_mode):
+                    targets.append(os.readlink(name, dir_fd=folder))
+                stats += pack_stat(info)
+                found.append(name)
+        yield [b"\0".join([*found, b""]), stats, b"\0".join([*targets, b""])]
 
 
 def _describe(folder: int, entries: list[os.DirEntry[str]]) -> list[bytes]:
@@ -110,14 +128,7 @@ def _describe(folder: int, entries: list[os.DirEntry[str]]) -> list[bytes]:
         links = itertools.compress(names, map(stat.S_ISLNK, map(operator.itemgetter(0), infos)))
         targets = list(map(functools.partial(os.readlink, dir_fd=folder), links))
     except (OSError, struct.error):  # One has just changed, or is dated beyond the year 2262.
-        stats, targets, names = b"", [], []
-        for entry in entries:
-            with contextlib.suppress(FileNotFoundError):
-                info = os.lstat(entry.name, dir_fd=folder)
-                if stat.S_ISLNK(info.st_mode):
-                    targets.append(os.readlink(entry.name, dir_fd=folder))
-                stats += pack_stat(info)
-                names.append(entry.name)
+        return next(describe_some(folder, [os.fsencode(entry.name) for entry in entries]))
     return [os.fsencode("\0".join([*names, ""])), stats, os.fsencode("\0".join([*targets, ""]))]
 
 

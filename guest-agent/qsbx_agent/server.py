@@ -6,12 +6,13 @@ import os
 import resource
 from collections.abc import Callable
 
-from . import buffers, files, imaging, init, scanning, wire
+from . import buffers, files, imaging, init, scanning, syncing, watching, wire
 from .calls import Call, Refusal
 from .card import Card
 from .census import Census
 from .cgroups import Cgroups, Priority
 from .commands import Commands
+from .kernels import Kernels
 from .loop import Loop
 from .network import Network
 from .port import BulkPort, Port
@@ -36,6 +37,8 @@ class Server:
         self._commands = commands = Commands(loop, system, cgroups)
         self._service = service = Service(loop, system, commands, cgroups)
         self._files = files.Files(workers, system)
+        self._watching = watching.Watching(loop, self._files)
+        self._kernels = kernels = Kernels(loop, workers, system, commands)
         self._network = Network(loop)
         self.tell_of_traffic = self._network.tell
         as_user, card = self._files.handler, Card(loop)
@@ -73,6 +76,15 @@ class Server:
             "list_tree": as_user(self._files.list_tree),
             "inspect_tree": as_user(scanning.inspect),
             "read_tree": as_user(scanning.read),
+            "open_watch": self._watching.open,
+            "read_watch": self._watching.read,
+            "scan_folders": as_user(self._watching.scan),
+            "digest_files": as_user(syncing.digests),
+            "read_files": as_user(syncing.read),
+            "open_kernel": kernels.open,
+            "run_cell": kernels.run,
+            "poll_cell": kernels.poll,
+            "kill_kernel": kernels.kill,
             **self._network.handlers,
         }
         self._once: dict[str, Callable[..., None]] = {
@@ -83,6 +95,8 @@ class Server:
             "create_file": as_user(self._files.create),
             "write_file": as_user(self._files.write),
             "change_tree": as_user(self._files.change_tree),
+            "swap_entries": as_user(watching.swap),
+            "interrupt_kernel": kernels.interrupt,
             "mkdir": as_user(files.make_folder),
             "remove": as_user(files.remove),
             "move": as_user(files.move),
@@ -114,7 +128,9 @@ class Server:
             self._system.reseed(hello.body["entropy"])
             self._system.restart_usage()
             self._commands.new_epoch()
+            self._kernels.new_epoch()
             self._files.release("")
+            self._watching.release("")
         elif hello.body["owner"] != self._owner:
             self._commands.new_owner()
         if hello.new_epoch or hello.body["owner"] != self._owner:
@@ -141,6 +157,8 @@ class Server:
 
     def _release(self, call: Call, prefix: str) -> None:
         self._files.release(prefix)
+        self._watching.release(prefix)
+        self._kernels.release(prefix)
         self._network.release(prefix)
         self._commands.release(call, prefix)
 

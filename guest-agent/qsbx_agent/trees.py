@@ -33,6 +33,11 @@ class Pairings:
         device, inode = scanning.STAT.unpack(packed_stat)[5:7]
         return self._by_inode.get((device, inode), b"")
 
+    def records(self, path: bytes, folders: list[bytes]) -> Iterator[list[Any]]:
+        """Yield the records of `scanning.records`, with each folder's pairings."""
+        for record in scanning.records(path, folders):
+            yield [*record, self.of(record[0])] if len(record) == 2 else record
+
     def add(self, key: tuple[int, int], partner: bytes, their_time: int, own_time: int) -> None:
         with self._lock:
             old = PAIRING.iter_unpack(self._by_inode.pop(key, b""))
@@ -44,11 +49,10 @@ class Pairings:
 
 
 class Listing:
-    """The records of `scanning.records` in pages, with each folder's pairings."""
+    """Records, in pages."""
 
-    def __init__(self, path: bytes, folders: list[bytes], pairings: Pairings) -> None:
-        self._records = scanning.records(path, folders)
-        self._pairings = pairings
+    def __init__(self, records: Iterator[list[Any]]) -> None:
+        self._records = records
         self._began = scanning.now()
         self._lock = threading.Lock()
         self._number = -1
@@ -67,8 +71,6 @@ class Listing:
     def _next_page(self) -> dict[str, object]:
         packed, size = [], 0
         for record in self._records:
-            if len(record) == 2:
-                record.append(self._pairings.of(record[0]))
             packed.append(msgpack.packb(record))
             if (size := size + len(packed[-1])) >= _PAGE_BYTES:
                 break

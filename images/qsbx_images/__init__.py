@@ -10,7 +10,7 @@ SUITE = "trixie"
 class Recipe:
     """A Debian system: packages, then a script that runs inside it as root.
 
-    `after` names the scripts that run before its own.
+    `after` names the scripts that run before its own, and `files` what is put in /tmp for them.
     """
 
     packages: tuple[str, ...]
@@ -19,9 +19,11 @@ class Recipe:
     workdir: str
     env: dict[str, str] = field(default_factory=dict)
     after: tuple[str, ...] = field(default=(), repr=False)
+    files: tuple[str, ...] = field(default=(), repr=False)
 
     def source(self) -> str:
-        return "\n".join(map(read, (*self.after, self.script)))
+        files = (f"cat >/tmp/{name} <<'END'\n{read(name)}END" for name in self.files)
+        return "\n".join([*files, *map(read, (*self.after, self.script))])
 
 
 def read(name: str) -> str:
@@ -36,9 +38,26 @@ _BASE_PACKAGES = (
     *("file", "fuse3", "jq", "nano", "patch", "ripgrep", "unzip", "vim-tiny", "wget"),
     *("xz-utils", "zip"),
 )
+_DATA_MODULES = (
+    *("ipykernel", "numpy", "pandas", "scipy", "sklearn", "statsmodels", "sympy"),
+    *("matplotlib", "seaborn", "pil", "networkx"),
+    *("bs4", "jinja2", "lxml", "openpyxl", "requests", "tabulate", "yaml"),
+)
 
 RECIPES = {
     "base": Recipe(packages=_BASE_PACKAGES, script="base.sh", user="agent", workdir="/workspace"),
+    "data": Recipe(
+        packages=(
+            *_BASE_PACKAGES,
+            *("nodejs", "npm", "sqlite3", "tzdata"),
+            *(f"python3-{name}" for name in _DATA_MODULES),
+        ),
+        after=("base.sh",),
+        files=("kernel.js",),
+        script="data.sh",
+        user="agent",
+        workdir="/workspace",
+    ),
     "full": Recipe(
         packages=(
             *_BASE_PACKAGES,

@@ -10,8 +10,9 @@ from .._model import guest
 from .._model.checks import check_flag, check_range
 from .._model.errors import InvalidOption, LimitExceeded
 from .._model.results import FileInfo, GuestPath, Transfer
+from .._model.syncing import FileChange
 from .._model.units import format_size, parse_size
-from . import contents, listing, trees
+from . import contents, listing, trees, watches
 from .contents import FileStream
 from .link import FileKey, Link, guest_bytes, guest_text, require_range
 from .local import LocalPath
@@ -146,6 +147,19 @@ class Files:
             delete=check_flag("delete", delete),
             on_progress=on_progress,
         )
+
+    @contextlib.asynccontextmanager
+    async def watch(
+        self, path: GuestPath, *, recursive: bool = True, user: str | None = None
+    ) -> AsyncIterator[AsyncIterator[FileChange]]:
+        """Yield the changes in a folder from now on, until the folder itself is removed or moved.
+
+        Waiting for one lets the sandbox sleep. If changes are lost, as when the reader is far
+        behind, one of the kind "missed" says so. After a restore or reboot it raises StaleHandle.
+        """
+        folder, recursive = self._at(path, user), check_flag("recursive", recursive)
+        async with watches.watching(self._link, folder, recursive=recursive) as changes:
+            yield changes
 
     async def list(
         self, path: GuestPath = ".", *, user: str | None = None

@@ -1,6 +1,7 @@
 """What every handle on one sandbox shares."""
 
 import contextlib
+import copy
 import os
 from typing import TypedDict
 
@@ -10,7 +11,7 @@ from .._model.checks import check_range
 from .._model.errors import Error, InvalidOption
 from .._model.guest import GuestRequest, Release
 from .._model.names import new_id
-from .._model.transport import Done, Transport
+from .._model.transport import Done, R, Request, Transport
 
 _CHUNKS_IN_FLIGHT = 8  # Of all transfers together, so that a keystroke never queues behind more.
 
@@ -39,6 +40,16 @@ class Link:
         self.sandbox = sandbox
         self.call = transport.call
         self.chunk_slots = trio.Semaphore(_CHUNKS_IN_FLIGHT)
+
+    def within(self, epoch: str) -> "Link":
+        """Return a link whose calls raise StaleHandle once the guest is restored or rebooted."""
+
+        async def call(request: Request[R]) -> R:
+            return await self.call(request.but(epoch=epoch))
+
+        link = copy.copy(self)
+        link.call = call
+        return link
 
     def new_resource_id(self) -> str:
         """Return an id for something held open in the guest, which goes when this client does."""

@@ -41,6 +41,13 @@ async def entries(link: Link, path: bytes, user: str | None, tally: Tally) -> li
     return found
 
 
+def checked_path(path: bytes) -> bytes:
+    """Return a path that a guest has given within a tree, if it is one."""
+    for name in path.split(b"/"):
+        checked_name(name)
+    return path
+
+
 def checked_name(name: bytes) -> bytes:
     if name in (b"", b".", b"..") or b"/" in name or b"\0" in name or len(name) > _MAX_NAME:
         raise ProtocolError(f"the agent listed an impossible name: {name[:300]!r}")

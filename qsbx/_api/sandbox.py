@@ -1,14 +1,14 @@
 """The handle on a sandbox."""
 
 import contextlib
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from typing import Self, Unpack
 
 import attrs
 
 from .. import _tasks
 from .._model import exposure, guest, imaging, references, requests, watching
-from .._model.checks import check_range, check_text
+from .._model.checks import check_flag, check_range, check_text
 from .._model.errors import InvalidOption, NotFound
 from .._model.info import Checkpoint, ImageInfo, Removal, SandboxInfo
 from .._model.migration import Migration, Reclaim
@@ -17,17 +17,20 @@ from .._model.options import ForkOptions, UpdateOptions
 from .._model.records import Exposure
 from .._model.results import GuestPath, HealthReport, ProcessInfo, Result
 from .._model.transport import Transport
-from .._model.units import Duration, parse_duration
+from .._model.units import Duration, parse_duration, parse_size
 from .._model.watching import Peek, Stats
 from .._net.stream import Connection
-from . import migrating, network, running, services
+from . import migrating, network, running, services, syncing
 from .files import Files
+from .interpreter import Interpreter, parse_language
 from .link import Link, ProcessKey
+from .local import LocalPath
 from .options import read_options
 from .process import Process, checked_size
 from .running import DEFAULT_MAX_OUTPUT, CommandLine, OutputCallback
 from .shell import Shell
 from .sources import Source
+from .syncing import Sync
 
 _DEFAULT_TERMINAL = (24, 80)
 
@@ -190,6 +193,62 @@ class Sandbox:
             yield Shell(self._link, (await self._link.call(request)).epoch, request.id)
         finally:
             await self._link.release(request.id)
+
+    @contextlib.asynccontextmanager
+    async def interpreter(
+        self,
+        language: str = "python",
+        name: str | None = None,
+        *,
+        env: Mapping[str, str] | None = None,
+        cwd: GuestPath | None = None,
+        user: str | None = None,
+    ) -> AsyncIterator[Interpreter]:
+        """Open an interpreter, and start it unless it runs. It runs on after the block.
+
+        Args:
+            language: The language of one of the image's Jupyter kernels, or that kernel's name.
+            name: Interpreters of one name share their state. By default it is the language.
+            env: With `cwd` and `user`, this counts only when the interpreter is started.
+        """
+        language = parse_language(language)
+        name = language if name is None else check_name(name, "interpreter")
+        spec = running.make_command(["kernel"], env=env, cwd=cwd, user=user, merge_stderr=True)
+        interpreter = Interpreter(self._link, name, language, spec)
+        try:
+            await interpreter._open()
+            yield interpreter
+        finally:
+            await interpreter._close()
+
+    @contextlib.asynccontextmanager
+    async def sync(
+        self,
+        source: LocalPath,
+        destination: GuestPath,
+        *,
+        exclude: Iterable[str] = (),
+        write_back: bool = False,
+        max_size: str = "10 GiB",
+        user: str | None = None,
+    ) -> AsyncIterator[Sync]:
+        """Keep a guest's folder in step with a local one. The block starts and ends with a flush.
+
+        `.git`, and what `.gitignore` files name, is left out on both sides.
+
+        Args:
+            exclude: More patterns as in `.gitignore`, which overrule those of the files.
+            write_back: Whether the guest's changes, deletions too, are made to `source`.
+            max_size: How much those may add to it.
+        """
+        async with syncing.open_sync(
+            *(self._link, source, destination),
+            exclude=exclude,
+            write_back=check_flag("write_back", write_back),
+            max_size=parse_size(max_size, "max_size"),
+            user=running.checked_user(user),
+        ) as sync:
+            yield sync
 
     async def wait_for_port(self, port: int, timeout: Duration | None = 60) -> None:
         """Return once a server in the guest listens on a TCP port. No connection is made.

@@ -7,8 +7,6 @@ from collections.abc import AsyncIterator, Iterator
 import attrs
 import trio
 
-from qsbx_images import RECIPES
-
 from .._images import catalogue
 from .._images.catalogue import Catalogue
 from .._machine import capacity, snapshots, volumes
@@ -54,7 +52,7 @@ class Archives:
             defaults = attrs.evolve(image.defaults, entrypoint=None)
             image = attrs.evolve(image, recipe=None, layers=layers, tenant=None, defaults=defaults)
             image = attrs.evolve(image, name=name or image.name, id=None, digests=())
-            if image.name not in RECIPES:
+            if image.name not in catalogue.RESERVED:
                 catalogue.own_name(image.name)
             elif name is None and (old := self._home.images.named(image.name, None)):
                 if old.digest != image.digest:

@@ -22,6 +22,8 @@ from .._store.home import Home, blocking
 from . import debian, runtime, tools
 from .tools import Report
 
+# A user's image may have the name of any other recipe, and then takes its place.
+RESERVED = ("base", "full")
 _MAX_LISTED = 20
 
 
@@ -74,8 +76,11 @@ class Catalogue:
             )
         with progress(self._emit, f"Building the image {name}") as report:
             async with self._home.lock(f"image-{name}", lambda: report("waiting for its builder")):
-                image = None if force else self._images.read(name)
-                if image is None or not _is_current(image):
+                image = None if force and name in RESERVED else self._images.read(name)
+                if force and image is not None and image.recipe is None:
+                    hint = "`tag` it with another name if you want it, and remove this one"
+                    raise AlreadyExists(f"{name!r} is an image of your own here", hint=hint)
+                if force or image is None or not _is_current(image):
                     image = await self._build(name, RECIPES[name], report, force=force)
                 return image
 
@@ -183,7 +188,7 @@ class Catalogue:
 
 def own_name(name: str) -> str:
     """Return the spelling of a name that a user's own image can have, or raise."""
-    if (name := references.parse_image_name(name)) in RECIPES:
+    if (name := references.parse_image_name(name)) in RESERVED:
         raise AlreadyExists(f"{name!r} is the name of a built-in image", hint="choose another")
     if name.startswith("sha256:"):
         raise InvalidOption(f"{name!r} has the form of an image's id, so it cannot be a name")

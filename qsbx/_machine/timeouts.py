@@ -13,7 +13,7 @@ import attrs
 import trio
 
 from .._channel.channel import Channel
-from .._model import guest, traffic, trees
+from .._model import cells, guest, syncing, traffic, trees
 from .._model.errors import Error, OutcomeUnknown
 from .._model.names import new_id
 from .._model.results import Exit, Output
@@ -28,8 +28,12 @@ _LAST_OUTPUT_SECONDS = 2.0
 _WAITS_FOR_A_PROGRAM = (
     *(guest.Run, guest.Poll, guest.Wait, guest.Listen, guest.Write),
     *(traffic.Send, traffic.Receive, traffic.WatchAttempt),
+    *(syncing.ReadWatch, cells.RunCell, cells.PollCell),
 )
-_GOES_THROUGH_A_TREE = (guest.Copy, guest.Move, guest.Remove, guest.Sync, trees.InspectTree)
+_GOES_THROUGH_A_TREE = (
+    *(guest.Copy, guest.Move, guest.Remove, guest.Sync),
+    *(trees.InspectTree, syncing.DigestFiles),
+)
 
 
 @attrs.define

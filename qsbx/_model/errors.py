@@ -2,7 +2,7 @@
 
 from typing import ClassVar
 
-from .results import Exit, Result
+from .results import CellResult, Exit, Result
 
 _MAX_QUOTED = 300
 
@@ -136,6 +136,16 @@ class CommandFailed(Error):
     """A command run with `check=True` failed or timed out. `result` has the details."""
 
     result: Result
+
+
+class KernelDied(Error):
+    """An interpreter's process has ended, and its state is lost. The next cell starts a new one.
+
+    `exit` is how it ended, and `result` has what the cell had shown until then.
+    """
+
+    exit: Exit
+    result: CellResult
 
 
 class EmulationWarning(UserWarning):

@@ -1,6 +1,9 @@
 """What commands and file operations give back."""
 
+import base64
+import contextlib
 import os
+from typing import Any
 
 import attrs
 
@@ -165,6 +168,88 @@ class Transfer:
     skipped: tuple[str, ...] = ()
     unchanged: int = 0
     deleted: int = 0
+
+
+@attrs.frozen(kw_only=True)
+class Display:
+    """One thing that a cell showed, in each form that it has. A form that it lacks is None.
+
+    Attributes:
+        data: The forms by MIME type, as Jupyter has them: an image is in base64.
+        is_value: Whether it is the value of the cell's last expression.
+    """
+
+    data: dict[str, Any] = attrs.field(repr=lambda data: f"<{', '.join(data)}>")
+    is_value: bool = False
+
+    @property
+    def text(self) -> str | None:
+        return self._text("text/plain")
+
+    @property
+    def html(self) -> str | None:
+        return self._text("text/html")
+
+    @property
+    def svg(self) -> str | None:
+        return self._text("image/svg+xml")
+
+    @property
+    def png(self) -> bytes | None:
+        return self._bytes("image/png")
+
+    @property
+    def jpeg(self) -> bytes | None:
+        return self._bytes("image/jpeg")
+
+    @property
+    def json(self) -> Any:
+        return self.data.get("application/json")
+
+    def _text(self, kind: str) -> str | None:
+        return value if isinstance(value := self.data.get(kind), str) else None
+
+    def _bytes(self, kind: str) -> bytes | None:
+        with contextlib.suppress(ValueError):
+            return base64.b64decode(self._text(kind) or "") or None
+        return None
+
+
+@attrs.frozen(kw_only=True)
+class CellError:
+    """An exception that ended a cell. `traceback` is plain text."""
+
+    name: str
+    value: str
+    traceback: str
+
+
+@attrs.frozen(kw_only=True)
+class CellResult:
+    """A finished cell.
+
+    Attributes:
+        results: What it displayed, and the value of its last expression, in order.
+        timed_out: Whether its timeout interrupted it.
+        truncated: Whether some output was left out, for being over a limit.
+    """
+
+    stdout: str = ""
+    stderr: str = ""
+    results: tuple[Display, ...] = ()
+    error: CellError | None = None
+    timed_out: bool = False
+    truncated: bool = False
+
+    @property
+    def ok(self) -> bool:
+        """Whether it ran to its end in time."""
+        return self.error is None and not self.timed_out
+
+    @property
+    def text(self) -> str | None:
+        """The value of its last expression, or None if that has none."""
+        return next((each.text for each in reversed(self.results) if each.is_value), None)
 
 
 GuestPath = str | bytes | os.PathLike[str]

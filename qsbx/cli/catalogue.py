@@ -25,6 +25,7 @@ _GROUPS: dict[str, list[tuple[str, str | None, str]]] = {
         ("exec", "exec", "run a command"),
         ("shell", "exec", "open a shell"),
         ("cp", "cp", "copy files in or out"),
+        ("sync", "sync", "keep a folder in step with a local one"),
         ("jobs", "jobs", "list the background commands"),
         ("logs", "jobs", "show a background command's output, or the console"),
         ("kill", "jobs", "end or signal a background command"),

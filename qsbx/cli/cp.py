@@ -14,7 +14,7 @@ from .output import complain
 from .parsing import Commands, add_command
 from .progress import working
 
-_IN_SANDBOX = re.compile(r"([A-Za-z0-9][A-Za-z0-9_.-]*):(.*)", re.DOTALL)
+IN_SANDBOX = re.compile(r"([A-Za-z0-9][A-Za-z0-9_.-]*):(.*)", re.DOTALL)
 _MAX_NAMED = 10
 
 
@@ -56,7 +56,7 @@ def _inside(folder: str, source: str) -> str:
 
 
 async def _copy(args: argparse.Namespace) -> None:
-    outward, inward = (_IN_SANDBOX.fullmatch(path) for path in (args.source, args.destination))
+    outward, inward = (IN_SANDBOX.fullmatch(path) for path in (args.source, args.destination))
     if (guest := outward or inward) is None or (outward and inward):
         raise qsbx.InvalidOption(
             "one of the two paths must be SANDBOX:PATH, and the other local",

@@ -9,9 +9,9 @@ import trio
 
 import qsbx
 
-from . import attached, command_flags, options, tilde
+from . import attached, command_flags, options, sync, tilde
 from .hosts import open_host
-from .output import note
+from .output import complain, note
 from .parsing import Commands, add_command
 
 _MAX_LISTED = 20  # A guest can ask for any number of names.
@@ -25,7 +25,12 @@ def register(commands: Commands) -> None:
         _run,
         "Run a command in a new sandbox, passing on stdin, output and the exit status. "
         "The status is 124 after a timeout, and 125 if qsbx itself fails.",
-        ["run -- uname -r", "run -m 2G -- sh -c 'ls | wc -l'", "run -it bash"],
+        [
+            "run -- uname -r",
+            "run -m 2G -- sh -c 'ls | wc -l'",
+            "run -it bash",
+            "run --sync .:project --write-back -- make test",
+        ],
         usage="qsbx run [options] -- COMMAND [ARG ...]",
     )
     always = "as in `docker run`; always on"
@@ -34,20 +39,33 @@ def register(commands: Commands) -> None:
     options.add_sandbox_flags(parser)
     text = "first wait until the entrypoint listens there"
     parser.add_argument("--wait-for-port", type=int, metavar="PORT", help=text)
+    text = "keep PATH in step with a local folder; the command starts in the first; repeatable"
+    parser.add_argument("--sync", action="append", default=[], metavar="LOCAL:PATH", help=text)
+    sync.add_flags(parser)
 
 
 async def _run(args: argparse.Namespace) -> int:
     command, settings = command_flags.command_line(args), options.sandbox_options(args)
     start = attached.on_terminal if args.tty else attached.on_pipes
+    pairs, cwd, kept = sync.parse_pairs(args), None, []
     async with (
         open_host(args) as host,
         await host.create(**await tilde.for_create(host, settings)) as sb,
         listing_denials(host, sb),
+        contextlib.AsyncExitStack() as syncs,
     ):
+        for source, destination in pairs:
+            path = await tilde.expand(sb, destination)
+            kept.append(await syncs.enter_async_context(sync.keeping(sb, source, path, args)))
+            cwd = None if "workdir" in settings else cwd or path
         if args.wait_for_port is not None:
             await sb.wait_for_port(args.wait_for_port, args.timeout)
-        ended = await start(sb, command, timeout=args.timeout)
-    return attached.status_of(ended)
+        ended = await start(sb, command, cwd=cwd, timeout=args.timeout)
+    status = attached.status_of(ended)
+    if args.write_back and any(conflict.differs for each in kept for conflict in each.conflicts):
+        complain("error", "not every change came home, and the sandbox is gone")
+        return status or int(args.failure)
+    return status
 
 
 class Denials:

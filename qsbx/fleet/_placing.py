@@ -16,7 +16,7 @@ from ._members import Member, Members
 Stored = TypeVar("Stored", qsbx.Checkpoint, qsbx.VolumeInfo)
 
 _DEFAULTS: dict[str, Any] = {"image": "base", "cpus": 1, "memory": 1 << 30}
-_BUILT_IN = ("base", "full")  # Any node can build these.
+_BUILT_IN = ("base", "data", "full")  # Any node can build these.
 T = TypeVar("T")
 
 _FIRST_POLL, _LONGEST_POLL = 0.005, 0.5

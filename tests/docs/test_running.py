@@ -40,6 +40,7 @@ NOT_RUN = {
     ("integrations.md", "QsbxWorkspace"): _MODEL,
     ("integrations.md", "QsbxConfig"): _MODEL,
     ("integrations.md", "QsbxSandbox"): _MODEL,
+    ("interpreter.md", "sb.interpreter("): "it needs the image data; tests/interpreter runs it",
     ("migration.md", "qsbx.connect("): _INTERNET,
     ("migration.md", "bridges="): "it needs a bridge on the host",
     ("network.md", "curl https://"): _INTERNET,
@@ -87,6 +88,10 @@ AROUND = {
         Path("project/dist/app").write_text("built")
         """,
         "assert (text, Path('dist/app').read_text()) == (\"print('hi')\\n\", 'built')",
+    ),
+    ("sync.md", "sb.sync("): (
+        'Path("project").mkdir()',
+        "assert Path('project/answer.txt').read_text() == '42\\n'",
     ),
     ("network.md", "open_connection("): (
         """

@@ -25,24 +25,42 @@ def own_images(home):
     trio.run(remove)
 
 
-@pytest.fixture(scope="session")
-def cached_full():
-    """A home of its own for the full image and its template, which no other test should find."""
+def _prepared(image):
+    """Return a home of its own for an image and its template, which no other test should find."""
 
     async def prepare():
-        async with qsbx.open_host(homes.CACHE / "full") as host:
-            await host.images.prepare("full")
+        async with qsbx.open_host(homes.CACHE / image) as host:
+            await host.images.prepare(image)
             await host.gc()
 
     trio.run(prepare)
-    return homes.CACHE / "full"
+    return homes.CACHE / image
+
+
+def _lend(cached, home):
+    """Give a home an image, with the runtime that its template was booted on."""
+    shutil.rmtree(home / "runtimes")
+    for part in ("images", "runtimes", "templates"):
+        for folder in (cached / part).iterdir():
+            if not (target := home / part / folder.name).exists():  # As a blank's may.
+                shutil.copytree(folder, target, copy_function=os.link)
+
+
+@pytest.fixture(scope="session")
+def cached_full():
+    return _prepared("full")
 
 
 @pytest.fixture
 def full(cached_full, home, own_images):
-    """Give the home the full image, with the runtime that its template was booted on."""
-    shutil.rmtree(home / "runtimes")
-    for part in ("images", "runtimes", "templates"):
-        for folder in (cached_full / part).iterdir():
-            if not (target := home / part / folder.name).exists():  # As a blank's may.
-                shutil.copytree(folder, target, copy_function=os.link)
+    _lend(cached_full, home)
+
+
+@pytest.fixture(scope="session")
+def cached_data():
+    return _prepared("data")
+
+
+@pytest.fixture
+def data(cached_data, home, own_images):
+    _lend(cached_data, home)

@@ -11,6 +11,7 @@ import shutil
 import pytest
 
 import qsbx.sync
+from tests.images.conftest import cached_data, data, own_images  # noqa: F401
 from tests.support import homes, processes
 
 os.environ.update(

@@ -1,6 +1,7 @@
 """`qsbx mcp` as a process, through the SDK's own client."""
 
 import asyncio
+import base64
 import contextlib
 import json
 import re
@@ -76,12 +77,31 @@ async def test_checkpoints_and_forks_stay_within_the_operators_limits(variables,
     )
 
 
+@pytest.mark.timeout(1200)
+@pytest.mark.usefixtures("data")
+async def test_code_keeps_its_state_and_images_come_as_images(home):
+    async with serving({"QSBX_HOME": str(home)}, "--image", "data") as call:
+        assert await call("run_code", code="x = 6") == "[no output]"
+        assert await call("run_code", code="print('a'); x * 7") == "a\n42"
+        assert await call("run_code", code="[1, 2].length", language="javascript") == "2"
+        assert "NameError" in await call.refused("run_code", code="y")
+        assert "timed out" in await call.refused("run_code", code="while True: pass", timeout=1)
+        assert len(await call("run_code", code="print('a' * 99999); 'b' * 99999")) < MAX_OUTPUT
+        draw = "from PIL import Image; i = Image.new('RGB', (x, x)); i.save('i.png'); i"
+        for tool, arguments in (("run_code", {"code": draw}), ("read_file", {"path": "i.png"})):
+            _, image = (await call.client.call_tool(tool, arguments)).content
+            assert (image.mime_type, base64.b64decode(image.data)[:4]) == ("image/png", b"\x89PNG")
+        assert "state is lost" in await call.refused("run_code", code="import os; os._exit(1)")
+        assert "NameError" in await call.refused("run_code", code="x")
+
+
 async def test_commands_and_processes_give_output_sized_for_a_model(env):
     async with serving(env) as call:
         text = await call("run", command="seq 100000; exit 3")
         assert text.startswith("1\n2\n") and text.endswith("100000\n[exited with status 3]")
         assert f"[truncated: {588895 - MAX_OUTPUT} bytes are left out here]" in text
         assert "timed out" in await call("run", command="sleep 1000", timeout=0.5)
+        assert "--image data" in await call.refused("run_code", code="1")
         assert (await call("run", command="cat >&2", stdin="[1]")).startswith("[1]\n")
 
         await call("start_process", name="cat", command="cat")

@@ -27,7 +27,9 @@ TABLE = {
         resize kill abandon forget release processes open_shell open_file read_file create_file
         write_file stat list mkdir remove move copy chmod symlink sync connect receive send
         disconnect wait_for_port check_health watch_attempt
-        list_tree inspect_tree read_tree change_tree""",
+        list_tree inspect_tree read_tree change_tree
+        open_watch read_watch scan_folders digest_files read_files swap_entries
+        open_kernel run_cell poll_cell interrupt_kernel kill_kernel""",
     ("manage", "sandbox"): """pause sleep stop start reboot destroy update checkpoint restore fork
         expose unexpose remove_checkpoint remove_volume export""",
     ("manage", "any"): "create create_volume inspect_image",

@@ -117,6 +117,10 @@ async def test_its_images_work_under_their_names(home, scratch):
     async with qsbx.open_host(home) as host, await host.get("old") as old:
         with pytest.raises(qsbx.InvalidOption, match="`reboot` it"):
             await old.wait_for_port(80)
+        for opening in (old.files.watch("."), old.sync(scratch, "copy"), old.interpreter()):
+            with pytest.raises(qsbx.InvalidOption, match="`reboot` it"):
+                async with opening:
+                    pass
         await host.images.import_(exported, name="team/mine:2")
         await host.images.import_(saved)  # Which shares the old one's layer, and not its name.
         for image, file in {"app-1.2": "", "Mine_1": "kept", "team/mine:2": "kept"}.items():

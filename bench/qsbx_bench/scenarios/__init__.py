@@ -14,6 +14,7 @@ from . import (
     sleepers,
     snapshots,
     transfers,
+    workspace,
 )
 
 SCENARIOS: dict[str, Callable[[Bench], Awaitable[None]]] = {
@@ -24,7 +25,7 @@ SCENARIOS: dict[str, Callable[[Bench], Awaitable[None]]] = {
         *(memory.cold, memory.heavy, memory.writeback),
         *(snapshots.checkpoint, snapshots.fork),
         *(transfers.transfer, transfers.streams, transfers.tree, transfers.busy),
-        images.imports,
+        *(images.imports, workspace.sync, workspace.cell),
         *(network.connect, network.download, network.upload),
         *(footprint.idle, footprint.asleep, crowds.concurrency, migration.migrate),
         *(footprint.density, sleepers.sleepers, crowds.scale),

@@ -65,7 +65,7 @@ class GuestSide:
             while True:
                 page = await self._link.call(request)
                 before = sum(len(folder.entries) for folder in found)
-                add_records(found, _records(page), page.began)
+                add_records(found, records_of(page), page.began)
                 count = sum(len(folder.entries) for folder in found) - before
                 tally.add(self._path, count, len(page.data) + count * longest, is_last=page.last)
                 is_held = bool(request.page) or not page.last
@@ -149,7 +149,7 @@ class GuestSide:
         await self.change("commit", [(path, (new.id, *stamp))])
 
 
-def _records(page: Page) -> list[object]:
+def records_of(page: Page) -> list[object]:
     try:
         if isinstance(records := packed.from_guest(page.data), list):
             return records

@@ -90,7 +90,7 @@ def add_records(folders: list[Folder], records: Iterable[Any], began: int) -> No
     for record in records:
         match record:
             case [bytes(names), bytes(stats), bytes(targets)] if folders:
-                _add_entries(folders[-1].entries, names, stats, targets)
+                add_entries(folders[-1].entries, names, stats, targets)
             case [bytes(own), xattrs]:
                 folders.append(Folder(entry_of(own), _checked(xattrs), began))
             case [bytes(own), xattrs, bytes(pairs)] if not len(pairs) % PAIRING.size:
@@ -106,7 +106,7 @@ def _checked(xattrs: object) -> Xattrs:
         raise ProtocolError(f"the agent listed impossible attributes: {error}") from None
 
 
-def _add_entries(found: dict[bytes, Entry], joined: bytes, stats: bytes, links: bytes) -> None:
+def add_entries(found: dict[bytes, Entry], joined: bytes, stats: bytes, links: bytes) -> None:
     names, targets = joined.split(b"\0")[:-1], iter(links.split(b"\0"))
     if len(stats) != len(names) * STAT.size:
         raise ProtocolError("the agent's listing has more names than entries, or fewer")

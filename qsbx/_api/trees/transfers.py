@@ -1,18 +1,16 @@
 """An upload and a download, from their options to their result."""
 
 import os
-import re
 import stat
 from collections.abc import Iterable
-from typing import Any
 
 import attrs
 
 from ..._model import guest
 from ..._model.errors import InvalidOption
 from ..._model.results import Transfer
-from ..._text import without_bom
 from ..link import Link
+from ..patterns import Patterns, exclude_lines
 from .copying import Copy
 from .files import Progress, ProgressCallback
 from .guest_side import GuestSide
@@ -21,8 +19,6 @@ from .pairing import Pairing
 from .planning import LeaveOut, Rules
 from .saved_guest_side import SavedGuestSide
 from .sides import Entry
-
-MAX_PATTERNS = 4096
 
 
 async def upload(
@@ -105,23 +101,11 @@ def _excluding(exclude: Iterable[str] | LeaveOut) -> tuple[LeaveOut | None, str]
     """Return the test of what is left out, and a text that tells it from other tests."""
     if callable(exclude):
         return exclude, os.urandom(16).hex()
-    is_list = isinstance(exclude, Iterable) and not isinstance(exclude, str)
-    given: list[Any] = list(exclude) if is_list else [exclude]
-    if not all(isinstance(each, str) for each in given):
-        raise InvalidOption(f"exclude must be a list of patterns, not {exclude!r:.200}")
-    if not (lines := [line for each in given for line in without_bom(each).splitlines()]):
+    if not (lines := exclude_lines(exclude)):
         return None, ""
-    if len(lines) > MAX_PATTERNS:
-        raise InvalidOption(f"exclude takes at most {MAX_PATTERNS} patterns")
-    from pathspec import GitIgnoreSpec  # Slow to import, and most copies do without.
-
-    try:
-        spec = GitIgnoreSpec.from_lines(lines)
-    except (ValueError, re.error) as error:
-        raise InvalidOption(f"a pattern in exclude is malformed: {error}") from None
+    patterns = Patterns(lines, strict=True)
 
     def is_left_out(path: str, is_folder: bool) -> bool:
-        # Its wildcards stop at a newline, which a name may have.
-        return spec.match_file(path.replace("\n", "\0") + "/" * is_folder)
+        return bool(patterns.verdict(path.split("/"), is_folder))
 
     return is_left_out, "\n".join(lines)

@@ -16,6 +16,7 @@ _MAX_SECONDS = 3600
 _STDIN_SECONDS = 30
 
 Command = Annotated[str, Field(description="runs under bash")]
+Seconds = Annotated[float, Field(gt=0, le=_MAX_SECONDS, description="seconds")]
 Folder = Annotated[str | None, Field(description="by default, the working directory")]
 
 
@@ -28,7 +29,7 @@ class CommandTools:
         command: Command,
         cwd: Folder = None,
         stdin: str | None = None,
-        timeout: Annotated[float, Field(gt=0, le=_MAX_SECONDS, description="seconds")] = 120,
+        timeout: Seconds = 120,
         sandbox: SandboxName = MAIN,
     ) -> str:
         """Run a command in a new shell, and return its stdout and stderr together, and its status.

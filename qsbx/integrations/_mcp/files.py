@@ -10,6 +10,7 @@ from qsbx._text import without_bom
 from qsbx.cli import tilde
 
 from .._output import with_note
+from .replies import Reply, image_of
 from .session import MAIN, MAX_OUTPUT, SandboxName, Session
 
 _MAX_FILE = 16 << 20  # A file is read whole, to count its lines or to edit it.
@@ -28,9 +29,11 @@ class FileTools:
         start_line: Annotated[int, Field(ge=1)] = 1,
         max_lines: Annotated[int, Field(ge=1)] = 2000,
         sandbox: SandboxName = MAIN,
-    ) -> str:
-        """Return a text file's lines, each after its number and a tab. Long files come in pages."""
+    ) -> str | Reply:
+        """Return a text file's lines, each after its number and a tab, in pages; or an image."""
         data = await self._read(sandbox, path)
+        if image := image_of(data):
+            return Reply(f"[{image.mime_type}, {len(data)} bytes]", [image])
         if b"\0" in data[:8192]:
             raise qsbx.InvalidOption(f"{path!r} is binary", hint="look at it with `run`")
         return page(data, start_line, max_lines)

@@ -1,5 +1,6 @@
 """Offering the tools through the MCP SDK."""
 
+import base64
 import inspect
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -16,11 +17,13 @@ import qsbx
 from qsbx.cli import stdio
 
 from .._output import with_note
+from .code import CodeTools
 from .commands import CommandTools
 from .files import FileTools
+from .replies import Reply
 from .session import MAX_OUTPUT, Session
 
-Tool = Callable[..., Awaitable[str]]
+Tool = Callable[..., Awaitable[str | Reply]]
 
 _READ_ONLY = ("read_process", "list_processes", "read_file", "status")
 _MAX_REPLY = MAX_OUTPUT + 200  # Characters. A tool that pages its output adds a note to it.
@@ -49,6 +52,7 @@ def _tools(session: Session) -> list[Tool]:
     commands, files = CommandTools(session), FileTools(session)
     tools: list[Tool] = [
         commands.run,
+        CodeTools(session).run_code,
         commands.start_process,
         commands.read_process,
         commands.write_process,
@@ -77,12 +81,13 @@ def _build(session: Session) -> Server[Any]:
 
     async def call_tool(_: object, params: types.CallToolRequestParams) -> types.CallToolResult:
         if params.name not in checked:
-            return _reply(f"there is no tool {params.name!r}", failed=True)
+            return _result(Reply(f"there is no tool {params.name!r}", failed=True))
         await session.started.wait()
         try:
-            return _reply(await checked[params.name](**params.arguments or {}), failed=False)
+            reply = await checked[params.name](**params.arguments or {})
         except (pydantic.ValidationError, qsbx.Error, OSError) as error:
-            return _reply(_explain(error), failed=True)
+            reply = Reply(_explain(error), failed=True)
+        return _result(Reply(reply) if isinstance(reply, str) else reply)
 
     return Server(
         "qsbx",
@@ -115,8 +120,13 @@ def _explain(error: pydantic.ValidationError | qsbx.Error | OSError) -> str:
     return f"{error.message}\nhint: {hint}" if hint else error.message
 
 
-def _reply(text: str, *, failed: bool) -> types.CallToolResult:
-    if (excess := len(text) - _MAX_REPLY) > 0:
+def _result(reply: Reply) -> types.CallToolResult:
+    if (excess := len(text := reply.text) - _MAX_REPLY) > 0:
         text = with_note(text[:_MAX_REPLY], f"truncated: {excess} more characters")
     text = text.encode(errors="backslashreplace").decode()  # A guest's names need not be UTF-8.
-    return types.CallToolResult(content=[types.TextContent(text=text)], is_error=failed)
+    images = (
+        types.ImageContent(mime_type=each.mime_type, data=base64.b64encode(each.data).decode())
+        for each in reply.images
+    )
+    content: list[types.ContentBlock] = [types.TextContent(text=text), *images]
+    return types.CallToolResult(content=content, is_error=reply.failed)

@@ -1,0 +1,1 @@
+from tests.images.conftest import cached_data, data, own_images  # noqa: F401

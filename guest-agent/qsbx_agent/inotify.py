@@ -37,6 +37,8 @@ class Watches:
         self.fd = linux.inotify_open()
         self._folders: dict[int, bytes] = {}
         self._lock = threading.Lock()
+        # The last temporary name that a file left, with the rename's cookie and where it led.
+        self._left, self._placed = b"", Event(0, 0, b"")
 
     def close(self) -> None:
         with self._lock:
@@ -66,7 +68,22 @@ class Watches:
                     if mask & MOVED_FROM and mask & IS_FOLDER:
                         to = arrivals.get(cookie)
                         self._move(path, self._path_of(to[0], to[1], to[3]) if to else None)
+                if mask & (MOVED_FROM | MOVED_TO):
+                    self._mend_exchange(events, Event(mask, cookie, path or b""), name)
         return events, len(data) + _LONGEST_EVENT <= _READ_SIZE
+
+    def _mend_exchange(self, events: list[Event], half: Event, name: bytes) -> None:
+        """An exchange with a temporary name is two renames, which would end on a removal."""
+        if half.mask & MOVED_FROM:
+            if TEMPORARY.fullmatch(name):
+                self._left, self._placed = name, half
+        elif half.cookie == self._placed.cookie:
+            self._placed = half
+        elif name == self._left and self._placed.path:
+            if events and events[-1].cookie == half.cookie:
+                events.pop()
+            else:  # The removal was in the last read.
+                events.append(self._placed)
 
     def _path_of(self, number: int, mask: int, name: bytes) -> bytes | None:
         if mask & OVERFLOW:

@@ -47,6 +47,17 @@ async def test_changes_come_in_order_across_a_sleep_until_the_folder_goes(host):
         assert [change.path async for change in changes] == ["old", "."]
 
 
+async def test_an_edit_that_a_sync_brings_is_not_a_removal(sb, tmp_path):
+    (file := tmp_path / "f").write_text("old")
+    async with sb.sync(tmp_path, "w", write_back=True) as kept, sb.files.watch("w") as changes:
+        file.write_text("newer")
+        await kept.flush()
+        assert await after(sb, changes, "true") == [("created", "f")]
+        file.unlink()
+        await kept.flush()
+        assert await after(sb, changes, "true") == [("removed", "f")]
+
+
 async def test_it_says_when_it_has_missed_changes_or_cannot_go_on(sb):
     await sb.run("echo 64 >/proc/sys/fs/inotify/max_queued_events", user="root", check=True)
     await sb.files.mkdir("w")

@@ -26,7 +26,7 @@ async def sync(bench: Bench) -> None:
 
             async def edit(text: str) -> None:
                 Path(folder, _EDITED).write_text(text)
-                await anext(changes)
+                require((await anext(changes)).kind == "created", "an edit is not one change")
 
             await true(sb)
             for number in range(3 * bench.settings.samples):

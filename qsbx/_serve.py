@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib.util
 import logging
 import os
 import ssl
@@ -12,6 +13,7 @@ import trio
 from . import _listening, _tasks
 from ._api.host import Host
 from ._model.address import Endpoint, parse_endpoint
+from ._model.checks import check_flag
 from ._model.errors import AlreadyExists, Error, InvalidOption
 from ._model.units import Duration, parse_duration
 from ._store.location import local_url, locate
@@ -26,11 +28,15 @@ class Server:
 
     Attributes:
         urls: Where it listens, with the ports filled in. The last is `local_url`.
+        http_url: Where its HTTP API is, if it has one.
         host: The host that it serves, for this process's own use.
     """
 
-    def __init__(self, urls: list[str], host: Host, in_use: Callable[[], bool]) -> None:
+    def __init__(
+        self, urls: list[str], http_url: str | None, host: Host, in_use: Callable[[], bool]
+    ) -> None:
         self.urls: list[str] = urls
+        self.http_url: str | None = http_url
         self.host: Host = host
         self._in_use = in_use
 
@@ -50,6 +56,8 @@ async def open_server(
     home: str | os.PathLike[str] | None = None,
     *,
     listen: str | Sequence[str] = (),
+    http: str | None = None,
+    insecure_http: bool = False,
     tls_cert: str | os.PathLike[str] | None = None,
     tls_key: str | os.PathLike[str] | None = None,
     gateway: str | None = None,
@@ -71,6 +79,8 @@ async def open_server(
 
     Args:
         listen: URLs to listen at besides `local_url`: unix:///path, ws:// on loopback, or wss://.
+        http: Where to serve the HTTP API: http:// on loopback, or https://.
+        insecure_http: Let `http` be plain HTTP on any address, as behind a proxy that ends TLS.
         tls_cert: The PEM file of the certificate for wss:// and https://, with its chain.
         tls_key: The PEM file of its key, unless that is in `tls_cert`.
         gateway: The http:// or https:// address to serve `Sandbox.expose` at.
@@ -92,12 +102,14 @@ async def open_server(
     site = None if gateway is None else parse_endpoint(gateway, "gateway", ("http", "https"))
     if site is None and gateway_domain is not None:
         raise InvalidOption("gateway_domain needs a gateway to listen at")
-    tls = _context([*endpoints, *filter(None, [site])], tls_cert, tls_key)
+    web = _http_endpoint(http, check_flag("insecure_http", insecure_http))
+    tls = _context([*endpoints, *filter(None, [site, web])], tls_cert, tls_key)
     seconds = parse_duration(grace, "grace")
     async with contextlib.AsyncExitStack() as stack:
         if not stack.enter_context(Home(path := locate(home)).as_only_server()):
             raise AlreadyExists(f"{path} has a server already", hint=f"use {local_url(path)}")
         bound = [stack.enter_context(_listening.listen(endpoint)) for endpoint in endpoints]
+        for_http = web and stack.enter_context(_listening.listen(web))
         shared = None
         if site is not None:
             listener, site = stack.enter_context(_listening.listen(site))
@@ -118,11 +130,42 @@ async def open_server(
         server: remote.Server = remote.Server(authenticator, seconds)
         listeners = [(listener, tls if at.encrypted else None) for listener, at in bound]
         await stack.enter_async_context(server.serving(listeners, services.context.spawn))
+        if for_http:
+            from ._web import app
+            from ._web import listener as web_listener
+
+            listener, web = for_http
+            await stack.enter_async_context(
+                web_listener.serving(
+                    app.App(
+                        authenticator, Host(dispatcher.router("the server")), services.context.spawn
+                    ),
+                    listener,
+                    tls if web.encrypted else None,
+                    services.context.spawn,
+                )
+            )
         stack.callback(dispatcher.begin_stopping)
         adopt = functools.partial(_adopt, Host(dispatcher.router("the server")))
         await _tasks.gather(functools.partial(adopt, info.id) for info in await host.list())
         owned = services.registry.owned
-        yield Server([str(at) for _, at in bound], host, lambda: bool(server.clients or owned))
+        urls, http_url = [str(at) for _, at in bound], None if web is None else str(web)
+        yield Server(urls, http_url, host, lambda: bool(server.clients or owned))
+
+
+def _http_endpoint(url: str | None, in_clear: bool) -> Endpoint | None:
+    if url is None:
+        if in_clear:
+            raise InvalidOption("insecure_http needs an address in http")
+        return None
+    if not all(map(importlib.util.find_spec, ("fastapi", "hypercorn", "python_multipart"))):
+        raise InvalidOption("the HTTP API needs an extra", hint="pip install '/path/to/qsbx[http]'")
+    try:
+        return parse_endpoint(url, "http", ("http", "https"), in_clear=in_clear)
+    except InvalidOption as error:
+        if "needs TLS" in error.message:
+            error.hint += "; or behind a proxy that ends TLS, set insecure_http, or --insecure-http"
+        raise
 
 
 async def _adopt(host: Host, id: str) -> None:

@@ -361,6 +361,8 @@ def open_server(
     home: str | os.PathLike[str] | None = None,
     *,
     listen: str | Sequence[str] = (),
+    http: str | None = None,
+    insecure_http: bool = False,
     tls_cert: str | os.PathLike[str] | None = None,
     tls_key: str | os.PathLike[str] | None = None,
     gateway: str | None = None,
@@ -382,6 +384,8 @@ def open_server(
 
     Args:
         listen: URLs to listen at besides `local_url`: unix:///path, ws:// on loopback, or wss://.
+        http: Where to serve the HTTP API: http:// on loopback, or https://.
+        insecure_http: Let `http` be plain HTTP on any address, as behind a proxy that ends TLS.
         tls_cert: The PEM file of the certificate for wss:// and https://, with its chain.
         tls_key: The PEM file of its key, unless that is in `tls_cert`.
         gateway: The http:// or https:// address to serve `Sandbox.expose` at.
@@ -395,6 +399,8 @@ def open_server(
         _open_server,
         home,
         listen=listen,
+        http=http,
+        insecure_http=insecure_http,
         tls_cert=tls_cert,
         tls_key=tls_key,
         gateway=gateway,
@@ -1472,12 +1478,17 @@ class Server(Facade[_Server]):
 
     Attributes:
         urls: Where it listens, with the ports filled in. The last is `local_url`.
+        http_url: Where its HTTP API is, if it has one.
         host: The host that it serves, for this process's own use.
     """
 
     @property
     def urls(self) -> list[str]:
         return self._handle.urls
+
+    @property
+    def http_url(self) -> str | None:
+        return self._handle.http_url
 
     @functools.cached_property
     def host(self) -> Host:

@@ -87,7 +87,7 @@ fi
 
 if [ "${1:-}" = slow ]; then
     if ! cmp -s pyproject.toml .venv/installed-slow.toml; then
-        .venv/bin/pip install --quiet --editable '.[tofu,ray]' playwright uv
+        .venv/bin/pip install --quiet --editable '.[tofu,ray]' playwright schemathesis uv
         cp pyproject.toml .venv/installed-slow.toml
     fi
     # conda-forge builds Python for an old C library, so it lacks calls that others have.
@@ -107,6 +107,24 @@ if [ "${1:-}" = slow ]; then
         [ -d .venv/harbor ] || .venv/conda/bin/python -m venv .venv/harbor
         .venv/harbor/bin/pip install --quiet --editable '.[harbor]' 'harbor==0.26.0'
         cp pyproject.toml .venv/harbor/installed.toml
+    fi
+    # OpenAI's SDK pins an older SDK of E2B's, so each has an environment.
+    environment() {
+        name=$1
+        shift
+        cmp -s scripts/setup.sh ".venv/$name/installed.sh" && return
+        "$PYTHON" -m venv ".venv/$name"
+        ".venv/$name/bin/pip" install --quiet "$@"
+        cp scripts/setup.sh ".venv/$name/installed.sh"
+    }
+    environment e2b e2b==2.68.0 e2b-code-interpreter==2.11.15 pytest
+    environment agents 'openai-agents[e2b]==0.30.0'
+    if [ ! -x .venv/node/bin/node ]; then
+        if command -v micromamba >/dev/null; then
+            micromamba create --quiet --yes --prefix "$PWD/.venv/node" -c conda-forge nodejs=22
+        else
+            echo "The test of E2B's JavaScript SDKs will fail: install micromamba." >&2
+        fi
     fi
     if ! PATH=$PATH:.venv/bin command -v tofu >/dev/null; then
         if command -v micromamba >/dev/null; then

@@ -297,6 +297,23 @@ FIGURES = {
         *of("_http", "MAX_HEAD"),
         *of("_gateway/proxy", "_HEAD_SECONDS"),
     ],
+    "Its connections": of("_web/listener", "MAX_CONNECTIONS"),
+    "A request's head; a stall in a body or a reply": [
+        *of("_http", "MAX_HEAD"),
+        *of("_web/listener", "HEAD_SECONDS STALL_SECONDS"),
+    ],
+    "A body of JSON; each stream in a command's result": [
+        *of("_web/replies", "MAX_JSON"),
+        *of("_web/commands", "MAX_OUTPUT"),
+    ],
+    "A page": of("_web/replies", "DEFAULT_PAGE MAX_PAGE"),
+    "E2B's files in one upload or listing; contexts of a sandbox": [
+        *of("_web/e2b/files", "MAX_ENTRIES"),
+        *of("_web/e2b/code", "MAX_CONTEXTS"),
+    ],
+    "E2B's polled watchers of a sandbox; events between polls; time between polls": of(
+        "_web/e2b/watches", "MAX_WATCHERS MAX_EVENTS UNPOLLED_SECONDS"
+    ),
     "A move": of("_api/migrating", "DEFAULT_TIMEOUT"),
     "Silence of the destination; of the source": [
         *of("_migration/sending", "SILENCE_SECONDS"),

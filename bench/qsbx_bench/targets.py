@@ -96,6 +96,7 @@ def table(settings: Settings) -> list[Target]:
         _memory(settings),
         _transfers(settings),
         _workspace(settings),
+        _web(),
         _footprint(settings),
     )
     return [target for group in (*groups, _crowds(settings)) for target in group]
@@ -250,6 +251,17 @@ def _workspace(settings: Settings) -> list[Target]:
             Target(f"{row}, to a warm command", "cell", (row, warm), "at most", 2)
             for row in ("Python cell", "JavaScript cell")
         ),
+    ]
+
+
+def _web() -> list[Target]:
+    return [
+        Target(
+            f"{way}: {row}, to the native client's",
+            *("web", (f"{way}: {row}", f"native: {row}"), "at most", 1.5),
+        )
+        for way in ("/v1", "E2B")
+        for row in ("command", "file in", "file out")
     ]
 
 

@@ -3,6 +3,8 @@
 import signal as signals
 from typing import Literal
 
+import attrs
+
 from .._model import guest
 from .._model.errors import InvalidOption
 from .._model.results import Exit, Output, ProcessInfo
@@ -31,6 +33,7 @@ class Process:
         self, link: Link, epoch: str, info: ProcessInfo, offsets: tuple[int | None, int | None]
     ) -> None:
         self._link = link
+        self._info = ProcessInfo(**{n: getattr(info, n) for n in attrs.fields_dict(ProcessInfo)})
         self._key = key = ProcessKey(sandbox=link.sandbox, epoch=epoch, id=info.id)
         self.id: str = info.id
         self.name: str | None = info.name

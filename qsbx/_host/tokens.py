@@ -223,7 +223,19 @@ def _is_spent(home: Home, info: TokenInfo) -> bool:
     return False
 
 
-def verify(home: Home, secret: str) -> TokenInfo:
+def secret_for(home: Home, info: TokenInfo, subject: str) -> str:
+    """Return a secret that `verify` takes for this token only with `subject`. None is stored."""
+    if (token := home.tokens.read(info.id)) is None:
+        raise PermissionDenied("the token has been revoked")
+    return _derived(token, subject)
+
+
+def _derived(token: Token, subject: str) -> str:
+    signature = hmac.digest(token.digest.encode(), subject.encode(), "sha256")
+    return f"qsbx_{token.info.id}_{signature[:24].hex()}"
+
+
+def verify(home: Home, secret: str, subject: str | None = None) -> TokenInfo:
     """Return the token that has this secret, even if retired, or raise PermissionDenied."""
     match, token = _SECRET.fullmatch(secret), None
     if match is not None:
@@ -231,7 +243,8 @@ def verify(home: Home, secret: str) -> TokenInfo:
             token = home.tokens.read(match[1])
         except StorageError:
             raise PermissionDenied("the token's record cannot be read") from None
-    if token is None or not hmac.compare_digest(token.digest, _digest(secret)):
+    wanted = token and (token.digest if subject is None else _digest(_derived(token, subject)))
+    if token is None or not hmac.compare_digest(wanted or "", _digest(secret)):
         raise PermissionDenied("the token is not valid here: it may have been revoked or expired")
     require_valid(home, token.info)
     return token.info

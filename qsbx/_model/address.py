@@ -43,9 +43,13 @@ class Endpoint:
 
 
 def parse_endpoint(
-    url: object, option: str, schemes: tuple[str, ...] = ("unix", "ws", "wss")
+    url: object,
+    option: str,
+    schemes: tuple[str, ...] = ("unix", "ws", "wss"),
+    *,
+    in_clear: bool = False,
 ) -> Endpoint:
-    """Return the endpoint of a URL. One that would cross a network in the clear is refused."""
+    """Return the endpoint of a URL. One that would cross a network `in_clear` needs that flag."""
     forms = ("unix:///path" if each == "unix" else f"{each}://host:port" for each in schemes)
     hint = "write " + " or ".join(forms)
     if not isinstance(url, str) or not url.strip().isprintable():
@@ -65,7 +69,7 @@ def parse_endpoint(
     if scheme not in schemes or scheme == "unix" or not only_a_host:
         raise InvalidOption(f"{option}={quoted(url)} is not a server's URL", hint=hint)
     endpoint = Endpoint(scheme, host, _PORTS[scheme] if port is None else port)
-    if not (endpoint.local or endpoint.encrypted):
+    if not (endpoint.local or endpoint.encrypted or in_clear):
         raise InvalidOption(
             f"{endpoint} is not on loopback, so it needs TLS",
             hint=f"write {scheme}s://{join_port(host, endpoint.port)}",

@@ -27,12 +27,12 @@ class Authenticator:
         self._count_clients = count_clients
         host.services.bus.listeners.append(self._metrics.note)
 
-    def admit(self, caller: Caller) -> Credentials:
+    def admit(self, caller: Caller, subject: str | None = None) -> Credentials:
         is_local = caller.uid is not None or Endpoint("ws", caller.origin).local
         shared = (is_local, self._host, self._quotas, self._metrics)
         try:
             if caller.token is not None:
-                token = tokens.verify(self._home, caller.token)
+                token = tokens.verify(self._home, caller.token, subject)
                 name = f"token {token.name} ({token.id})" if token.name else f"token {token.id}"
                 return Credentials(token.id, f"{name}, from {caller.origin}", token, *shared)
             if caller.uid in (0, os.geteuid()):

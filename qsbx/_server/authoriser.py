@@ -52,6 +52,11 @@ class Credentials:
         if self.token is not None:
             tokens.require_valid(self.host.services.home, self.token)
 
+    def secret_for(self, subject: str) -> str:
+        """Return a secret that admits as this token does, but only together with `subject`."""
+        assert self.token is not None
+        return tokens.secret_for(self.host.services.home, self.token, subject)
+
     def tunnel(self, move: str, name: str) -> trio.abc.Stream:
         token = self.token
         is_operator = token is None or (Scope.ADMIN in token.scopes and token.sandbox is None)

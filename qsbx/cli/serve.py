@@ -18,7 +18,8 @@ from .parsing import Commands, add_command
 from .server_settings import home_path
 
 _SETTINGS = (
-    *("listen", "tls_cert", "tls_key", "gateway", "gateway_domain", "grace"),
+    *("listen", "http", "insecure_http"),
+    *("tls_cert", "tls_key", "gateway", "gateway_domain", "grace"),
     *("max_running", "max_memory", "syslog", "bridges"),
     *("confinement", "cgroup", "disk_bandwidth", "disk_iops"),
 )
@@ -34,12 +35,16 @@ def register(commands: Commands) -> None:
         [
             "serve --listen ws://127.0.0.1:7070 --max-running 8",
             "serve --listen wss://0.0.0.0:7463 --tls-cert cert.pem --tls-key key.pem",
+            "serve --http http://127.0.0.1:7080",
             "serve --pool 4 --pool 2,memory=2G,persistent=true",
             "serve --stop",
         ],
     )
     add = parser.add_argument
     add("--listen", action="append", metavar="URL", help="unix://, ws:// or wss://; repeatable")
+    add("--http", metavar="URL", help="the http:// or https:// address of the HTTP API")
+    text = "allow plain HTTP off loopback, as behind a proxy that ends TLS"
+    add("--insecure-http", action="store_true", default=None, help=text)
     add("--tls-cert", metavar="FILE", help="the certificate chain for wss:// and https://")
     add("--tls-key", metavar="FILE", help="its private key")
     add("--gateway", metavar="URL", help="the http:// or https:// address for `qsbx expose`")
@@ -90,7 +95,8 @@ async def _serve(args: argparse.Namespace) -> int:
             on_demand.detach(home, args.proxy)
             await on_demand.wait_until_unneeded(server, home)
         else:
-            print(*(f"listening on {url}" for url in server.urls), sep="\n", flush=True)
+            urls = filter(None, [*server.urls, server.http_url])
+            print(*(f"listening on {url}" for url in urls), sep="\n", flush=True)
             _tell_systemd("READY=1")
             stack.callback(_tell_systemd, "STOPPING=1")
             await trio.sleep_forever()

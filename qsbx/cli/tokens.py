@@ -30,6 +30,7 @@ def register(commands: Commands) -> None:
     )
     add = verb.add_argument
     add("name", nargs="?", metavar="NAME", help="to list and revoke it by")
+    add("--e2b", action="store_true", help="print it in the form that E2B_API_KEY takes")
     add(
         "--scope",
         action="append",
@@ -65,7 +66,8 @@ async def _create(args: argparse.Namespace) -> None:
     if args.json:
         print_json(token)
     else:
-        print(token.secret)
+        digits = token.secret.removeprefix("qsbx_").replace("_", "")
+        print(f"e2b_{digits}" if args.e2b else token.secret)
         scopes = ", ".join(token.scopes)
         note(f"made {token.name or token.id}; scopes: {scopes}; expires: {when(token.expires_at)}")
 

@@ -14,6 +14,7 @@ from . import (
     sleepers,
     snapshots,
     transfers,
+    web,
     workspace,
 )
 
@@ -25,7 +26,7 @@ SCENARIOS: dict[str, Callable[[Bench], Awaitable[None]]] = {
         *(memory.cold, memory.heavy, memory.writeback),
         *(snapshots.checkpoint, snapshots.fork),
         *(transfers.transfer, transfers.streams, transfers.tree, transfers.busy),
-        *(images.imports, workspace.sync, workspace.cell),
+        *(images.imports, workspace.sync, workspace.cell, web.web),
         *(network.connect, network.download, network.upload),
         *(footprint.idle, footprint.asleep, crowds.concurrency, migration.migrate),
         *(footprint.density, sleepers.sleepers, crowds.scale),

@@ -1,0 +1,140 @@
+"""The app: who may call it, what no request may do, and how failures are answered."""
+
+import functools
+import urllib.parse
+from typing import Any, cast
+
+from fastapi import FastAPI, Request, Response
+from fastapi.routing import APIRoute
+from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.responses import PlainTextResponse
+from starlette.types import Message, Receive, Scope, Send
+
+from .. import __version__, _http
+from .._api.host import Host
+from .._model.errors import PermissionDenied
+from .._model.names import new_id
+from .._model.units import format_size
+from .._remote.server import Caller
+from .._server.authenticator import Authenticator
+from .._tasks import Spawn
+from . import commands, files, ports, sandboxes, stored
+from .e2b import app as e2b
+from .e2b import lifetime
+from .e2b.wire import Refused
+from .exchange import Exchange
+from .replies import HANDLED, MAX_JSON, Failure, explain, failure_of, refusal, reply, schema_of
+
+_ROUTERS = (sandboxes.router, commands.router, files.router, ports.router, stored.router)
+_HEADERS = [
+    (b"x-content-type-options", b"nosniff"),
+    (b"content-security-policy", b"default-src 'none'; sandbox"),  # A guest's file is no page.
+]
+
+
+class _Api(FastAPI):
+    def __init__(self) -> None:
+        failure = {"model": schema_of(Failure), "description": "It failed."}
+        super().__init__(
+            title="qsbx",
+            summary="Real Linux VMs for AI agents.",
+            version=__version__,
+            docs_url=None,
+            redoc_url=None,
+            redirect_slashes=False,
+        )
+        for router in _ROUTERS:
+            self.include_router(router, responses={"4XX": failure, "5XX": failure})
+        for kind in HANDLED:
+            self.add_exception_handler(kind, _explain)
+
+    def openapi(self) -> dict[str, Any]:
+        schema = super().openapi()
+        schema["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
+        for operations in schema["paths"].values():
+            for operation in operations.values():  # A failure is JSON, whatever success is.
+                operation["security"] = [{"token": []}]
+                for code in ("4XX", "5XX"):
+                    failure = {"schema": {"$ref": "#/components/schemas/Failure"}}
+                    operation["responses"][code]["content"] = {"application/json": failure}
+        return schema
+
+
+async def _explain(request: Request, error: Exception) -> Response:
+    return reply(*explain(error), error.headers if isinstance(error, HTTPException) else None)
+
+
+def _with_limit(scope: Scope, receive: Receive) -> Receive:
+    """Bound a body that is read whole. Those that are streamed to a guest have its disk's bound."""
+    size = 0
+
+    async def receive_within_limit() -> Message:
+        nonlocal size
+        size += len((message := await receive()).get("body", b""))
+        if size > MAX_JSON and cast(APIRoute, scope["route"]).body_field is not None:
+            raise HTTPException(413, f"the body is larger than {format_size(MAX_JSON)}")
+        return message
+
+    return receive_within_limit
+
+
+class App:
+    """Each request is a client of its own, with all the checks that a WebSocket's has."""
+
+    def __init__(self, authenticator: Authenticator, host: Host, spawn: Spawn) -> None:
+        self._authenticator = authenticator
+        self._api, self._e2b = _Api(), e2b.Apis(spawn)
+        spawn(functools.partial(lifetime.pause_when_due, host))
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_guarded(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                message = {**message, "headers": [*message["headers"], *_HEADERS]}
+            await send(message)
+
+        if scope["type"] != "http":
+            await send({"type": "websocket.close"})
+        else:
+            await self._serve(scope, Exchange(scope, receive, send_guarded))
+
+    async def _serve(self, scope: Scope, exchange: Exchange) -> None:
+        headers = Headers(scope=scope)
+        is_e2b = e2b.is_for_e2b(headers, scope["path"])
+        secret, sandbox = (
+            e2b.credential(headers) if is_e2b else (_http.bearer(scope["headers"]), None)
+        )
+        caller = Caller(secret, None, scope["client"][0])
+        if (answer := await self._answer_without_token(scope, caller)) is not None:
+            await exchange.run(answer, lambda: None)
+            return
+        try:
+            credentials = self._authenticator.admit(caller, sandbox)
+        except PermissionDenied as denied:
+            answer = reply(failure_of(denied)[0], 401, {"WWW-Authenticate": "Bearer"})
+            if is_e2b:
+                answer = e2b.answer(headers, Refused(401, denied.message))
+            await exchange.run(answer, lambda: None)
+            return
+        api: FastAPI = self._api
+        if is_e2b:
+            api = self._e2b.control if sandbox is None else self._e2b.guest
+        async with credentials.open(new_id(), None) as transport:
+            scope["qsbx.host"], scope["qsbx.credentials"] = Host(cast(Any, transport)), credentials
+            await exchange.run(functools.partial(self._route, api), credentials.check)
+
+    async def _route(self, api: FastAPI, scope: Scope, receive: Receive, send: Send) -> None:
+        steps = map(urllib.parse.unquote, scope["raw_path"].split(b"/"))
+        scope["path"] = "/".join(step.replace("/", "%2F") for step in steps)  # As in TENANT/NAME.
+        await api(scope, _with_limit(scope, receive), send)
+
+    async def _answer_without_token(self, scope: Scope, caller: Caller) -> Response | None:
+        headers = Headers(scope=scope)
+        if "origin" in headers or headers.get("sec-fetch-site", "none") != "none":
+            return refusal(403, "PermissionDenied", "web pages may not call a qsbx server")
+        if scope["path"] != "/healthz":
+            return e2b.not_served(headers, scope["path"])
+        try:
+            return PlainTextResponse(await self._authenticator.page("/healthz", caller))
+        except _http.Refusal as unwell:
+            return refusal(unwell.status, "CapacityError", unwell.text)

@@ -312,7 +312,7 @@ FIGURES = {
         *of("_web/e2b/code", "MAX_CONTEXTS"),
     ],
     "E2B's polled watchers of a sandbox; events between polls; time between polls": of(
-        "_web/e2b/watches", "MAX_WATCHERS MAX_EVENTS UNPOLLED_SECONDS"
+        "_web/e2b/watches", "MAX_WATCHERS MAX_WAITING UNPOLLED_SECONDS"
     ),
     "A move": of("_api/migrating", "DEFAULT_TIMEOUT"),
     "Silence of the destination; of the source": [

@@ -1,6 +1,7 @@
 """Gathering a cell's result from a kernel's messages, which are the guest's. No I/O."""
 
 import json
+import math
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -15,6 +16,7 @@ from .._model.units import MiB
 from .running import Capture
 
 MAX_RESULTS, MAX_RESULT_BYTES = 4096, 64 * MiB
+_MAX_DEPTH = 100
 _STREAMS = ("stdout", "stderr")
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -25,6 +27,22 @@ class _Shown:
     display: Display
     id: object
     size: int
+
+
+def _parse(text: str) -> Any:
+    """Return only what can be written as JSON again, in any language."""
+
+    def finite(number: str) -> float | None:
+        return value if math.isfinite(value := float(number)) else None
+
+    parsed = json.loads(text, parse_float=finite, parse_constant=finite)
+    level: list[Any] = [[parsed]]
+    for _ in range(_MAX_DEPTH):
+        within = (each.values() if isinstance(each, dict) else each for each in level)
+        level = [x for each in within for x in each if isinstance(x, dict | list)]
+        if not level:
+            return parsed
+    raise ValueError("it is nested too deeply")
 
 
 class Collector:
@@ -43,7 +61,7 @@ class Collector:
             kind, _, content = (self._line + end).partition(b" ")
             self._line.clear()
             try:
-                fields = json.loads(content.decode(errors="replace"))
+                fields = _parse(content.decode(errors="replace"))
             except (ValueError, RecursionError):
                 self._is_truncated = True
             else:

@@ -6,10 +6,12 @@ from typing import Annotated, Any
 
 import pydantic
 from fastapi import APIRouter, Depends, Path, Query, Request
+from fastapi.dependencies.models import Dependant
 from fastapi.routing import APIRoute
 
 from .._api.host import Host
 from .._api.sandbox import Sandbox
+from .._model.errors import InvalidOption
 from .replies import DEFAULT_PAGE, MAX_PAGE, Paging
 
 Time = Annotated[float | str, pydantic.Field(description='Seconds, or a text such as "5m".')]
@@ -58,8 +60,23 @@ Paged = Annotated[Paging, Depends(_paging)]
 Upload = Annotated[AsyncIterator[bytes], Depends(_body)]
 
 
+def _query_names(dependant: Dependant) -> set[str]:
+    own = {each.alias for each in dependant.query_params}
+    return own.union(*map(_query_names, dependant.dependencies))
+
+
+async def _refuse_unknown_query(request: Request) -> None:
+    if unknown := request.query_params.keys() - _query_names(request.scope["route"].dependant):
+        raise InvalidOption(f"the route takes no {min(unknown)[:200]!r} in its query")
+
+
 def router(tag: str, prefix: str = "") -> APIRouter:
     def name_of(route: APIRoute) -> str:
         return route.name
 
-    return APIRouter(prefix=f"/v1{prefix}", tags=[tag], generate_unique_id_function=name_of)
+    return APIRouter(
+        prefix=f"/v1{prefix}",
+        tags=[tag],
+        generate_unique_id_function=name_of,
+        dependencies=[Depends(_refuse_unknown_query)],
+    )

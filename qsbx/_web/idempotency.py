@@ -36,7 +36,8 @@ async def create_once(
         return await make({})
     key, asked = _digest(token.tenant, given_key), _digest(body.model_dump(exclude_unset=True))
     async with _creating.setdefault(key, trio.Lock()):
-        if not (made := await host.list(labels={_KEY: key})):
+        found = await host.list(labels={_KEY: key})  # An operator sees the tenants' too.
+        if not (made := [info for info in found if info.tenant == token.tenant]):
             return await make({_KEY: key, _REQUEST: asked})
         if (first := min(made, key=lambda info: info.created_at)).labels.get(_REQUEST) != asked:
             raise InvalidOption("the Idempotency-Key was first used with other options")

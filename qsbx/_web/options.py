@@ -1,11 +1,15 @@
 """A sandbox's options as JSON. The library checks their values, and docs/sandboxes.md has each."""
 
+from collections.abc import Mapping
 from typing import Any, Literal
 
 from pydantic import Field
 
 from .._model import network, options
+from .._model.errors import InvalidOption
 from .context import Body, Size, Time
+
+PREFIX = "qsbx."
 
 
 class Secret(Body):
@@ -90,3 +94,11 @@ def _converted(value: object) -> object:
     if isinstance(value, dict):
         return {key: _converted(each) for key, each in value.items()}
     return _KINDS[type(value)](**value.given()) if isinstance(value, Body) else value
+
+
+def labelled(labels: dict[str, str], old: Mapping[str, str] | None = None) -> dict[str, str]:
+    """Return a caller's labels with the server's own from `old`, which it may not change."""
+    own = {key: value for key, value in (old or {}).items() if key.startswith(PREFIX)}
+    if any(key.startswith(PREFIX) and own.get(key) != value for key, value in labels.items()):
+        raise InvalidOption(f"labels that start with {PREFIX!r} are the server's own")
+    return labels | own

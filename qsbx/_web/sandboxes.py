@@ -13,7 +13,7 @@ from .._model.states import State
 from .._model.watching import Stats
 from . import context, idempotency
 from .context import Body, Named, OwnHost, Paged
-from .options import ForkOptions, SandboxOptions, UpdateOptions
+from .options import ForkOptions, SandboxOptions, UpdateOptions, labelled
 from .replies import NO_CONTENT, Emit, by_age, gives, gives_lines, gives_page, lines, reply
 
 router = context.router("sandboxes")
@@ -59,7 +59,7 @@ async def create_sandbox(
     options = {"persistent": True, "ttl": min(DEFAULT_TTL, longest), **body.options()}
 
     async def make(labels: dict[str, str]) -> SandboxInfo:
-        wanted: dict[str, Any] = {**options, "labels": options.get("labels", {}) | labels}
+        wanted: dict[str, Any] = {**options, "labels": labelled(options.get("labels", {})) | labels}
         return await (await host.create(**wanted)).info()
 
     return reply(await idempotency.create_once(host, token, idempotency_key, body, make), 201)
@@ -90,7 +90,9 @@ async def get_sandbox(sb: Named) -> Response:
 @router.patch("/sandboxes/{sandbox}", **gives(SandboxInfo))
 async def update_sandbox(sb: Named, body: UpdateOptions) -> Response:
     """Change its settings. `ttl` counts from now, and a list or a map replaces the old one."""
-    await sb.update(**body.options())
+    if "labels" in (options := body.options()):
+        options["labels"] = labelled(options["labels"], (await sb.info()).labels)
+    await sb.update(**options)
     return reply(await sb.info())
 
 
@@ -115,6 +117,7 @@ async def fork_sandbox(sb: Named, body: ForkOptions | None = None) -> Response:
     labels = (await sb.info()).labels
     inherited = {key: value for key, value in labels.items() if key not in idempotency.LABELS}
     options = {"labels": inherited, "persistent": True, **(body or ForkOptions()).options()}
+    options["labels"] = labelled(options["labels"], inherited)
     return reply(Forks(tuple([await fork.info() for fork in await sb.fork(**options)])), 201)
 
 

@@ -99,3 +99,11 @@ async def test_an_image_with_no_kernel_or_a_broken_one_says_what_to_do(sb):
     with pytest.raises(qsbx.NotFound, match="only for Python"):
         async with sb.interpreter("r"):
             pass
+
+
+def test_a_result_can_always_be_written_as_json_again():
+    collector = cell_output.Collector(100)
+    for value in (b"[NaN, 1e999, 0.5]", b"[" * 600 + b"]" * 600):
+        list(collector.feed(b'display_data {"data": {"application/json": %b}}\n' % value))
+    result = collector.result(timed_out=False, truncated=False)
+    assert [each.json for each in result.results] == [[None, None, 0.5]] and result.truncated

@@ -86,6 +86,29 @@ async def test_a_timeout_can_pause_a_busy_sandbox_and_use_resumes_it(server, con
         assert [each.exit for each in await sb.processes()] == [None]
 
 
+async def test_a_pause_keeps_the_memory_that_it_was_asked_to(server, control_of):
+    async with control_of(tenant="ann", max_ttl="1h") as ann:
+        late = {"templateID": "base", "autoPause": True, "timeout": 3600}
+        assert (await ann.post("/v2/sandboxes", json=late)).status_code == 403
+        made = await create(ann, autoPause=True, autoPauseMemory=False)
+        sb, path = await server.host.get(made["sandboxID"]), f"/sandboxes/{made['sandboxID']}"
+        await ann.post(f"{path}/pause", json={})
+        await sb.files.write("/dev/shm/kept", "")
+        assert (await ann.post(f"{path}/connect", json={})).json()["state"] == "running"
+        assert await sb.files.exists("/dev/shm/kept")
+
+
+async def test_an_operator_is_not_given_a_tenants_sandbox_or_snapshot(server, control_of):
+    async with control_of() as owner, control_of(tenant="ann") as ann:
+        owner.headers["Idempotency-Key"] = "guessed"
+        first = await server.host.get((await create(owner))["sandboxID"])
+        planted = await server.host.get((await create(ann))["sandboxID"])
+        await planted.update(labels=(await first.info()).labels)
+        await planted.checkpoint("base")
+        await first.destroy()
+        assert (await create(owner))["sandboxID"] != planted.id
+
+
 class Pieces:
     def __init__(self, data, dice):
         cuts = sorted(dice.choices(range(len(data) + 1), k=20))

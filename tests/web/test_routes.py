@@ -69,6 +69,13 @@ async def test_a_sandbox_is_made_changed_copied_and_removed(server, api):
     changed = await ok(api.patch("/sandboxes/web", json={"ttl": None, "idle": "1m"}))
     assert (changed["expires_at"], changed["idle"], changed["allow"]) == (None, 60, ["a.test"])
 
+    assert await refused(api.get("/sandboxes?labels=k=other")) == (400, "InvalidOption")
+    await (await server.host.get(info["id"])).update(labels={"qsbx.own": "1"})
+    changed = await ok(api.patch("/sandboxes/web", json={"labels": wanted["labels"]}))
+    assert changed["labels"] == {"qsbx.own": "1", **wanted["labels"]}
+    forged = api.patch("/sandboxes/web", json={"labels": {"qsbx.own": "2"}})
+    assert await refused(forged) == (400, "InvalidOption")
+
     checkpoint = await ok(api.post("/sandboxes/web/checkpoints", json={"name": "ready"}))
     await ok(api.put("/sandboxes/web/files?path=f", content=b"later"))
     (fork,) = (await ok(api.post("/sandboxes/web/forks")))["items"]

@@ -15,6 +15,7 @@ import trio
 from fastapi import APIRouter, Path, Response
 
 from ..._api.interpreter import Interpreter, parse_language
+from ..._api.running import checked_env
 from ..._model.errors import Error, SandboxGone
 from ..._model.names import new_id
 from ..._model.results import CellError, CellResult, Display
@@ -41,22 +42,21 @@ _FORMS = {
 # By language, the cells that set some variables, given as JSON in a JSON string, and undo that.
 _ENV_CELLS = {
     "python": (
-        """def _qsbx_env(new):
-    import os
-    old = {name: os.environ.get(name) for name in new}
-    for name, value in new.items():
-        os.environ.pop(name, None) if value is None else os.environ.update({name: value})
-    return old
-_qsbx_old = _qsbx_env(__import__("json").loads(%s))""",
-        "_qsbx_old = _qsbx_env(_qsbx_old)",
+        """import json, os
+new = json.loads(%s)
+os._qsbx_old = {name: os.environ.get(name) for name in new}
+os.environ.update(new)""",
+        """import os
+for name, old in vars(os).pop("_qsbx_old", {}).items():
+    os.environ.pop(name, None) if old is None else os.environ.update({name: old})""",
     ),
     "javascript": (
-        """var _qsbxOld = Object.entries(JSON.parse(%s)).map(([name, value]) => {
+        """process._qsbxOld = Object.entries(JSON.parse(%s)).map(([name, value]) => {
   const old = process.env[name];
   process.env[name] = value;
   return [name, old];
 })""",
-        """for (const [name, old] of _qsbxOld)
+        """for (const [name, old] of process._qsbxOld?.splice(0) ?? [])
   if (old === undefined) delete process.env[name];
   else process.env[name] = old;""",
     ),
@@ -156,8 +156,11 @@ async def _with_env(
     if interpreter.language not in _ENV_CELLS:
         raise unsupported(f"envs for a cell in {interpreter.language}")
     set_them, undo = _ENV_CELLS[interpreter.language]
+    set_them %= json.dumps(json.dumps(env))
+    if interpreter.language == "python":  # They are to leave no name behind.
+        set_them, undo = (f"exec({cell!r}, {{}})" for cell in (set_them, undo))
     try:
-        if not (setting := await interpreter.run(set_them % json.dumps(json.dumps(env)))).ok:
+        if not (setting := await interpreter.run(set_them)).ok:
             return setting
         return await run()
     finally:
@@ -168,6 +171,7 @@ async def _with_env(
 @router.post("/execute")
 async def execute(guest: OwnGuest, body: Execute) -> Response:
     """Silence is not filled, since the SDKs time a cell out by it. Their leaving ends it."""
+    env = checked_env(body.env_vars)
     if body.context_id is None:
         context = await _default(guest, body.language or "python")
     else:
@@ -183,19 +187,20 @@ async def execute(guest: OwnGuest, body: Execute) -> Response:
 
         async def run() -> CellResult:
             out, err = printer("stdout"), printer("stderr")
-            return await interpreter.run(body.code, on_stdout=out, on_stderr=err, max_output="0B")
+            return await interpreter.run(body.code, on_stdout=out, on_stderr=err)
 
         turn = _turns.setdefault((guest.sb.id, context.id), trio.Lock())
         async with turn, context.open(guest) as interpreter:
             await write(b"")
             try:
-                env = body.env_vars
                 result = await (_with_env(interpreter, env, run) if env else run())
             except SandboxGone:
                 raise
             except Error as failed:
                 error = CellError(name=type(failed).__name__, value=failed.message, traceback="")
                 result = CellResult(error=error)
+        if result.truncated:
+            await printer("stderr")(b"qsbx: the cell's output is too large, so some may be lost\n")
         for display in result.results:
             await emit(_result(display))
         if result.error is not None:

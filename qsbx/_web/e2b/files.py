@@ -5,6 +5,7 @@ import os
 import posixpath
 from typing import Any
 
+import trio
 from fastapi import APIRouter, Request, Response
 from pydantic import Field
 from python_multipart.multipart import parse_options_header
@@ -122,6 +123,7 @@ async def _walk(guest: Guest, top: str, depth: int) -> list[dict[str, Any]]:
 
     entries, waiting = [], await children(top, 1)
     while waiting:
+        await trio.lowlevel.checkpoint()
         path, found, level = waiting.pop()
         entries.append(await guest.entry(path, found))
         if found.is_dir and level < depth:

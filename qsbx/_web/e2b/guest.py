@@ -29,6 +29,7 @@ cp -a /home/agent {_HOME}
 sed -i '/^agent:/{{h;s,agent,{_USER},g;G}}' /etc/passwd /etc/shadow /etc/group
 echo '{_USER} ALL=(ALL:ALL) NOPASSWD: ALL' >/etc/sudoers.d/{_USER}
 """
+_TABLE_BYTES = 256 << 10
 _TYPES = {"dir": "FILE_TYPE_DIRECTORY", "symlink": "FILE_TYPE_SYMLINK"}
 _FORMATS = {"dir": stat.S_IFDIR, "symlink": stat.S_IFLNK, "fifo": stat.S_IFIFO}
 
@@ -48,26 +49,27 @@ class Guest:
     sb: Sandbox
     info: SandboxInfo
     asked_user: str | None
-    _tables: dict[str, list[list[str]]] = attrs.Factory(dict)
+    _names: dict[str, dict[str, str]] = attrs.Factory(dict)
 
     @property
     def user(self) -> str | None:
         return self.asked_user or (_USER if _has_user(self.info) else None)
 
     async def _table(self, name: str) -> list[list[str]]:
-        if name not in self._tables:
-            try:
-                text = await self.sb.files.read_text(
-                    f"/etc/{name}", errors="replace", max_size="16M"
-                )
-            except FileNotFoundError:
-                text = ""
-            rows = (line.split(":") for line in text.splitlines())
-            self._tables[name] = [row for row in rows if len(row) > 2]
-        return self._tables[name]
+        """Return the rows at the start of a table of accounts, which the guest could make huge."""
+        try:
+            data = await self.sb.files.read_bytes(f"/etc/{name}", length=_TABLE_BYTES)
+        except FileNotFoundError:
+            return []
+        rows = (line.split(":") for line in data.decode(errors="replace").splitlines())
+        return [row for row in rows if len(row) > 2]
 
     async def _name(self, table: str, id: int) -> str:
-        return next((row[0] for row in await self._table(table) if row[2] == str(id)), str(id))
+        if table not in self._names:
+            self._names[table] = {
+                row[2]: row[0][:256] for row in reversed(await self._table(table))
+            }
+        return self._names[table].get(str(id), str(id))
 
     async def home(self) -> str:
         if self.user is None:

@@ -18,15 +18,15 @@ import trio
 from ..._api.host import Host
 from ..._api.sandbox import Sandbox
 from ..._model import codec
-from ..._model.errors import Error, InvalidOption
+from ..._model.errors import Error, InvalidOption, PermissionDenied
 from ..._model.info import SandboxInfo
 from ..._model.states import State
 from ..._model.tokens import TokenInfo
+from ..options import PREFIX
 
 DEFAULT_TIMEOUT = 300
-PREFIX = "qsbx."
 _RECORD, _PAUSES = f"{PREFIX}e2b", f"{PREFIX}e2b-pauses"
-_SWEEP_SECONDS = 1
+_SWEEP_SECONDS, _RETRY_SECONDS = 1, 60
 _changing = weakref.WeakValueDictionary[str, trio.Lock]()
 
 
@@ -39,6 +39,7 @@ class Lifetime:
         keep_memory: Whether a timeout's pause is a sleep, and not a stop.
         retention: How long it is kept once paused. None is as long as its token allows.
         pauses_at: When it paused, or will.
+        stops: Whether that pause gives up the memory.
     """
 
     template: str | None = None
@@ -48,6 +49,7 @@ class Lifetime:
     auto_resume: bool = False
     retention: float | None = None
     pauses_at: float | None = None
+    stops: bool = False
 
     @classmethod
     def of(cls, info: SandboxInfo) -> "Lifetime":
@@ -62,7 +64,9 @@ class Lifetime:
 
     def running_for(self, seconds: float) -> "Lifetime":
         pauses_at = time.time() + seconds if self.auto_pause else None
-        return attrs.evolve(self, timeout=seconds or self.timeout, pauses_at=pauses_at)
+        return attrs.evolve(
+            self, timeout=seconds or self.timeout, pauses_at=pauses_at, stops=not self.keep_memory
+        )
 
     def options(self, labels: dict[str, str], token: TokenInfo) -> dict[str, Any]:
         """Return the `ttl` and `labels` that say this."""
@@ -70,6 +74,8 @@ class Lifetime:
         if self.pauses_at is not None:
             longest = token.quota.ttl if token.quota else None
             left = max(self.pauses_at - time.time(), 0)
+            if longest is not None and left >= longest - 1:
+                raise PermissionDenied("the token's max_ttl would end the sandbox before it paused")
             ttl = longest if self.retention is None else left + self.retention
         ours = {_RECORD: json.dumps(codec.dump(self)), _PAUSES: str(self.pauses_at is not None)}
         return {"ttl": ttl, "labels": {**labels, **ours}}
@@ -110,7 +116,7 @@ async def resume(sb: Sandbox, token: TokenInfo, seconds: float | None, *, reboot
         if info.state in (State.STOPPED, State.FAILED):
             await sb.start()
         elif lifetime.is_paused:
-            is_overdue = info.state is State.RUNNING and not lifetime.keep_memory
+            is_overdue = info.state is State.RUNNING and lifetime.stops
             await (sb.reboot() if reboot or is_overdue else sb.wake())
 
 
@@ -119,8 +125,14 @@ async def pause(sb: Sandbox, token: TokenInfo, *, keep_memory: bool) -> bool:
     async with _held(sb) as (info, lifetime):
         if lifetime.is_paused:
             return False
-        await sb.update(**attrs.evolve(lifetime, pauses_at=time.time()).options(info.labels, token))
-        await (sb.sleep() if keep_memory else sb.stop())
+        paused = attrs.evolve(lifetime, pauses_at=time.time(), stops=not keep_memory)
+        await sb.update(**paused.options(info.labels, token))
+        try:
+            await (sb.sleep() if keep_memory else sb.stop())
+        except Error:
+            ttl = info.expires_at and max(info.expires_at - time.time(), 1)
+            await sb.update(labels=info.labels, ttl=ttl)
+            raise
         return True
 
 
@@ -133,14 +145,21 @@ def _tried_again() -> Iterator[None]:
 
 
 async def pause_when_due(host: Host) -> None:
-    """Put to sleep, for ever after, each sandbox that is paused and yet runs."""
+    """Put to sleep, for ever after, each sandbox that is paused and yet runs.
+
+    A call in flight wakes it again at once, so each pause is tried only now and then.
+    """
+    tried: dict[tuple[str, float | None], float] = {}
     while True:
         await trio.sleep(_SWEEP_SECONDS)
-        found = []
+        found, now = [], trio.current_time()
+        tried = {key: at for key, at in tried.items() if now - at < _RETRY_SECONDS}
         with _tried_again():
             found = await host.list(labels={_PAUSES: "True"}, state=State.RUNNING)
-        for due in (info for info in found if Lifetime.of(info).is_paused):
-            with _tried_again():
-                async with _held(sb := await host.get(due.id)) as (info, lifetime):
-                    if lifetime.is_paused and info.state is State.RUNNING:
-                        await (sb.sleep() if lifetime.keep_memory else sb.stop())
+        for due in found:
+            if (kept := Lifetime.of(due)).is_paused and (due.id, kept.pauses_at) not in tried:
+                tried[due.id, kept.pauses_at] = now
+                with _tried_again():
+                    async with _held(sb := await host.get(due.id)) as (info, lifetime):
+                        if lifetime.is_paused and info.state is State.RUNNING:
+                            await (sb.stop() if lifetime.stops else sb.sleep())

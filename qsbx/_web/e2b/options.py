@@ -5,9 +5,9 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from ..._api.host import Host
-from ..._model.errors import InvalidOption
 from ..._model.tokens import TokenInfo
-from .lifetime import DEFAULT_TIMEOUT, PREFIX, Lifetime
+from ..options import labelled
+from .lifetime import DEFAULT_TIMEOUT, Lifetime
 from .wire import Message, unsupported
 
 Seconds = Annotated[int, Field(gt=0, le=1 << 31)]
@@ -66,8 +66,6 @@ class NewSandbox(Message):
     async def options(self, host: Host, token: TokenInfo) -> dict[str, Any]:
         refuse(self, "mcp", "iam", "volume_mounts")
         refuse(self.network, "expose_localhost_ports", "mask_request_host", "https_ports")
-        if any(key.startswith(PREFIX) for key in self.metadata):
-            raise InvalidOption(f"metadata that starts with {PREFIX!r} is qsbx's own")
         lifetime = Lifetime(
             template=self.template,
             auto_pause=self.auto_pause,
@@ -78,7 +76,7 @@ class NewSandbox(Message):
         network = self.network.model_copy(
             update={"allow_internet_access": self.allow_internet_access}
         )
-        options = lifetime.running_for(self.timeout).options(self.metadata, token)
+        options = lifetime.running_for(self.timeout).options(labelled(self.metadata), token)
         options |= {"env": self.env_vars, "allow": network.allow(token), "persistent": True}
         if self.cpu_count is not None:
             options["cpus"] = self.cpu_count
@@ -86,7 +84,8 @@ class NewSandbox(Message):
             options["memory"] = f"{self.memory_mb}M"
         name = snapshot_name(self.template)
         if any(
-            name in (each.full_name, each.name, each.id) for each in await host.checkpoints.list()
+            name in (each.id, each.full_name) or (name, token.tenant) == (each.name, each.tenant)
+            for each in await host.checkpoints.list()
         ):
             return {**options, "checkpoint": name}
         return {**options, "image": _IMAGES.get(self.template, self.template)}

@@ -46,6 +46,7 @@ class Connect(Message):
 
 class Pause(Message):
     memory: bool = True
+    require_healthy_guest: bool = False
 
 
 class Fork(Message):
@@ -203,7 +204,8 @@ async def connect(request: Request, sb: Named, token: OwnToken, body: Connect) -
 
 @router.post("/sandboxes/{sandbox}/pause", **NO_CONTENT)
 async def pause(sb: Named, token: OwnToken, body: Pause | None = None) -> None:
-    if not await lifetime.pause(sb, token, keep_memory=body is None or body.memory):
+    refuse(body := body or Pause(), "require_healthy_guest")
+    if not await lifetime.pause(sb, token, keep_memory=body.memory):
         raise Refused(409, "the sandbox is paused already")
 
 

@@ -35,7 +35,10 @@ class Gunzipped:
                 raise Refused(400, f"the body is not gzip: {error}") from None
             if data is None:
                 raise Refused(400, "the body's gzip is cut short")
-        if self._inflater.unused_data or any([data async for data in self._body]):
+        rest: bytes | None = self._inflater.unused_data
+        while rest == b"":
+            rest = await anext(self._body, None)
+        if rest is not None:
             raise Refused(400, "the body has more after its gzip")
         raise StopAsyncIteration
 

@@ -12,6 +12,7 @@ from ..._api.host import Host
 from ..._model.errors import Error
 from ..._model.names import new_id
 from ..._model.syncing import FileChange
+from ..._model.units import MiB
 from ..._server.authoriser import Credentials
 from ..._tasks import Spawn
 from ..context import Upload
@@ -20,7 +21,8 @@ from .files import SERVICE
 from .guest import Guest, OwnGuest, valid_text
 from .wire import Message, Refused, frames, only_message, refusal_of
 
-MAX_WATCHERS, MAX_EVENTS = 32, 100_000  # For a sandbox, and for a watcher between polls.
+MAX_WATCHERS, MAX_WAITING = 32, 16 * MiB  # For a sandbox, and for a watcher between polls.
+_EVENT_BYTES = 256  # What one takes besides its name.
 UNPOLLED_SECONDS = 3600
 _GRACE_SECONDS = 0.1  # For the events of a change that the caller has just made.
 _KINDS = {
@@ -83,6 +85,7 @@ class _Watcher:
     asked: Watch
     user: str | None
     events: list[dict[str, str]] = attrs.Factory(list)
+    size: int = 0
     failure: Refused | None = None
     scope: trio.CancelScope = attrs.Factory(trio.CancelScope)
     has_begun: trio.Event = attrs.Factory(trio.Event)
@@ -99,11 +102,12 @@ class _Watcher:
                 async with sb.files.watch(path, recursive=recursive, user=self.user) as changes:
                     self.has_begun.set()
                     async for change in changes:
-                        self.events += _events(change)
-                        if len(self.events) > MAX_EVENTS:
-                            raise Refused(429, f"over {MAX_EVENTS} events were waiting")
+                        self.events += (new := _events(change))
+                        self.size += sum(_EVENT_BYTES + len(each["name"]) for each in new)
+                        if self.size > MAX_WAITING:
+                            raise Refused(429, "too many events were waiting")
         except (Error, OSError) as error:
-            self.failure = refusal_of(error)
+            self.failure, self.events = refusal_of(error), []  # Nobody may ever poll it.
         self.has_begun.set()
 
 
@@ -153,9 +157,9 @@ async def poll_watcher(request: Request, guest: OwnGuest, body: WatcherId) -> Re
     watcher = request.app.state.watchers.get(guest.sb.id, body.watcher_id)
     watcher.renew()
     await trio.sleep(_GRACE_SECONDS)
-    events, watcher.events = watcher.events, []
-    if watcher.failure is not None and not events:
+    if watcher.failure is not None:
         raise watcher.failure
+    events, watcher.events, watcher.size = watcher.events, [], 0
     if watcher.asked.include_entry:
         events = [await _with_entry(guest, watcher.asked.path, event) for event in events]
     return reply({"events": events})

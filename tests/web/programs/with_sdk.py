@@ -156,6 +156,8 @@ def cells():
             ("js", "process.env.A === '\"%s'", "false"),
         ):
             assert sb.run_code(code, language, envs={"A": '"%s'}).text.lower() == "true"
+            with pytest.raises(e2b.SandboxException):
+                sb.run_code(code, language, envs={"A=B": "1"})
             assert sb.run_code(code, language).text == unset
 
         context = sb.create_code_context("/tmp", "javascript")

@@ -20,6 +20,7 @@ const COMMAND = 4;
 const GREETING = Buffer.alloc(64);
 GREETING.write("\xff\0\0\0\0\0\0\0\0\x7f\x03\0NULL", "latin1");
 const DELIMITER = "<IDS|MSG>";
+const BYTES = /** @type {BufferEncoding} */ ("buffer");
 const INTERRUPT = { name: "Interrupted", message: "the cell was interrupted" };
 
 const connection = JSON.parse(fs.readFileSync(process.argv[2], "utf8"));
@@ -27,6 +28,7 @@ const sessionId = crypto.randomUUID();
 const session = new inspector.Session();
 /** @type {Set<net.Socket>} */
 const subscribers = new Set();
+const unsent = new Set();
 let parent = {};
 let count = 0;
 let queue = Promise.resolve();
@@ -108,7 +110,12 @@ function message(type, content, to) {
 /** @param {string} type @param {object} content */
 function publish(type, content, to = parent) {
   const data = message(type, content, to);
-  subscribers.forEach((socket) => socket.write(data));
+  // An interrupt can end this anywhere. Within `write`, that would leave the stream busy for ever.
+  subscribers.forEach((socket) => {
+    const held = { data };
+    unsent.add(held);
+    socket._write(data, BYTES, () => unsent.delete(held));
+  });
 }
 
 /**

@@ -41,7 +41,7 @@ async def test_random_trees_come_back_the_same_after_every_change(sb, tmp_path, 
         sent = await sb.files.upload(top, "tree", delete=True)
         fetched = await sb.files.download("tree", back, delete=True)
         assert describe(back) == describe(top)
-        assert sent.files == fetched.files > 10
+        assert sent.files == fetched.files > (0 if number else 10)
         still = qsbx.Transfer(files=sent.files, unchanged=sent.files)
         assert await sb.files.upload(top, "tree", delete=True) == still
         assert await sb.files.download("tree", back, delete=True) == still

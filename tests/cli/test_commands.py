@@ -109,7 +109,9 @@ def test_an_image_goes_through_a_pipe_into_an_empty_home_and_runs_with_no_builde
 
     assert b"base" in qsbx("--home", other, "image", "ls").stdout
     assert qsbx("--home", other, "image", "rm", "base").returncode == 0
-    assert list(other.glob("images/*")) == list(other.glob("templates/*")) == []
+    assert list(other.glob("images/*")) == []
+    left = [json.loads(each.read_text()) for each in other.glob("templates/*/record.json")]
+    assert [each["image"] for each in left] == [""]  # A blank, which serves any image.
 
 
 @pytest.mark.parametrize(

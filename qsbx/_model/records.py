@@ -32,7 +32,7 @@ def _matching(pattern: str) -> Callable[[Any, Any, Any], None]:
     def check(_: object, field: Any, value: str | tuple[str, ...] | None) -> None:
         for item in (value,) if isinstance(value, str) else value or ():
             if not compiled.fullmatch(item):
-                raise ValueError(f"{field.name} cannot be {item!r}")
+                raise ValueError(f"{field.name} cannot be {item!r:.200}")
 
     return check
 

@@ -1,6 +1,7 @@
 """The app: who may call it, what no request may do, and how failures are answered."""
 
 import functools
+import importlib.metadata
 import urllib.parse
 from typing import Any, cast
 
@@ -11,7 +12,7 @@ from starlette.exceptions import HTTPException
 from starlette.responses import PlainTextResponse
 from starlette.types import Message, Receive, Scope, Send
 
-from .. import __version__, _http
+from .. import _http
 from .._api.host import Host
 from .._model.errors import PermissionDenied
 from .._model.names import new_id
@@ -39,7 +40,7 @@ class _Api(FastAPI):
         super().__init__(
             title="qsbx",
             summary="Real Linux VMs for AI agents.",
-            version=__version__,
+            version=importlib.metadata.version("qsbx"),
             docs_url=None,
             redoc_url=None,
             redirect_slashes=False,

@@ -1,5 +1,6 @@
 """Running the first release, from the repository's history."""
 
+import fcntl
 import os
 import subprocess
 import sys
@@ -15,13 +16,15 @@ COMMIT = "191acbe"
 
 
 def source():
-    if not (folder := homes.CACHE / f"release-{COMMIT}").exists():
-        draft, root = tempfile.mkdtemp(dir=homes.CACHE), Path(__file__).parents[2]
-        archive = subprocess.run(
-            ["git", "archive", COMMIT], cwd=root, capture_output=True, check=True
-        )
-        subprocess.run(["tar", "-x"], cwd=draft, input=archive.stdout, check=True)
-        os.rename(draft, folder)
+    with open(__file__) as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # Tests run side by side.
+        if not (folder := homes.CACHE / f"release-{COMMIT}").exists():
+            draft, root = tempfile.mkdtemp(dir=homes.CACHE), Path(__file__).parents[2]
+            archive = subprocess.run(
+                ["git", "archive", COMMIT], cwd=root, capture_output=True, check=True
+            )
+            subprocess.run(["tar", "-x"], cwd=draft, input=archive.stdout, check=True)
+            os.rename(draft, folder)
     return folder
 
 

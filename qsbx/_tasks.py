@@ -125,6 +125,26 @@ class StreamGuard:
         return was_open
 
 
+@contextlib.asynccontextmanager
+async def running(spawn: Spawn, job: Callable[[], Awaitable[object]]) -> AsyncIterator[None]:
+    """Run `job` in a task of `spawn`'s during the block. Then cancel it, and wait for its end."""
+    scope, stopped = trio.CancelScope(), trio.Event()
+
+    async def run() -> None:
+        try:
+            with scope:
+                await job()
+        finally:
+            stopped.set()
+
+    spawn(run)
+    try:
+        yield
+    finally:
+        scope.cancel()
+        await shielded(stopped.wait)
+
+
 async def accept_forever(
     listener: trio.SocketListener,
     handle: Callable[[trio.SocketStream], Awaitable[None]],

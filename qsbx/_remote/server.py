@@ -98,27 +98,15 @@ class Server:
         spawn: _tasks.Spawn,
     ) -> AsyncIterator[None]:
         """Serve during the block, in a task of `spawn`'s. At its end, disconnect all clients."""
-        scope, stopped = trio.CancelScope(), trio.Event()
 
         async def serve() -> None:
-            try:
-                with scope:
-                    async with trio.open_nursery() as nursery:
-                        for listener, tls in listeners:
-                            handle = functools.partial(self._handle, nursery, tls)
-                            nursery.start_soon(
-                                _tasks.accept_forever, listener, handle, MAX_CONNECTIONS
-                            )
-            finally:
-                stopped.set()
+            async with trio.open_nursery() as nursery:
+                for listener, tls in listeners:
+                    handle = functools.partial(self._handle, nursery, tls)
+                    nursery.start_soon(_tasks.accept_forever, listener, handle, MAX_CONNECTIONS)
 
-        spawn(serve)
-        try:
+        async with _tasks.running(spawn, serve):
             yield
-        finally:
-            scope.cancel()
-            with trio.CancelScope(shield=True):
-                await stopped.wait()
 
     async def _handle(
         self, sessions: trio.Nursery, tls: ssl.SSLContext | None, accepted: trio.SocketStream

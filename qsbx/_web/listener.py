@@ -69,19 +69,7 @@ async def serving(
     app: ASGIApp, listener: trio.SocketListener, tls: ssl.SSLContext | None, spawn: _tasks.Spawn
 ) -> AsyncIterator[None]:
     """Serve during the block, in a task of `spawn`'s. At its end, disconnect all clients."""
-    scope, stopped = trio.CancelScope(), trio.Event()
-
-    async def serve() -> None:
-        try:
-            with scope:
-                handle = functools.partial(_handle, app, _config(), tls)
-                await _tasks.accept_forever(listener, handle, MAX_CONNECTIONS)
-        finally:
-            stopped.set()
-
-    spawn(serve)
-    try:
+    handle = functools.partial(_handle, app, _config(), tls)
+    accept = functools.partial(_tasks.accept_forever, listener, handle, MAX_CONNECTIONS)
+    async with _tasks.running(spawn, accept):
         yield
-    finally:
-        scope.cancel()
-        await _tasks.shielded(stopped.wait)

@@ -24,6 +24,7 @@ _TUNSETIFF, _TUNSETPERSIST, _IFF_TUN, _IFF_NO_PI = 0x400454CA, 0x400454CB, 0x1, 
 _RESOLVER_IS_SET = "trusted.qsbx.resolver"
 
 # Holding comes after all translation, so that a guest's own rules, such as a cluster's, go first.
+# Linux sends a reset for a bridged packet untranslated, so containers are refused by ICMP.
 _RULES = f"""
 table inet qsbx {{
     chain divert {{
@@ -44,7 +45,8 @@ table inet qsbx {{
     }}
     chain refuse {{
         type filter hook input priority 111
-        meta mark {REFUSALS["refused"]} meta l4proto tcp reject with tcp reset
+        meta mark {REFUSALS["refused"]} iifname "lo" meta l4proto tcp reject with tcp reset
+        meta mark {REFUSALS["refused"]} reject with icmpx type port-unreachable
         meta mark {REFUSALS["no host"]} reject with icmpx type host-unreachable
         meta mark {REFUSALS["no route"]} reject with icmpx type no-route
     }}
@@ -57,6 +59,8 @@ _MODULES = """
 """
 _SCRIPT = f"""
 echo 0 >/proc/sys/net/ipv6/conf/qsbx0/router_solicitations
+echo 0 >/proc/sys/net/ipv4/icmp_ratelimit
+echo 0 >/proc/sys/net/ipv6/icmp/ratelimit
 ip link set qsbx0 mtu 65535 up
 ip address add {ADDRESS}/32 dev qsbx0
 ip address add {ADDRESS6}/128 dev qsbx0

@@ -84,5 +84,8 @@ async def test_tools_tell_an_allowed_a_denied_and_a_closed_destination_apart(hom
             }.items():
                 result = await sb.run(command.format(*where), merge_stderr=True)
                 assert expected in result.stdout, (command, where)
+        burst = "for i in $(seq 30); do wget -qO- http://four.test:1/; done"
+        result = await sb.run(["docker", "run", "--rm", "busybox", "sh", "-c", burst])
+        assert result.stderr.count("refused") == 30
         logged = await host.audit.read(sb.id, denied=True)
     assert {entry.data["rule"] for entry in logged} == {"a.test", "four.test:7001"}

@@ -62,6 +62,7 @@ async def open_server(
     tls_key: str | os.PathLike[str] | None = None,
     gateway: str | None = None,
     gateway_domain: str | None = None,
+    public_ports: bool = False,
     grace: Duration = "60s",
     max_running: int | None = None,
     max_memory: str | None = None,
@@ -86,6 +87,7 @@ async def open_server(
         gateway: The http:// or https:// address to serve `Sandbox.expose` at.
         gateway_domain: The domain whose subdomains all lead to `gateway`. Behind a reverse proxy,
             give it with the scheme and port that browsers use.
+        public_ports: Let sandboxes of E2B's API serve their ports, at `gateway`, with no token.
         grace: How long a client may be out of touch before its sandboxes are destroyed, unless
             they are persistent.
     """
@@ -103,6 +105,8 @@ async def open_server(
     if site is None and gateway_domain is not None:
         raise InvalidOption("gateway_domain needs a gateway to listen at")
     web = _http_endpoint(http, check_flag("insecure_http", insecure_http))
+    if check_flag("public_ports", public_ports) and not (site and web):
+        raise InvalidOption("public_ports needs both http and a gateway")
     tls = _context([*endpoints, *filter(None, [site, web])], tls_cert, tls_key)
     seconds = parse_duration(grace, "grace")
     async with contextlib.AsyncExitStack() as stack:
@@ -133,17 +137,15 @@ async def open_server(
         if for_http:
             from ._web import app
             from ._web import listener as web_listener
+            from ._web.e2b.ports import Ports
 
-            listener, web = for_http
+            (listener, web), spawn = for_http, services.context.spawn
+            own_host = Host(dispatcher.router("the server"))
+            ports = Ports(authenticator, own_host, shared and shared.public, public_ports)
+            services.context.gateway.find_other = ports.find
+            answer = app.App(authenticator, own_host, ports, spawn)
             await stack.enter_async_context(
-                web_listener.serving(
-                    app.App(
-                        authenticator, Host(dispatcher.router("the server")), services.context.spawn
-                    ),
-                    listener,
-                    tls if web.encrypted else None,
-                    services.context.spawn,
-                )
+                web_listener.serving(answer, listener, tls if web.encrypted else None, spawn)
             )
         stack.callback(dispatcher.begin_stopping)
         adopt = functools.partial(_adopt, Host(dispatcher.router("the server")))

@@ -367,6 +367,7 @@ def open_server(
     tls_key: str | os.PathLike[str] | None = None,
     gateway: str | None = None,
     gateway_domain: str | None = None,
+    public_ports: bool = False,
     grace: Duration = "60s",
     max_running: int | None = None,
     max_memory: str | None = None,
@@ -391,6 +392,7 @@ def open_server(
         gateway: The http:// or https:// address to serve `Sandbox.expose` at.
         gateway_domain: The domain whose subdomains all lead to `gateway`. Behind a reverse proxy,
             give it with the scheme and port that browsers use.
+        public_ports: Let sandboxes of E2B's API serve their ports, at `gateway`, with no token.
         grace: How long a client may be out of touch before its sandboxes are destroyed, unless
             they are persistent.
     """
@@ -405,6 +407,7 @@ def open_server(
         tls_key=tls_key,
         gateway=gateway,
         gateway_domain=gateway_domain,
+        public_ports=public_ports,
         grace=grace,
         max_running=max_running,
         max_memory=max_memory,
@@ -768,6 +771,12 @@ class Files(Facade[_Files]):
     def chmod(self, path: GuestPath, mode: int, *, user: str | None = None) -> None:
         """Set a file's permission bits, such as 0o755."""
         _portal.call(self._handle.chmod, path, mode, user=user)
+
+    def set_attributes(
+        self, path: GuestPath, attributes: Mapping[str, str | None], *, user: str | None = None
+    ) -> None:
+        """Set extended attributes, as `FileInfo` names them. None removes one, and others stay."""
+        _portal.call(self._handle.set_attributes, path, attributes, user=user)
 
     def symlink(self, target: GuestPath, path: GuestPath, *, user: str | None = None) -> None:
         """Make `path` a link to `target`. The order is that of `ln -s`."""
@@ -1216,6 +1225,7 @@ class Sandbox(Facade[_Sandbox]):
         merge_stderr: bool = False,
         login: bool = False,
         keep_awake: bool = False,
+        stdin: bool = True,
     ) -> Process:
         """Start a command and return at once. If this call is cancelled, the command is killed.
 
@@ -1223,6 +1233,7 @@ class Sandbox(Facade[_Sandbox]):
             pty: Give it a terminal of (rows, columns), or with True of 24 by 80.
             name: What `attach` can find it by. No two running processes share one.
             keep_awake: Keep the sandbox from idling for as long as it runs.
+            stdin: With False its stdin is empty, unless it has a terminal.
         """
         return Process(
             _portal.call(
@@ -1237,6 +1248,7 @@ class Sandbox(Facade[_Sandbox]):
                 merge_stderr=merge_stderr,
                 login=login,
                 keep_awake=keep_awake,
+                stdin=stdin,
             )
         )
 

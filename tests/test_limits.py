@@ -9,6 +9,7 @@ import pytest
 
 from qsbx._model.names import check_name
 from qsbx._model.units import GiB, KiB, MiB, TiB, parse_duration, parse_size
+from qsbx_images import e2b_forms
 
 ROOT = Path(__file__).parents[1]
 PACKAGES = {"qsbx": ROOT / "qsbx", "agent": ROOT / "guest-agent" / "qsbx_agent"}
@@ -162,6 +163,10 @@ FIGURES = {
     ],
     "What one copy deletes": of("_api/listing", "MAX_ENTRIES"),
     "`exclude`": of("_api/patterns", "MAX_PATTERNS"),
+    "The `attributes` of a file; their number": [
+        *of("agent/wire", "MAX_ATTRIBUTES"),
+        *of("agent/files", "_MAX_ATTRIBUTE_NAMES"),
+    ],
     "A copied file's extended attributes; its ranges of data": of(
         "agent/scanning", "MAX_XATTRS MAX_EXTENTS"
     ),
@@ -311,6 +316,8 @@ FIGURES = {
         *of("_web/e2b/files", "MAX_ENTRIES"),
         *of("_web/e2b/code", "MAX_CONTEXTS"),
     ],
+    "E2B's access tokens that can sign a URL": of("_web/e2b/signatures", "MAX_SECRETS"),
+    "The values in E2B's `chart` or `data`": [e2b_forms.MAX_VALUES],
     "E2B's polled watchers of a sandbox; events between polls; time between polls": of(
         "_web/e2b/watches", "MAX_WATCHERS MAX_WAITING UNPOLLED_SECONDS"
     ),

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 
 from .calls import Call
 from .jupyter import Message
@@ -10,6 +11,7 @@ from .wire import CHUNK
 
 MAX_UNREAD = 32 << 20  # A kernel does not wait for its reader, so output beyond this is dropped.
 _ERROR = b'{"ename":"Error","evalue":"its text is left out, with other output","traceback":[]}'
+_COUNT = re.compile(rb'"execution_count": ?[0-9]{1,15}')
 _REQUEST = (
     b'{"code":%s,"silent":false,"store_history":true,"user_expressions":{},'
     b'"allow_stdin":false,"stop_on_error":false}'
@@ -30,6 +32,12 @@ class Cell:
         self._is_wanted, self._is_truncated, self._has_failed = True, False, False
         self._death: object = None
         self._waiting: set[Call] = set()
+
+    def begin(self, message: Message) -> None:
+        """Pass on the cell's number, but not the code that the kernel repeats with it."""
+        self.has_begun = True
+        if self._is_wanted and (found := _COUNT.search(message.content or b"")):
+            self._unread += b"execute_input {%s}\n" % found[0]  # It goes with what comes next.
 
     def add(self, message: Message) -> None:
         content = message.content

@@ -3,6 +3,7 @@
 import bisect
 import contextlib
 import errno
+import itertools
 import os
 import shutil
 import stat
@@ -16,13 +17,16 @@ from . import scanning, trees, users
 from .calls import Call, Refusal
 from .system import System
 from .transfers import Reading, Writing, make_parents, require_regular, temporary_name
-from .wire import CHUNK, FIRST_CHUNK
+from .wire import CHUNK, FIRST_CHUNK, MAX_ATTRIBUTES
 from .workers import Done, Workers
 
 T = TypeVar("T")
 
 _MAX_TRANSFERS = 1024
-_PAGE_ENTRIES = 400  # With a link's longest target in each, these still fit in a frame.
+_PAGE_ENTRIES = (
+    400  # With a link's longest target or the most attributes in each, these still fit in a frame.
+)
+_MAX_ATTRIBUTE_NAMES = 256  # So that a page has no more values than the host unpacks.
 _KINDS = {
     stat.S_IFREG: "file",
     stat.S_IFDIR: "dir",
@@ -172,6 +176,7 @@ class Files:
 
 def describe(path: bytes, follow: bool) -> dict[str, object]:
     info = os.stat(path, follow_symlinks=follow)
+    attributes = {} if stat.S_ISLNK(info.st_mode) else scanning.get_xattrs(path, MAX_ATTRIBUTES)
     return {
         "name": os.path.basename(os.path.normpath(path)),
         "kind": _KINDS.get(stat.S_IFMT(info.st_mode), "device"),
@@ -181,7 +186,16 @@ def describe(path: bytes, follow: bool) -> dict[str, object]:
         "gid": info.st_gid,
         "mtime": info.st_mtime,
         "target": os.readlink(path) if stat.S_ISLNK(info.st_mode) else None,
+        "attributes": dict(itertools.islice(attributes.items(), _MAX_ATTRIBUTE_NAMES)),
     }
+
+
+def set_attributes(path: bytes, attributes: dict[bytes, bytes | None]) -> None:
+    for name, value in attributes.items():
+        if value is not None:
+            os.setxattr(path, b"user." + name, value)
+        elif os.fsdecode(b"user." + name) in os.listxattr(path):
+            os.removexattr(path, b"user." + name)
 
 
 def list_folder(path: bytes, after: bytes) -> object:

@@ -183,7 +183,7 @@ class Kernel:
         elif message.type == b"status" and b'"idle"' in (message.content or b""):
             self._finish(is_truncated=False)
         elif message.type == b"execute_input" and not cell.has_begun:
-            cell.has_begun = True
+            cell.begin(message)
             if cell.is_stopping:
                 self._keep_interrupting(cell)
 

@@ -61,9 +61,9 @@ def pack_stat(info: os.stat_result) -> bytes:
     return STAT.pack(mode, size, *times, device, inode, links)
 
 
-def get_xattrs(fd: int) -> Xattrs:
+def get_xattrs(fd: int | bytes, room: int = MAX_XATTRS) -> Xattrs:
     """Return the attributes in the `user` namespace. The others are about owners and privileges."""
-    found, room = {}, MAX_XATTRS
+    found = {}
     with contextlib.suppress(OSError):
         for name in sorted(map(os.fsencode, os.listxattr(fd))):
             if name.startswith(b"user."):

@@ -101,6 +101,7 @@ class Server:
             "remove": as_user(files.remove),
             "move": as_user(files.move),
             "copy": as_user(files.copy),
+            "set_attributes": as_user(files.set_attributes),
             "chmod": as_user(os.chmod),
             "symlink": as_user(files.symlink),
             "unpack": functools.partial(imaging.unpack, loop),

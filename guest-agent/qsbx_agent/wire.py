@@ -22,6 +22,7 @@ STDIN_CHUNK, SOCKET_CHUNK = 64 << 10, 128 << 10
 _BULK_VERSION = 3
 _BULK_FROM = 16 << 10  # Less data than this stays in its message.
 BLANK_DISK = 1 << 20  # A root disk of this size is none: the guest waits for its image.
+MAX_ATTRIBUTES = 4096  # Bytes of a described file's, which is about what ext4 holds.
 MAX_PENDING = 4096  # Unanswered requests. The responder remembers this many replies.
 _MAX_REQUEST = frames.MAX_PAYLOAD - 64  # It must still fit with any session and number.
 _FRAME_WASTE = 4 << 10  # A small frame costs its reader as much as this many bytes of a large one.

@@ -49,11 +49,11 @@ RECIPES = {
     "data": Recipe(
         packages=(
             *_BASE_PACKAGES,
-            *("nodejs", "npm", "sqlite3", "tzdata"),
+            *("nodejs", "npm", "node-acorn", "node-typescript", "sqlite3", "tzdata"),
             *(f"python3-{name}" for name in _DATA_MODULES),
         ),
         after=("base.sh",),
-        files=("kernel.js",),
+        files=("kernel.js", "modules.js", "bash.js", "e2b_forms.py"),
         script="data.sh",
         user="agent",
         workdir="/workspace",

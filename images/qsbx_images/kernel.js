@@ -1,4 +1,4 @@
-// A Jupyter kernel for JavaScript that needs nothing but Node.js.
+// A Jupyter kernel on Node.js: for JavaScript, or by its second argument TypeScript or Bash.
 //
 // Cells run as they do in a browser's console: `await` works at the top, and a name can be declared
 // again. An interrupt ends a cell, busy or waiting, and keeps the variables.
@@ -12,6 +12,9 @@ const net = require("node:net");
 const util = require("node:util");
 const vm = require("node:vm");
 
+const { startBash } = require("./bash.js");
+const { withoutImports, withoutTypes } = require("./modules.js");
+
 /** @typedef {{ header: Record<string, string>, content: Record<string, unknown> }} Request */
 
 const MORE = 1;
@@ -24,6 +27,8 @@ const BYTES = /** @type {BufferEncoding} */ ("buffer");
 const INTERRUPT = { name: "Interrupted", message: "the cell was interrupted" };
 
 const connection = JSON.parse(fs.readFileSync(process.argv[2], "utf8"));
+const language = process.argv[3] ?? "javascript";
+const inBash = language === "bash" ? startBash(`${process.argv[2]}.cell`) : undefined;
 const sessionId = crypto.randomUUID();
 const session = new inspector.Session();
 /** @type {Set<net.Socket>} */
@@ -161,6 +166,23 @@ function interruptibly(code) {
   });
 }
 
+/** @param {string} code @returns {Promise<[boolean, unknown]>} */
+async function run(code) {
+  if (inBash) {
+    const status = await inBash(code);
+    return status ? [true, { name: "ExitStatus", message: status }] : [false, undefined];
+  }
+  try {
+    const script = await new Promise((resolve, reject) => {
+      interrupt = () => reject(INTERRUPT);
+      withoutImports(language === "typescript" ? withoutTypes(code) : code).then(resolve, reject);
+    });
+    return await interruptibly(script);
+  } catch (error) {
+    return [true, error];
+  }
+}
+
 /** @param {unknown} error */
 function describeError(error) {
   const { name = "Error", message = util.inspect(error), stack } = Object(error);
@@ -184,7 +206,7 @@ async function execute({ header, content }) {
   parent = header;
   count += 1;
   publish("execute_input", { code: content.code, execution_count: count });
-  let [failed, value] = await interruptibly(String(content.code));
+  let [failed, value] = await run(String(content.code));
   try {
     if (!failed && value !== undefined) {
       publish("execute_result", { data: bundle(value), metadata: {}, execution_count: count });
@@ -205,7 +227,7 @@ const handlers = {
     protocol_version: "5.3",
     implementation: "qsbx",
     implementation_version: "1",
-    language_info: { name: "javascript", version: process.versions.node, file_extension: ".js" },
+    language_info: { name: language },
     banner: `Node.js ${process.version}`,
   }),
   shutdown_request: ({ content }) => {

@@ -52,6 +52,7 @@ class Collector:
         self._shown: list[_Shown] = []
         self._size = 0
         self._error: CellError | None = None
+        self._number: int | None = None
         self._clears_at_next = self._is_truncated = False
 
     def feed(self, data: bytes) -> Iterator[tuple[int, bytes]]:
@@ -77,6 +78,7 @@ class Collector:
             stderr=stderr,
             results=tuple(each.display for each in self._shown),
             error=self._error,
+            number=self._number,
             timed_out=timed_out,
             truncated=truncated or self._is_truncated or any(c.omitted for c in self._captures),
         )
@@ -90,6 +92,8 @@ class Collector:
                 traceback = _COLOUR.sub("", "\n".join(x for x in lines if isinstance(x, str)))
                 name, value, traceback = map(_valid, (name, value, traceback))
                 self._error = CellError(name=name, value=value, traceback=traceback)
+            case b"execute_input", {"execution_count": int(number)}:
+                self._number = number
             case b"clear_output", {"wait": True}:
                 self._clears_at_next = True
             case b"clear_output", _:

@@ -2,9 +2,11 @@
 
 import builtins
 import contextlib
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Iterable, Mapping
 
 import attrs
+
+from qsbx_agent.wire import MAX_ATTRIBUTES
 
 from .._model import guest
 from .._model.checks import check_flag, check_range
@@ -233,6 +235,25 @@ class Files:
         require_range("mode", mode, 0, 0o7777)
         await self._link.call(guest.Chmod(**self._at(path, user), mode=mode))
 
+    async def set_attributes(
+        self, path: GuestPath, attributes: Mapping[str, str | None], *, user: str | None = None
+    ) -> None:
+        """Set extended attributes, as `FileInfo` names them. None removes one, and others stay."""
+        if not isinstance(attributes, Mapping):
+            raise InvalidOption(f"attributes must be a mapping, not {type(attributes).__name__}")
+        given = {
+            guest_bytes(name, "an attribute's name"): (
+                None if value is None else guest_bytes(value, "an attribute")
+            )
+            for name, value in attributes.items()
+        }
+        if (
+            sum(len(b"user." + name + (value or b"")) for name, value in given.items())
+            > MAX_ATTRIBUTES
+        ):
+            raise InvalidOption(f"the attributes are larger than {format_size(MAX_ATTRIBUTES)}")
+        await self._link.call(guest.SetAttributes(**self._at(path, user), attributes=given))
+
     async def symlink(self, target: GuestPath, path: GuestPath, *, user: str | None = None) -> None:
         """Make `path` a link to `target`. The order is that of `ln -s`."""
         request = guest.Symlink(**self._at(path, user), target=_path(target), replace=False)
@@ -250,4 +271,9 @@ def _path(path: object) -> bytes:
 
 def _info(entry: guest.Entry) -> FileInfo:
     target = None if entry.target is None else guest_text(entry.target)
-    return FileInfo(**{**attrs.asdict(entry), "name": guest_text(entry.name), "target": target})
+    attributes = {
+        guest_text(name.removeprefix(b"user.")): guest_text(value)
+        for name, value in entry.attributes.items()
+    }
+    texts = {"name": guest_text(entry.name), "target": target, "attributes": attributes}
+    return FileInfo(**{**attrs.asdict(entry), **texts})

@@ -16,10 +16,10 @@ from .link import Link
 from .running import DEFAULT_MAX_OUTPUT, MAX_COMMAND, OutputCallback
 from .sources import check_callback, deliver
 
-_ALIASES = {"py": "python", "js": "javascript", "node": "javascript"}
+_ALIASES = {"py": "python", "js": "javascript", "node": "javascript", "ts": "typescript"}
 _ALLOWANCE_SECONDS = 45  # For the agent to interrupt a cell, or else to kill its kernel.
 _NO_KERNEL = (
-    'create the sandbox with image="data", which has Python and JavaScript; '
+    'create the sandbox with image="data", which has Python, JavaScript and more; '
     "or install a kernel in it, as `pip install ipykernel` does"
 )
 

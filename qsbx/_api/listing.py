@@ -32,13 +32,18 @@ async def entries(link: Link, path: bytes, user: str | None, tally: Tally) -> li
     after: bytes | None = b""
     while after is not None:
         page = await link.call(guest.ListFolder(**link.file(path, user), after=after))
-        sizes = (len(path) + len(checked_name(e.name)) + len(e.target or b"") for e in page.entries)
+        sizes = (len(path) + _size(entry) for entry in page.entries)
         tally.add(path, len(page.entries), sum(sizes), is_last=page.next is None)
         if page.next is not None and checked_name(page.next) <= after:
             raise ProtocolError("the agent's listing does not advance")
         found += page.entries
         after = page.next
     return found
+
+
+def _size(entry: guest.Entry) -> int:
+    attributes = sum(64 + len(name) + len(value) for name, value in entry.attributes.items())
+    return len(checked_name(entry.name)) + len(entry.target or b"") + attributes
 
 
 def checked_path(path: bytes) -> bytes:

@@ -1,12 +1,13 @@
 """The handle on a spawned process."""
 
 import signal as signals
+from collections.abc import Awaitable, Callable
 from typing import Literal
 
 import attrs
 
 from .._model import guest
-from .._model.errors import InvalidOption
+from .._model.errors import InvalidOption, OutputLost, ProtocolError
 from .._model.results import Exit, Output, ProcessInfo
 from .link import Link, ProcessKey, require_range
 from .streams import InputStream, OutputStream, read_output
@@ -61,6 +62,28 @@ class Process:
             raise InvalidOption(f"stream={stream!r} is not 'stdout' or 'stderr'")
         index = _STREAMS.index(stream)
         return await read_output(self._link, self._key, index, offset, reader=None, wait=wait)
+
+    async def _follow(self, take: Callable[[int, bytes], Awaitable[None]]) -> Exit:
+        """Give `take` both streams, each by its index, and wait. They share each round trip."""
+        offsets = [self.stdout.offset, self.stderr.offset]
+        may_lose = [self.stdout._from_oldest, self.stderr._from_oldest]
+        reader = self._link.new_resource_id()
+        try:
+            while True:
+                asked = guest.Listen(**self._key, reader=reader, offsets=(*offsets,), wait=True)
+                polled = await self._link.call(asked)
+                for index, chunk in enumerate(polled.chunks):
+                    if chunk is None:
+                        raise ProtocolError("the agent did not send the output that was asked for")
+                    if (lost := chunk.offset - offsets[index]) > 0 and not may_lose[index]:
+                        raise OutputLost(f"{lost} bytes were overwritten before they were read")
+                    offsets[index], may_lose[index] = chunk.offset + len(chunk.data), False
+                    if chunk.data:
+                        await take(index, chunk.data)
+                if all(chunk and chunk.eof for chunk in polled.chunks):
+                    return polled.exit or await self.wait()
+        finally:
+            await self._link.release(reader)
 
     async def send_signal(self, signal: int | str) -> None:
         """Signal its process group, if it still runs, by number or by a name such as "TERM"."""

@@ -115,6 +115,7 @@ class Sandbox:
         merge_stderr: bool = False,
         login: bool = False,
         keep_awake: bool = False,
+        stdin: bool = True,
     ) -> Process:
         """Start a command and return at once. If this call is cancelled, the command is killed.
 
@@ -122,6 +123,7 @@ class Sandbox:
             pty: Give it a terminal of (rows, columns), or with True of 24 by 80.
             name: What `attach` can find it by. No two running processes share one.
             keep_awake: Keep the sandbox from idling for as long as it runs.
+            stdin: With False its stdin is empty, unless it has a terminal.
         """
         if pty is not None and not isinstance(pty, bool):
             if not isinstance(pty, tuple | list) or len(pty) != 2:
@@ -137,7 +139,7 @@ class Sandbox:
                 login=login,
                 merge_stderr=merge_stderr,
             ),
-            stdin_open=True,
+            stdin_open=bool(stdin or pty),
             pty=_DEFAULT_TERMINAL if pty is True else pty or None,
             name=None if name is None else check_name(name, "process"),
             keep_awake=bool(keep_awake),

@@ -41,8 +41,6 @@ def admit(
 
     A request does not reliably say whose frame it is for, so the browser enforces `embed`.
     """
-    if not target.startswith(b"/"):
-        raise Refusal(400, "the gateway is not a forward proxy")
     if values(headers, b"service-worker"):
         raise Refusal(403, "a service worker would see the URL's credential, so none is served")
     if (is_framed := _is_for_anothers_frame(method, headers)) and not embed:
@@ -74,15 +72,20 @@ def admit(
             raise Refusal(401, "use the whole URL that `expose` gave", challenge)
         if not is_framed and _comes_from_elsewhere(method, headers, origin):
             raise Refusal(403, "another site may not use this browser's access")
-    kept = without(headers, b"cookie", *_SET_BY_GATEWAY)
-    scheme, _, host = origin.encode().partition(b"://")
-    kept += [(b"X-Forwarded-Proto", scheme), (b"X-Forwarded-Host", host)]
+    kept = forwarded(without(headers, b"cookie"), origin)
     kept += [(b"Cookie", cookies.strip())] if cookies.strip() else []
     # Drop each header that holds any exposure's secret, such as Authorization or Referer.
     kept = [(key, value) for key, value in kept if not _SECRET.search(value)]
     ancestors = " ".join(["frame-ancestors 'self'", *embed]).encode()
     policy = [(b"Content-Security-Policy", ancestors)] if embed else []
     return Admitted(_SECRET.sub(b"", target), kept, cookie + policy)
+
+
+def forwarded(headers: Headers, origin: str) -> Headers:
+    """Return a request's headers with the gateway's own word on where it was sent."""
+    scheme, _, host = origin.encode().partition(b"://")
+    ours = [(b"X-Forwarded-Proto", scheme), (b"X-Forwarded-Host", host)]
+    return without(headers, *_SET_BY_GATEWAY) + ours
 
 
 def confine_cookies(headers: Headers) -> Headers:

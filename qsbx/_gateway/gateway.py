@@ -8,12 +8,13 @@ import os
 import secrets
 import ssl
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
 
 import attrs
 import trio
 
 from .. import _listening, _tasks
+from .._http import Headers
 from .._model.address import Endpoint, parse_endpoint
 from .._model.errors import Error, InvalidOption
 from .._model.names import new_id
@@ -62,16 +63,23 @@ class _Route:
         self._ended = False
         self.sandbox = sandbox
         self.exposure = exposed.exposure
-        self.origin = exposed.exposure.origin
-        self.digest = exposed.digest
-        self.embed = exposed.exposure.embed
+        self._digest = exposed.digest
 
     @property
     def live(self) -> bool:
         expires_at = self.exposure.expires_at
         return not self._ended and (expires_at is None or time.time() < expires_at)
 
-    async def connect(self) -> stream.Connection:
+    @contextlib.asynccontextmanager
+    async def admit(
+        self, method: bytes, target: bytes, headers: Headers
+    ) -> AsyncIterator[tuple[credential.Admitted, proxy.Connect]]:
+        origin, embed = self.exposure.origin, self.exposure.embed
+        admitted = credential.admit(method, target, headers, origin, self._digest, embed)
+        with self.until_ended():
+            yield admitted, self._connect
+
+    async def _connect(self) -> stream.Connection:
         id = f"{self._transport.client}-{new_id()}"
         return await stream.connect(self._transport.call, self.sandbox, id, self.exposure.port)
 
@@ -101,10 +109,15 @@ class _Route:
 
 
 class Gateway:
-    """With no `site`, each exposure has a loopback address of its own, which needs no DNS."""
+    """With no `site`, each exposure has a loopback address of its own, which needs no DNS.
+
+    Attributes:
+        find_other: Finds the route of a subdomain of the site that is no exposure's.
+    """
 
     def __init__(self, site: Site | None, transport: Transport, spawn: _tasks.Spawn) -> None:
         self._site = site
+        self.find_other: proxy.Find = lambda _: None
         self._routes: dict[str, dict[str, _Route]] = {}
         self._by_id: dict[str, _Route] = {}
         self._transport, self._spawn = transport, spawn
@@ -170,9 +183,9 @@ class Gateway:
         return route
 
     async def _serve_shared(self, site: Site, accepted: trio.SocketStream) -> None:
-        def find(host: bytes) -> _Route | None:
-            route = self._by_id.get(host.partition(b".")[0].decode("latin-1").lower())
-            return route if route is not None and route.live else None
+        def find(host: bytes) -> proxy.Route | None:
+            route = self._by_id.get((name := host.partition(b".")[0].lower()).decode("latin-1"))
+            return route if route is not None and route.live else self.find_other(name)
 
         if site.tls is None:
             return await proxy.serve(accepted, find)

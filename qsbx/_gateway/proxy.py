@@ -1,7 +1,7 @@
 """Proxying one client's HTTP/1.1 requests to a guest, each over a connection of its own."""
 
 from collections.abc import Awaitable, Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractAsyncContextManager
 from typing import Any, Protocol
 
 import h11
@@ -20,26 +20,27 @@ _HEAD_SECONDS = 75  # For a request's head, and so also between requests.
 _HOP_BY_HOP = (b"connection", b"keep-alive", b"proxy-connection", b"upgrade", b"te")
 _TO_WEBSOCKET = [(b"Connection", b"Upgrade"), (b"Upgrade", b"websocket")]
 
+Connect = Callable[[], Awaitable[Connection]]
+
 
 class Route(Protocol):
-    origin: str
-    digest: str
-    embed: tuple[str, ...]
-
-    async def connect(self) -> Connection: ...
-
-    def until_ended(self) -> AbstractContextManager[object]:
-        """End the block early if the exposure ends."""
+    def admit(
+        self, method: bytes, target: bytes, headers: Headers
+    ) -> AbstractAsyncContextManager[tuple[credential.Admitted, Connect]]:
+        """Check a request, or raise Refusal. The block ends early if the route does."""
 
 
-async def serve(stream: trio.abc.Stream, find: Callable[[bytes], Route | None]) -> None:
+Find = Callable[[bytes], Route | None]
+
+
+async def serve(stream: trio.abc.Stream, find: Find) -> None:
     """Answer requests until the connection ends. `find` takes a Host header."""
     client = _http.Connection(h11.SERVER, stream, SOCKET_CHUNK)
     while await _serve_one(client, find):
         client.http.start_next_cycle()
 
 
-async def _serve_one(client: _http.Connection, find: Callable[[bytes], Route | None]) -> bool:
+async def _serve_one(client: _http.Connection, find: Find) -> bool:
     """Return whether the connection can carry another request."""
     method = b"GET"
     try:
@@ -50,11 +51,10 @@ async def _serve_one(client: _http.Connection, find: Callable[[bytes], Route | N
         method, headers = request.method, request.headers.raw_items()
         if (route := find(b"".join(_http.values(headers, b"host")))) is None:
             raise Refusal(404, "nothing is exposed at this address")
-        admitted = credential.admit(
-            method, request.target, headers, route.origin, route.digest, route.embed
-        )
-        with route.until_ended():
-            await _exchange(client, method, admitted, route.connect)
+        if not request.target.startswith(b"/"):
+            raise Refusal(400, "the gateway is not a forward proxy")
+        async with route.admit(method, request.target, headers) as (admitted, connect):
+            await _exchange(client, method, admitted, connect)
     except (Refusal, h11.ProtocolError) as error:
         refusal = error if isinstance(error, Refusal) else Refusal(400, "that is not valid HTTP")
         if client.http.our_state not in (h11.IDLE, h11.SEND_RESPONSE):
@@ -70,7 +70,7 @@ async def _exchange(
     client: _http.Connection,
     method: bytes,
     admitted: credential.Admitted,
-    connect: Callable[[], Awaitable[Connection]],
+    connect: Connect,
 ) -> None:
     headers = admitted.headers
     if _http.values(headers, b"content-length") and _http.values(headers, b"transfer-encoding"):

@@ -7,8 +7,10 @@ is not listed, but its record stays for a time: the move's source may have yet t
 and a revocation may have to pass through here to a fork that has moved on.
 """
 
+import collections
 import hashlib
 import hmac
+import itertools
 import re
 import secrets
 import time
@@ -228,6 +230,21 @@ def secret_for(home: Home, info: TokenInfo, subject: str) -> str:
     if (token := home.tokens.read(info.id)) is None:
         raise PermissionDenied("the token has been revoked")
     return _derived(token, subject)
+
+
+def secrets_for(home: Home, sandboxes: list[tuple[str, str | None]], limit: int) -> dict[str, str]:
+    """Take ids with their tenants, and return the first by their secrets. This blocks."""
+    by_tenant = collections.defaultdict[str | None, list[Token]](list)
+    for token in home.tokens.all():
+        by_tenant[token.info.tenant].append(token)
+    pairs = (
+        (_derived(token, id), id)
+        for id, tenant in sandboxes
+        for owner in {tenant, None}
+        for token in by_tenant[owner]
+        if token.info.sandbox in (None, id)
+    )
+    return dict(itertools.islice(pairs, limit))
 
 
 def _derived(token: Token, subject: str) -> str:

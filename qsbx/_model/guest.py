@@ -8,6 +8,8 @@ from typing import Self
 
 import attrs
 
+from qsbx_agent.wire import MAX_ATTRIBUTES
+
 from . import codec
 from .image_config import Healthcheck, ImageConfig
 from .names import new_id
@@ -259,6 +261,12 @@ class Entry:
     target: bytes | None = attrs.field(
         validator=attrs.validators.optional(attrs.validators.max_len(4096))
     )
+    attributes: dict[bytes, bytes] = attrs.field(factory=dict)
+
+    @attributes.validator
+    def _is_bounded(self, _: object, found: dict[bytes, bytes]) -> None:
+        if sum(len(name) + len(value) for name, value in found.items()) > MAX_ATTRIBUTES:
+            raise ValueError("a file has too many attributes")
 
 
 @attrs.frozen(kw_only=True)
@@ -342,6 +350,11 @@ class Copy(FileRequest[Done]):
 @request("chmod", EXEC, audit="path mode user")
 class Chmod(FileRequest[Done]):
     mode: int
+
+
+@request("set_attributes", EXEC, audit="path user")
+class SetAttributes(FileRequest[Done]):
+    attributes: dict[bytes, bytes | None]
 
 
 @request("symlink", EXEC, audit="path target user")

@@ -135,6 +135,7 @@ class FileInfo:
         kind: "file", "dir", "symlink", "fifo", "socket" or "device".
         mode: The permission bits.
         target: Where a symbolic link points, or None.
+        attributes: Its extended attributes in the namespace `user`, named without that.
     """
 
     name: str
@@ -145,6 +146,7 @@ class FileInfo:
     gid: int
     mtime: float
     target: str | None
+    attributes: dict[str, str] = attrs.field(factory=dict, hash=False)
 
     @property
     def is_dir(self) -> bool:
@@ -230,6 +232,7 @@ class CellResult:
 
     Attributes:
         results: What it displayed, and the value of its last expression, in order.
+        number: Its kernel's count of cells, by which a traceback names it.
         timed_out: Whether its timeout interrupted it.
         truncated: Whether some output was left out, for being over a limit.
     """
@@ -238,6 +241,7 @@ class CellResult:
     stderr: str = ""
     results: tuple[Display, ...] = ()
     error: CellError | None = None
+    number: int | None = None
     timed_out: bool = False
     truncated: bool = False
 

@@ -12,6 +12,7 @@ from .._model.errors import PermissionDenied
 from .._model.events import RequestDenied
 from .._model.requests import ListSandboxes
 from .._remote.server import Caller
+from .._store.home import blocking
 from .authoriser import Credentials
 from .metrics import Metrics
 from .tenancy import Quotas
@@ -45,6 +46,12 @@ class Authenticator:
                 )
             )
             raise
+
+    async def secrets_of_sandboxes(self, limit: int) -> dict[str, str]:
+        """Return the newest sandboxes' ids, by each secret that `secret_for` can give for them."""
+        listed = await self._router.call(ListSandboxes(labels={}, state=None))
+        sandboxes = [(x.id, x.tenant) for x in sorted(listed, key=lambda x: -x.created_at)]
+        return await blocking(tokens.secrets_for, self._home, sandboxes, limit)
 
     async def page(self, path: str, caller: Caller) -> str:
         if path == "/healthz":

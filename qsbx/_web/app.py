@@ -23,6 +23,7 @@ from .._tasks import Spawn
 from . import commands, files, ports, sandboxes, stored
 from .e2b import app as e2b
 from .e2b import lifetime
+from .e2b.ports import Ports
 from .e2b.wire import Refused
 from .exchange import Exchange
 from .replies import HANDLED, MAX_JSON, Failure, explain, failure_of, refusal, reply, schema_of
@@ -83,9 +84,11 @@ def _with_limit(scope: Scope, receive: Receive) -> Receive:
 class App:
     """Each request is a client of its own, with all the checks that a WebSocket's has."""
 
-    def __init__(self, authenticator: Authenticator, host: Host, spawn: Spawn) -> None:
+    def __init__(
+        self, authenticator: Authenticator, host: Host, ports: Ports, spawn: Spawn
+    ) -> None:
         self._authenticator = authenticator
-        self._api, self._e2b = _Api(), e2b.Apis(spawn)
+        self._api, self._e2b = _Api(), e2b.Apis(spawn, ports)
         spawn(functools.partial(lifetime.pause_when_due, host))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -100,15 +103,15 @@ class App:
             await self._serve(scope, Exchange(scope, receive, send_guarded))
 
     async def _serve(self, scope: Scope, exchange: Exchange) -> None:
+        if (answer := await self._answer_without_token(scope)) is not None:
+            await exchange.run(answer, lambda: None)
+            return
         headers = Headers(scope=scope)
         is_e2b = e2b.is_for_e2b(headers, scope["path"])
         secret, sandbox = (
             e2b.credential(headers) if is_e2b else (_http.bearer(scope["headers"]), None)
         )
         caller = Caller(secret, None, scope["client"][0])
-        if (answer := await self._answer_without_token(scope, caller)) is not None:
-            await exchange.run(answer, lambda: None)
-            return
         try:
             credentials = self._authenticator.admit(caller, sandbox)
         except PermissionDenied as denied:
@@ -129,13 +132,21 @@ class App:
         scope["path"] = "/".join(step.replace("/", "%2F") for step in steps)  # As in TENANT/NAME.
         await api(scope, _with_limit(scope, receive), send)
 
-    async def _answer_without_token(self, scope: Scope, caller: Caller) -> Response | None:
+    async def _answer_without_token(self, scope: Scope) -> Response | None:
         headers = Headers(scope=scope)
-        if "origin" in headers or headers.get("sec-fetch-site", "none") != "none":
+        is_signed = e2b.is_signed(headers, scope["path"])
+        is_link = is_signed and headers.get("sec-fetch-dest") == "document"
+        if "origin" in headers or (headers.get("sec-fetch-site", "none") != "none" and not is_link):
             return refusal(403, "PermissionDenied", "web pages may not call a qsbx server")
+        if is_signed:
+            try:
+                await self._e2b.resolve_signature(scope)
+            except Refused as refused:
+                return e2b.answer(headers, refused)
         if scope["path"] != "/healthz":
-            return e2b.not_served(headers, scope["path"])
+            return e2b.not_served(headers)
         try:
+            caller = Caller(None, None, scope["client"][0])
             return PlainTextResponse(await self._authenticator.page("/healthz", caller))
         except _http.Refusal as unwell:
             return refusal(unwell.status, "CapacityError", unwell.text)

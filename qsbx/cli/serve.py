@@ -19,7 +19,7 @@ from .server_settings import home_path
 
 _SETTINGS = (
     *("listen", "http", "insecure_http"),
-    *("tls_cert", "tls_key", "gateway", "gateway_domain", "grace"),
+    *("tls_cert", "tls_key", "gateway", "gateway_domain", "public_ports", "grace"),
     *("max_running", "max_memory", "syslog", "bridges"),
     *("confinement", "cgroup", "disk_bandwidth", "disk_iops"),
 )
@@ -49,6 +49,8 @@ def register(commands: Commands) -> None:
     add("--tls-key", metavar="FILE", help="its private key")
     add("--gateway", metavar="URL", help="the http:// or https:// address for `qsbx expose`")
     add("--gateway-domain", metavar="DOMAIN", help="whose every subdomain leads to the gateway")
+    text = "let sandboxes of E2B's API serve their ports with no token"
+    add("--public-ports", action="store_true", default=None, help=text)
     add("--grace", metavar="TIME", help="how long a lost client's sandboxes last; default: 60s")
     add("--max-running", type=int, metavar="N", help="the most VMs at once; callers queue")
     add("--max-memory", metavar="SIZE", help="the most guest memory in all")

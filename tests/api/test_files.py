@@ -360,3 +360,17 @@ async def test_bad_arguments_are_refused(sb):
         with pytest.raises(qsbx.InvalidOption):
             await call()
     assert await names(sb) == []
+
+
+async def test_attributes_are_set_removed_and_kept_through_a_write(sb):
+    await sb.files.write("d/a", "")
+    await sb.files.symlink("a", "d/link")
+    await sb.files.set_attributes("d/a", {"one": "é", "two": "", "absent": None})
+    await sb.files.write("d/a", "new")
+    assert [x.attributes for x in await sb.files.list("d")] == [{"one": "é", "two": ""}, {}]
+    await sb.files.set_attributes("d/link", {"one": None})
+    assert (await sb.files.stat("d/link")).attributes == {"two": ""}
+    with pytest.raises(PermissionError):
+        await sb.files.set_attributes("/etc/passwd", {"a": "1"})
+    with pytest.raises(qsbx.InvalidOption, match="4 KiB"):
+        await sb.files.set_attributes("d/a", {"a": "x" * 4096})

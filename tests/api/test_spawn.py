@@ -319,3 +319,7 @@ async def test_bad_arguments_are_refused(sb):
         with pytest.raises(qsbx.InvalidOption):
             await call(*arguments)
     assert await output(sb, ["pgrep", "cat"]) == str(process.pid)
+
+
+async def test_a_process_can_be_spawned_with_an_empty_stdin(sb):
+    assert (await (await sb.spawn("cat", stdin=False)).wait()).ok

@@ -135,6 +135,33 @@ async def test_javascript_awaits_requires_displays_and_fails_plainly(sb):
             await js.run(deaf, timeout=1)
 
 
+async def test_imports_and_types_are_taken_and_their_names_last(sb):
+    await sb.files.write("m.mjs", "export default 1; export const two = await 2")
+    async with sb.interpreter("ts") as ts:
+        first = """import one, { two as b } from "./m.mjs"\nimport * as path from "path"
+        interface N { n: number }; export const c: N = { n: one + b }"""
+        for _ in range(2):
+            assert (await ts.run(first)).ok
+        assert (await ts.run("path.join('a', `${c.n as number}`)")).text == "'a/3'"
+        for code in ("import { no } from './m.mjs'", "let x: = 1"):
+            assert (await ts.run(code)).error.name == "SyntaxError"
+        assert "absent" in (await ts.run("import 'absent'")).error.value
+
+
+async def test_bash_keeps_its_state_through_a_failure_and_an_interrupt(sb):
+    async with sb.interpreter("bash") as bash:
+        result = await bash.run("cd /tmp; x=1; cat; printf 'a\\0'; echo b >/dev/stderr; (exit 3)")
+        assert (result.stdout, result.stderr, result.error.value) == ("a\0", "b\n", "3")
+        assert (await bash.run("(")).error.name == "ExitStatus"
+        for endless in ("sleep 600; x=2", "while :; do :; done"):
+            assert (await bash.run(endless, timeout=1)).timed_out
+        assert (await bash.run("seq 100000")).stdout.split() == [*map(str, range(1, 100001))]
+        result = await bash.run("echo $x $PWD")
+        assert (result.stdout, result.number, result.ok) == ("1 /tmp\n", 6, True)
+        with pytest.raises(qsbx.KernelDied):
+            await bash.run("exit 1")
+
+
 _JUPYTERS_CLIENT = """
 import json
 from jupyter_client.manager import start_new_kernel

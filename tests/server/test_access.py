@@ -25,7 +25,7 @@ TABLE = {
     ("read", "any"): "list_sandboxes list_checkpoints list_volumes list_images events moves",
     ("exec", "sandbox"): """wake peek console run spawn poll listen wait write close_stdin signal
         resize kill abandon forget release processes open_shell open_file read_file create_file
-        write_file stat list mkdir remove move copy chmod symlink sync connect receive send
+        write_file stat list mkdir remove move copy chmod set_attributes symlink sync connect receive send
         disconnect wait_for_port check_health watch_attempt
         list_tree inspect_tree read_tree change_tree
         open_watch read_watch scan_folders digest_files read_files swap_entries

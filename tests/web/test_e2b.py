@@ -33,13 +33,16 @@ async def test_a_sandboxs_secret_reaches_only_its_guest_and_ends_with_its_key(se
         assert await status("/health", access(one)) == 204
         assert await status("/health", {**access(other), "X-Access-Token": secret}) == 401
         assert await status("/health", {"E2b-Sandbox-Id": id}) == 401
+        for_ports = {"X-Access-Token": one["trafficAccessToken"]}
+        assert await status("/health", {**access(one), **for_ports}) == 401
+        assert await status("/health", {"E2b-Sandbox-Id": f"{id} ports", **for_ports}) >= 400
         assert await status("/health", {**access(one), "Origin": "https://example.com"}) == 403
         assert await status("/v2/sandboxes", {"X-API-KEY": secret}) == 401
         assert await status("/v1/sandboxes", {"Authorization": f"Bearer {secret}"}) == 401
         for path in ("/v1/sandboxes", "/v2/sandboxes", f"/sandboxes/{other['sandboxID']}"):
             assert await status(path, access(one)) == 501
         assert await status("/", {**access(one), "E2b-Sandbox-Port": "8000"}) == 501
-        assert await status("/files?path=/etc/passwd&signature=v1_x", {}) == 501
+        assert await status("/files?path=/etc/passwd&signature=v1_x", {}) == 401
 
         async with control_of(tenant="ann", scopes=["read"]) as reader:
             shown = (await reader.get(f"/sandboxes/{id}")).json()

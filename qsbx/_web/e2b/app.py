@@ -3,12 +3,15 @@
 import re
 
 from fastapi import APIRouter, FastAPI, Request, Response
-from starlette.datastructures import Headers
+from starlette.datastructures import Headers, MutableHeaders, QueryParams
+from starlette.types import Scope
 
 from ..._model.errors import Error, SandboxGone
 from ..._tasks import Spawn
 from ..replies import HANDLED, explain, reply
 from . import code, files, processes, sandboxes, watches
+from .ports import Ports
+from .signatures import Signatures
 from .wire import Refused, refusal_of, unsupported
 
 _PORTS = ("49983", "49999")  # Of files and processes, and of the interpreter.
@@ -22,17 +25,19 @@ def is_for_e2b(headers: Headers, path: str) -> bool:
 def credential(headers: Headers) -> tuple[str | None, str | None]:
     """Return the secret, and the sandbox if it is one sandbox's."""
     if (sandbox := headers.get("e2b-sandbox-id")) is not None:
-        return headers.get("x-access-token") or headers.get("e2b-traffic-access-token"), sandbox
+        return headers.get("x-access-token"), sandbox
     key = headers.get("x-api-key")
     return key and (_KEY.sub(r"qsbx_\1_\2", key) if _KEY.fullmatch(key) else key), None
 
 
-def not_served(headers: Headers, path: str) -> Response | None:
-    if "e2b-sandbox-id" not in headers:
-        if path == "/files":
-            return answer(headers, unsupported("signed URLs", "use files.read and files.write"))
-    elif headers.get("e2b-sandbox-port", _PORTS[0]) not in _PORTS:
-        return answer(headers, unsupported("hosts for ports", "use qsbx's `expose`"))
+def is_signed(headers: Headers, path: str) -> bool:
+    return path == "/files" and "e2b-sandbox-id" not in headers
+
+
+def not_served(headers: Headers) -> Response | None:
+    """A guest's pages must not have the API's origin."""
+    if headers.get("e2b-sandbox-port", _PORTS[0]) not in _PORTS:
+        return answer(headers, unsupported("a guest's ports at this address", "use `get_host`"))
     return None
 
 
@@ -68,7 +73,17 @@ def _api(*routers: APIRouter) -> FastAPI:
 class Apis:
     """A sandbox's own secret reaches only the second, and there only that sandbox."""
 
-    def __init__(self, spawn: Spawn) -> None:
+    def __init__(self, spawn: Spawn, ports: Ports) -> None:
+        self._signatures = Signatures(ports.authenticator)
         self.control = _api(sandboxes.router)
+        self.control.state.ports, self.control.state.signatures = ports, self._signatures
         self.guest = _api(processes.router, files.router, watches.router, code.router)
         self.guest.state.watchers = watches.Watchers(spawn)
+
+    async def resolve_signature(self, scope: Scope) -> None:
+        """Make a signed request into one that names its sandbox, and only the signed user."""
+        query = QueryParams(scope["query_string"])
+        secret, sandbox = await self._signatures.find(scope["method"], query)
+        headers = MutableHeaders(scope=scope)
+        del headers["authorization"]
+        headers.update({"e2b-sandbox-id": sandbox, "x-access-token": secret})

@@ -2,7 +2,6 @@
 
 import codecs
 import contextlib
-import json
 import time
 import weakref
 from collections.abc import Awaitable, Callable
@@ -20,8 +19,9 @@ from ..._model.errors import Error, SandboxGone
 from ..._model.names import new_id
 from ..._model.results import CellError, CellResult, Display
 from ..replies import Streamed, Write, encode, reply
+from .env_cells import env_cells
 from .guest import Guest, OwnGuest
-from .wire import Message, Refused, unsupported
+from .wire import Message, Refused
 
 MAX_CONTEXTS = 256
 # In the guest's memory, so that the list is forked, restored and lost together with the kernels.
@@ -38,29 +38,10 @@ _FORMS = {
     "application/pdf": "pdf",
     "application/json": "json",
     "application/javascript": "javascript",
+    "e2b/chart": "chart",
+    "e2b/data": "data",
 }
-# By language, the cells that set some variables, given as JSON in a JSON string, and undo that.
-_ENV_CELLS = {
-    "python": (
-        """import json, os
-new = json.loads(%s)
-os._qsbx_old = {name: os.environ.get(name) for name in new}
-os.environ.update(new)""",
-        """import os
-for name, old in vars(os).pop("_qsbx_old", {}).items():
-    os.environ.pop(name, None) if old is None else os.environ.update({name: old})""",
-    ),
-    "javascript": (
-        """process._qsbxOld = Object.entries(JSON.parse(%s)).map(([name, value]) => {
-  const old = process.env[name];
-  process.env[name] = value;
-  return [name, old];
-})""",
-        """for (const [name, old] of process._qsbxOld?.splice(0) ?? [])
-  if (old === undefined) delete process.env[name];
-  else process.env[name] = old;""",
-    ),
-}
+_STARTUP = {"PYTHONSTARTUP": "/usr/local/lib/qsbx/e2b_startup.py"}  # In the image `data`.
 _UNDO_SECONDS = 60
 _turns = weakref.WeakValueDictionary[tuple[str, str], trio.Lock]()
 _ID = "^[a-z0-9]{1,64}$"
@@ -79,7 +60,8 @@ class Context(Message):
     cwd: str
 
     def open(self, guest: Guest) -> AbstractAsyncContextManager[Interpreter]:
-        return guest.sb.interpreter(self.language, self.id, cwd=self.cwd, user=guest.user)
+        env = _STARTUP if self.language == "python" else None
+        return guest.sb.interpreter(self.language, self.id, env=env, cwd=self.cwd, user=guest.user)
 
 
 class Execute(Message):
@@ -147,18 +129,15 @@ async def remove_context(guest: OwnGuest, id: ContextId) -> Response:
 def _result(display: Display) -> dict[str, Any]:
     forms = {_FORMS[kind]: value for kind, value in display.data.items() if kind in _FORMS}
     extra = {kind: value for kind, value in display.data.items() if kind not in _FORMS}
+    if isinstance(text := forms.get("text"), str) and text[:1] + text[1:][-1:] in ("''", '""'):
+        forms["text"] = text[1:-1]  # E2B shows a string without its quotes.
     return {"type": "result", **forms, "extra": extra, "is_main_result": display.is_value}
 
 
 async def _with_env(
     interpreter: Interpreter, env: dict[str, str], run: Callable[[], Awaitable[CellResult]]
 ) -> CellResult:
-    if interpreter.language not in _ENV_CELLS:
-        raise unsupported(f"envs for a cell in {interpreter.language}")
-    set_them, undo = _ENV_CELLS[interpreter.language]
-    set_them %= json.dumps(json.dumps(env))
-    if interpreter.language == "python":  # They are to leave no name behind.
-        set_them, undo = (f"exec({cell!r}, {{}})" for cell in (set_them, undo))
+    set_them, undo = env_cells(interpreter.language, env)
     try:
         if not (setting := await interpreter.run(set_them)).ok:
             return setting
@@ -201,6 +180,8 @@ async def execute(guest: OwnGuest, body: Execute) -> Response:
                 result = CellResult(error=error)
         if result.truncated:
             await printer("stderr")(b"qsbx: the cell's output is too large, so some may be lost\n")
+        if result.number is not None:
+            await emit({"type": "number_of_executions", "execution_count": result.number})
         for display in result.results:
             await emit(_result(display))
         if result.error is not None:

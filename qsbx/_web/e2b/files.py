@@ -19,6 +19,7 @@ from .wire import Message, Refused, unsupported
 
 MAX_ENTRIES = 100_000
 SERVICE = "/filesystem.Filesystem"
+_METADATA = "x-metadata-"
 
 router = APIRouter()
 
@@ -53,17 +54,18 @@ async def read(guest: OwnGuest, path: str = "") -> Response:
 
 @router.post("/files")
 async def write(request: Request, guest: OwnGuest, body: Upload, path: str = "") -> Response:
-    written: list[dict[str, str]] = []
+    written: list[dict[str, Any]] = []
+    named = (each for each in request.headers.items() if each[0].startswith(_METADATA))
+    metadata = {name.removeprefix(_METADATA): value for name, value in named}
 
     async def store(given: str, data: Upload) -> None:
         if not given or len(written) >= MAX_ENTRIES:
             raise Refused(400, f"a request takes up to {MAX_ENTRIES} files, each with a path")
         await guest.sb.files.write(full := await guest.path(given), data, user=guest.user)
-        shown = valid_text(full)
-        written.append({"name": posixpath.basename(shown), "path": shown, "type": "file"})
+        await guest.set_metadata(full, metadata)
+        name = posixpath.basename(shown := valid_text(full))
+        written.append({"name": name, "path": shown, "type": "file", "metadata": metadata})
 
-    if any(name.startswith("x-metadata-") for name in request.headers):
-        raise unsupported("metadata on files")
     if (encoding := request.headers.get("content-encoding", "identity")) == "gzip":
         body = Gunzipped(body)
     elif encoding != "identity":

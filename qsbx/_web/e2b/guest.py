@@ -11,11 +11,12 @@ from typing import Annotated, Any
 import attrs
 from fastapi import Depends, Request
 
+from ..._api.host import Host
 from ..._api.sandbox import Sandbox
 from ..._model.errors import NotFound
 from ..._model.info import SandboxInfo
 from ..._model.results import FileInfo
-from ..._model.states import State
+from ..._model.tokens import TokenInfo
 from . import lifetime
 from .lifetime import Lifetime
 from .wire import Refused, gone, timestamp
@@ -29,6 +30,7 @@ cp -a /home/agent {_HOME}
 sed -i '/^agent:/{{h;s,agent,{_USER},g;G}}' /etc/passwd /etc/shadow /etc/group
 echo '{_USER} ALL=(ALL:ALL) NOPASSWD: ALL' >/etc/sudoers.d/{_USER}
 """
+_METADATA = "e2b."
 _TABLE_BYTES = 256 << 10
 _TYPES = {"dir": "FILE_TYPE_DIRECTORY", "symlink": "FILE_TYPE_SYMLINK"}
 _FORMATS = {"dir": stat.S_IFDIR, "symlink": stat.S_IFLNK, "fifo": stat.S_IFIFO}
@@ -110,8 +112,21 @@ class Guest:
             "owner": await self._name("passwd", found.uid),
             "group": await self._name("group", found.gid),
             "modifiedTime": timestamp(found.mtime),
+            "metadata": metadata(found),
             **link,
         }
+
+    async def set_metadata(self, path: str, wanted: dict[str, str]) -> None:
+        """A write keeps a file's attributes, and in E2B it replaces the metadata."""
+        old = (await self.sb.files.stat(path, user=self.user)).attributes
+        changes: dict[str, str | None] = {x: None for x in old if x.startswith(_METADATA)}
+        if changes := changes | {_METADATA + name: value for name, value in wanted.items()}:
+            await self.sb.files.set_attributes(path, changes, user=self.user)
+
+
+def metadata(found: FileInfo) -> dict[str, str]:
+    ours = ((name, value) for name, value in found.attributes.items() if name.startswith(_METADATA))
+    return {valid_text(name.removeprefix(_METADATA)): valid_text(value) for name, value in ours}
 
 
 def valid_text(name: str) -> str:
@@ -129,18 +144,25 @@ def _asked_user(request: Request) -> str | None:
         raise Refused(401, "the user's name is not in base64") from None
 
 
-async def _guest(request: Request) -> Guest:
+async def running(host: Host, id: str, token: TokenInfo) -> tuple[Sandbox, SandboxInfo]:
+    """Find a sandbox, and resume it if use is to do that."""
     try:
-        sb = await request.scope["qsbx.host"].get(id := request.headers["e2b-sandbox-id"])
+        sb = await host.get(id)
         info = await sb.info()
     except NotFound:
         raise gone() from None
     if sb.id != id:  # Another has taken the id as its name.
         raise gone()
-    if (kept := Lifetime.of(info)).is_paused or info.state in (State.STOPPED, State.FAILED):
+    if (kept := Lifetime.of(info)).is_paused or lifetime.is_off(info):
         if not kept.auto_resume:
             raise gone("is paused")
-        await lifetime.resume(sb, request.scope["qsbx.credentials"].token, None, reboot=False)
+        await lifetime.resume(sb, token, None, reboot=False)
+    return sb, info
+
+
+async def _guest(request: Request) -> Guest:
+    host, token = request.scope["qsbx.host"], request.scope["qsbx.credentials"].token
+    sb, info = await running(host, request.headers["e2b-sandbox-id"], token)
     return Guest(sb, info, _asked_user(request))
 
 

@@ -40,6 +40,8 @@ class Lifetime:
         retention: How long it is kept once paused. None is as long as its token allows.
         pauses_at: When it paused, or will.
         stops: Whether that pause gives up the memory.
+        public: Whether it asked that its ports need no token.
+        host_mask: The Host header that its servers are to get.
     """
 
     template: str | None = None
@@ -50,6 +52,8 @@ class Lifetime:
     retention: float | None = None
     pauses_at: float | None = None
     stops: bool = False
+    public: bool = False
+    host_mask: str | None = None
 
     @classmethod
     def of(cls, info: SandboxInfo) -> "Lifetime":
@@ -85,6 +89,10 @@ def metadata(info: SandboxInfo) -> dict[str, str]:
     return {key: value for key, value in info.labels.items() if not key.startswith(PREFIX)}
 
 
+def is_off(info: SandboxInfo) -> bool:
+    return info.state in (State.STOPPED, State.FAILED)
+
+
 def end_of(info: SandboxInfo) -> float:
     return Lifetime.of(info).pauses_at or info.expires_at or float("inf")
 
@@ -113,7 +121,7 @@ async def resume(sb: Sandbox, token: TokenInfo, seconds: float | None, *, reboot
         seconds = seconds or lifetime.timeout
         if lifetime.is_paused or end_of(info) < time.time() + seconds:
             await sb.update(**lifetime.running_for(seconds).options(info.labels, token))
-        if info.state in (State.STOPPED, State.FAILED):
+        if is_off(info):
             await sb.start()
         elif lifetime.is_paused:
             is_overdue = info.state is State.RUNNING and lifetime.stops

@@ -13,7 +13,7 @@ from .wire import Message, unsupported
 Seconds = Annotated[int, Field(gt=0, le=1 << 31)]
 
 _IMAGES = {"code-interpreter-v1": "data"}
-_EVERYWHERE = "0.0.0.0/0"
+EVERYWHERE = "0.0.0.0/0"
 
 
 class Egress(Message):
@@ -27,17 +27,17 @@ class Egress(Message):
     def allow(self, token: TokenInfo) -> list[str]:
         """What E2B calls the internet is, here, what the server's owner has allowed the token."""
         refuse(self, "dns_servers", "egress_proxy", "rules")
-        is_closed = self.allow_internet_access is False or _EVERYWHERE in self.deny_out
+        is_closed = self.allow_internet_access is False or EVERYWHERE in self.deny_out
         internet = [] if is_closed or token.quota is None else list(token.quota.allow)
         if internet and self.deny_out:
             raise unsupported("denying some addresses only", "deny all, and name those to allow")
-        return [*internet, *("*" if rule == _EVERYWHERE else rule for rule in self.allow_out)]
+        return [*internet, *("*" if rule == EVERYWHERE else rule for rule in self.allow_out)]
 
 
 class Network(Egress):
-    allow_public_traffic: bool = False  # None comes, whatever this says. Old SDKs always ask.
+    allow_public_traffic: bool = True  # Old SDKs always ask, so a refusal comes with the traffic.
     expose_localhost_ports: Any = None
-    mask_request_host: Any = None
+    mask_request_host: str | None = Field(None, max_length=255, pattern=r"^[\w.:${}\[\]-]*$")
     https_ports: Any = None
 
 
@@ -65,13 +65,15 @@ class NewSandbox(Message):
 
     async def options(self, host: Host, token: TokenInfo) -> dict[str, Any]:
         refuse(self, "mcp", "iam", "volume_mounts")
-        refuse(self.network, "expose_localhost_ports", "mask_request_host", "https_ports")
+        refuse(self.network, "expose_localhost_ports", "https_ports")
         lifetime = Lifetime(
             template=self.template,
             auto_pause=self.auto_pause,
             keep_memory=self.auto_pause_memory,
             auto_resume=self.auto_resume is not None and self.auto_resume.enabled,
             retention=self.paused_retention_seconds,
+            public=self.network.allow_public_traffic,
+            host_mask=self.network.mask_request_host,
         )
         network = self.network.model_copy(
             update={"allow_internet_access": self.allow_internet_access}

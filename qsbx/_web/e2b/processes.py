@@ -8,7 +8,6 @@ import trio
 from fastapi import APIRouter, Header, Response
 from pydantic import Base64Bytes, Field
 
-from ... import _tasks
 from ..._api.process import Process
 from ..._model.errors import OutputLost
 from ..._model.results import ProcessInfo
@@ -93,24 +92,17 @@ async def _find(guest: Guest, selector: Selector) -> Process:
     raise Refused(404, f"the process {selector.pid or selector.tag!s:.200} was not found")
 
 
-async def _follow(emit: Emit, process: Process, *, close_stdin: bool = False) -> None:
-    async def relay(field: str, source: trio.abc.ReceiveStream) -> None:
-        try:
-            async for data in source:
-                await emit({"event": {"data": {field: base64.b64encode(data).decode()}}})
-        except OutputLost as lost:
-            raise Refused(500, lost.message, "data_loss") from None
+async def _follow(emit: Emit, process: Process) -> None:
+    fields = ("pty" if process._info.pty else "stdout", "stderr")
+
+    async def relay(index: int, data: bytes) -> None:
+        await emit({"event": {"data": {fields[index]: base64.b64encode(data).decode()}}})
 
     await emit({"event": {"start": {"pid": process.pid}}})
-    sources = {"stdout": process.stdout, "stderr": process.stderr}
-    if process._info.pty:
-        sources = {"pty": process.stdout}
-    async with _tasks.open_nursery() as nursery:
-        if close_stdin:
-            nursery.start_soon(process.stdin.aclose)
-        for field, source in sources.items():
-            nursery.start_soon(relay, field, source)
-    ended = await process.wait()
+    try:
+        ended = await process._follow(relay)
+    except OutputLost as lost:
+        raise Refused(500, lost.message, "data_loss") from None
     if ended.timed_out:
         raise Refused(504, f"the command {ended.describe()}", "deadline_exceeded")
     end = {
@@ -137,10 +129,11 @@ async def start(
                 cwd=await guest.path(asked.process.cwd),
                 user=guest.user,
                 timeout=connect_timeout_ms / 1000 or None,
+                stdin=asked.stdin,
             )
         except OSError as error:
             raise Refused(400, str(error)) from None
-        await _follow(emit, process, close_stdin=not (asked.stdin or asked.pty))
+        await _follow(emit, process)
 
     return frames(produce, _KEEP_ALIVE)
 

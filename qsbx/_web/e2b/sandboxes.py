@@ -13,7 +13,6 @@ from pydantic import Field
 from ..._api.sandbox import Sandbox
 from ..._model.info import Checkpoint, SandboxInfo
 from ..._model.names import new_id
-from ..._model.states import State
 from ..._model.tokens import TokenInfo
 from ..._model.units import MiB
 from .. import idempotency
@@ -21,13 +20,13 @@ from ..context import Key, Named, OwnHost
 from ..replies import DEFAULT_PAGE, MAX_PAGE, NO_CONTENT, Paging, by_age, reply
 from . import guest, lifetime
 from .lifetime import DEFAULT_TIMEOUT, Lifetime
-from .options import Egress, NewSandbox, Seconds, refuse, snapshot_name
+from .options import EVERYWHERE, Egress, NewSandbox, Seconds, refuse, snapshot_name
+from .ports import Ports
 from .wire import Message, Refused, timestamp, unsupported
 
 T = TypeVar("T")
 
 ENVD_VERSION = "0.6.4"  # The SDKs choose by this what to send.
-_DOMAIN = "use-qsbx-expose.invalid"
 _CPU_SAMPLE_SECONDS = 0.25
 
 router = APIRouter()
@@ -88,8 +87,7 @@ def _page(
 
 
 def _state(info: SandboxInfo) -> str:
-    is_off = info.state in (State.STOPPED, State.FAILED)
-    return "paused" if is_off or Lifetime.of(info).is_paused else "running"
+    return "paused" if lifetime.is_off(info) or Lifetime.of(info).is_paused else "running"
 
 
 def _template(info: SandboxInfo) -> str:
@@ -104,7 +102,6 @@ def _described(info: SandboxInfo) -> dict[str, Any]:
         "templateID": _template(info),
         "alias": _template(info),
         "clientID": "qsbx",
-        "domain": _DOMAIN,
         "envdVersion": ENVD_VERSION,
         "state": _state(info),
         "startedAt": timestamp(info.created_at),
@@ -115,7 +112,6 @@ def _described(info: SandboxInfo) -> dict[str, Any]:
         "memoryMB": info.memory // MiB,
         "diskSizeMB": info.disk // MiB,
         "metadata": lifetime.metadata(info),
-        "network": {"allowOut": info.allow, "denyOut": ["0.0.0.0/0"], "allowPublicTraffic": False},
         "lifecycle": {
             "onTimeout": "pause" if kept.auto_pause else "kill",
             "autoResume": kept.auto_resume,
@@ -124,8 +120,26 @@ def _described(info: SandboxInfo) -> dict[str, Any]:
 
 
 def _with_access(request: Request, info: SandboxInfo) -> dict[str, Any]:
-    secret = request.scope["qsbx.credentials"].secret_for(info.id)
-    return {**_described(info), "envdAccessToken": secret, "trafficAccessToken": secret}
+    credentials, ports = request.scope["qsbx.credentials"], request.app.state.ports
+    request.app.state.signatures.note(secret := credentials.secret_for(info.id), info.id)
+    mask = Lifetime.of(info).host_mask
+    return {
+        **_described(info),
+        "domain": ports.domain,
+        "envdAccessToken": secret,
+        "trafficAccessToken": ports.traffic_token(credentials, info.id),
+        "network": {
+            "allowOut": info.allow,
+            "denyOut": [EVERYWHERE],
+            "allowPublicTraffic": ports.is_public(info),
+            **({"maskRequestHost": mask} if mask else {}),
+        },
+    }
+
+
+async def _published(request: Request, sb: Sandbox) -> SandboxInfo:
+    ports: Ports = request.app.state.ports
+    return await ports.publish(request.scope["qsbx.credentials"], sb, await sb.info())
 
 
 @router.post("/sandboxes")
@@ -141,7 +155,7 @@ async def create(
         options = await body.options(host, token)
         sb = await host.create(**{**options, "labels": options["labels"] | labels})
         try:
-            await guest.add_user(sb, info := await sb.info())
+            await guest.add_user(sb, info := await _published(request, sb))
         except BaseException:
             with trio.CancelScope(shield=True):
                 await sb.destroy()
@@ -214,7 +228,8 @@ async def fork(request: Request, sb: Named, token: OwnToken, body: Fork) -> Resp
     info = await sb.info()
     options = Lifetime.of(info).running_for(body.timeout).options(lifetime.metadata(info), token)
     forks = await sb.fork(body.count, persistent=True, **options)
-    return reply([{"sandbox": _with_access(request, await each.info())} for each in forks], 201)
+    made = [await _published(request, each) for each in forks]
+    return reply([{"sandbox": _with_access(request, each)} for each in made], 201)
 
 
 @router.put("/sandboxes/{sandbox}/network", **NO_CONTENT)

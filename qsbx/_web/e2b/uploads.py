@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import os
+import re
 import zlib
 from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any
@@ -81,7 +82,8 @@ class Form:
                 if line["header_field"].lower() == b"content-disposition":
                     name = parse_options_header(line["header_value"])[1].get(b"filename", b"")
                 line = dict.fromkeys(line, b"")
-        return os.fsdecode(name)
+        # HTML's forms spell these three so, and leave any other percent sign as it is.
+        return os.fsdecode(re.sub(rb"%(22|0D|0A)", lambda m: bytes.fromhex(m[1].decode()), name))
 
     def __aiter__(self) -> "Form":
         return self

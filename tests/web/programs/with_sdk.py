@@ -5,6 +5,7 @@ import io
 import random
 import sys
 import time
+import urllib.request
 
 import e2b
 import e2b_code_interpreter
@@ -80,6 +81,15 @@ def files():
             sb.files.write("/etc/new", "")
         sb.files.write("/etc/new", "", user="root")
 
+        sb.files.write_files([{"path": 'q"', "data": "1"}], metadata={"by": "me"})
+        assert sb.files.get_info('q"').metadata == {"by": "me"}
+        assert (
+            urllib.request.urlopen(sb.download_url('q"', use_signature_expiration=99)).read()
+            == b"1"
+        )
+        sb.files.write('q"', "2")
+        assert sb.files.get_info('q"').metadata is None
+
 
 def lifetimes():
     sb = e2b.Sandbox.create(metadata={"a b": "c=%&"}, timeout=1000, idempotency_key="once")
@@ -115,7 +125,7 @@ def lifetimes():
     assert [*map(cold.connect().files.exists, ("kept", "/dev/shm/lost"))] == [True, False]
     assert [fork.kill(), fork.kill()] == [True, False]
 
-    for options in ({"mcp": {"x": {}}}, {"network": {"mask_request_host": "example.com"}}):
+    for options in ({"mcp": {"x": {}}}, {"network": {"rules": {"example.com": []}}}):
         with pytest.raises(e2b.SandboxException, match="does not support"):
             e2b.Sandbox.create("base", **options)
     with pytest.raises(e2b.VolumeException, match="does not support"):
@@ -151,6 +161,14 @@ def cells():
         assert sb.run_code("x").text == "6"
         chart = sb.run_code("import matplotlib.pyplot as p; p.plot([1, 2]); p.show()", timeout=600)
         assert chart.results[0].png.startswith("iVBOR")
+        assert chart.results[0].chart.elements[0].points == [(0, 1), (1, 2)]
+        table = sb.run_code("import pandas; pandas.DataFrame({'a': [1, None]})", timeout=600)
+        assert (table.results[0].data, table.execution_count) == ({"a": [1, None]}, 6)
+        ran = sb.run_code("echo $A", "bash", envs={"A": "' $x"}, timeout=600)
+        assert ran.logs.stdout + sb.run_code("echo ${A-no}", "bash").logs.stdout == [
+            "' $x\n",
+            "no\n",
+        ]
         for language, code, unset in (
             ("python", "import os; os.environ.get('A') == '\"%s'", "False"),
             ("js", "process.env.A === '\"%s'", "false"),
@@ -161,7 +179,7 @@ def cells():
             assert sb.run_code(code, language).text == unset
 
         context = sb.create_code_context("/tmp", "javascript")
-        assert sb.run_code("y = process.cwd()", context=context).text == "'/tmp'"
+        assert sb.run_code("y = process.cwd()", context=context).text == "/tmp"
         assert sb.list_code_contexts()[2:] == [context]
         sb.restart_code_context(context)
         assert sb.run_code("y", context=context).error.name == "ReferenceError"

@@ -41,6 +41,8 @@ async def open_host(
     cgroup: str | os.PathLike[str] | None = None,
     disk_bandwidth: str | None = None,
     disk_iops: int | None = None,
+    store: str | None = None,
+    store_interval: Duration = "5m",
 ) -> AsyncIterator[Host]:
     """Run a host in this process. On exit its sandboxes are destroyed, or sleep if persistent.
 
@@ -59,8 +61,11 @@ async def open_host(
             $QSBX_CGROUP, else one that systemd has delegated.
         disk_bandwidth: The most that one sandbox reads and writes in a second; by default "1G".
         disk_iops: The most requests that its disks serve in a second; by default 50,000.
+        store: The replicated store, as "s3://BUCKET/PREFIX". By default $QSBX_STORE; "" for none.
+        store_interval: How often a persistent sandbox is stored while it runs.
     """
     from ._host.embedded import open_embedded
+    from ._host.storing import read_store
     from ._qemu.settings import read_settings
 
     opening = open_embedded(
@@ -71,6 +76,7 @@ async def open_host(
         proxy=proxy,
         bridges=bridges,
         confinement=read_settings(confinement, cgroup, disk_bandwidth, disk_iops),
+        store=read_store(store, store_interval),
     )
     async with opening as (_, transport):
         yield Host(transport)

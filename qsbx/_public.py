@@ -43,6 +43,7 @@ from ._model.errors import (
     SandboxGone as SandboxGone,
     StaleHandle as StaleHandle,
     StorageError as StorageError,
+    StoreUnavailable as StoreUnavailable,
     UnflushedVolumeWarning as UnflushedVolumeWarning,
     printable as printable,
 )
@@ -58,13 +59,16 @@ from ._model.events import (
     Event as Event,
     EventsLost as EventsLost,
     Lookup as Lookup,
+    Persisted as Persisted,
     PolicyChanged as PolicyChanged,
     Progress as Progress,
+    Recovered as Recovered,
     RequestDenied as RequestDenied,
     Requested as Requested,
     RequestFailed as RequestFailed,
     SecretUsed as SecretUsed,
     StateChanged as StateChanged,
+    StoreChanged as StoreChanged,
     Timed as Timed,
 )
 from ._model.image_config import Healthcheck as Healthcheck, ImageConfig as ImageConfig
@@ -104,6 +108,7 @@ from ._model.results import (
     Transfer as Transfer,
 )
 from ._model.states import State as State
+from ._model.storing import StoredItem as StoredItem, StoreInfo as StoreInfo
 from ._model.syncing import Conflict as Conflict, FileChange as FileChange
 from ._model.tokens import NewToken as NewToken, Quota as Quota, TokenInfo as TokenInfo
 from ._model.transport import Scope as Scope

@@ -73,6 +73,8 @@ async def open_server(
     cgroup: str | os.PathLike[str] | None = None,
     disk_bandwidth: str | None = None,
     disk_iops: int | None = None,
+    store: str | None = None,
+    store_interval: Duration = "5m",
 ) -> AsyncIterator[Server]:
     """Run a host, as `open_host` does, and serve it. A home has one server at most.
 
@@ -93,6 +95,7 @@ async def open_server(
     """
     from ._gateway.gateway import Site
     from ._host.embedded import open_embedded
+    from ._host.storing import read_store
     from ._qemu.settings import read_settings
     from ._remote import server as remote
     from ._server.authenticator import Authenticator
@@ -126,6 +129,7 @@ async def open_server(
             proxy=proxy,
             bridges=bridges,
             confinement=read_settings(confinement, cgroup, disk_bandwidth, disk_iops),
+            store=read_store(store, store_interval),
             site=shared,
         )
         dispatcher, transport = await stack.enter_async_context(opening)
@@ -141,7 +145,7 @@ async def open_server(
 
             (listener, web), spawn = for_http, services.context.spawn
             own_host = Host(dispatcher.router("the server"))
-            ports = Ports(authenticator, own_host, shared and shared.public, public_ports)
+            ports = Ports(authenticator, own_host, shared.public if shared else None, public_ports)
             services.context.gateway.find_other = ports.find
             answer = app.App(authenticator, own_host, ports, spawn)
             await stack.enter_async_context(

@@ -73,12 +73,14 @@ from . import (
     OutputLost,
     Peek,
     PermissionDenied,
+    Persisted,
     PolicyChanged,
     PoolOptions,
     ProcessInfo,
     Progress,
     ProtocolError,
     Quota,
+    Recovered,
     Removal,
     RequestDenied,
     Requested,
@@ -97,6 +99,10 @@ from . import (
     StateChanged,
     Stats,
     StorageError,
+    StoreChanged,
+    StoredItem,
+    StoreInfo,
+    StoreUnavailable,
     Timed,
     TokenInfo,
     Transfer,
@@ -219,6 +225,7 @@ __all__ = [
     "OutputStream",
     "Peek",
     "PermissionDenied",
+    "Persisted",
     "PolicyChanged",
     "Pool",
     "PoolOptions",
@@ -227,6 +234,7 @@ __all__ = [
     "Progress",
     "ProtocolError",
     "Quota",
+    "Recovered",
     "Removal",
     "RequestDenied",
     "RequestFailed",
@@ -248,6 +256,10 @@ __all__ = [
     "StateChanged",
     "Stats",
     "StorageError",
+    "StoreChanged",
+    "StoreInfo",
+    "StoreUnavailable",
+    "StoredItem",
     "Sync",
     "Timed",
     "TokenInfo",
@@ -310,6 +322,8 @@ def open_host(
     cgroup: str | os.PathLike[str] | None = None,
     disk_bandwidth: str | None = None,
     disk_iops: int | None = None,
+    store: str | None = None,
+    store_interval: Duration = "5m",
 ) -> AbstractAsyncContextManager[Host]:
     """Run a host in this process. On exit its sandboxes are destroyed, or sleep if persistent.
 
@@ -328,6 +342,8 @@ def open_host(
             $QSBX_CGROUP, else one that systemd has delegated.
         disk_bandwidth: The most that one sandbox reads and writes in a second; by default "1G".
         disk_iops: The most requests that its disks serve in a second; by default 50,000.
+        store: The replicated store, as "s3://BUCKET/PREFIX". By default $QSBX_STORE; "" for none.
+        store_interval: How often a persistent sandbox is stored while it runs.
     """
     return _portal.Context(
         Host,
@@ -342,6 +358,8 @@ def open_host(
         cgroup=cgroup,
         disk_bandwidth=disk_bandwidth,
         disk_iops=disk_iops,
+        store=store,
+        store_interval=store_interval,
     )
 
 
@@ -376,6 +394,8 @@ def open_server(
     cgroup: str | os.PathLike[str] | None = None,
     disk_bandwidth: str | None = None,
     disk_iops: int | None = None,
+    store: str | None = None,
+    store_interval: Duration = "5m",
 ) -> AbstractAsyncContextManager[Server]:
     """Run a host, as `open_host` does, and serve it. A home has one server at most.
 
@@ -416,6 +436,8 @@ def open_server(
         cgroup=cgroup,
         disk_bandwidth=disk_bandwidth,
         disk_iops=disk_iops,
+        store=store,
+        store_interval=store_interval,
     )
 
 
@@ -838,6 +860,21 @@ class Host(Facade[_Host]):
     ) -> builtins.list[SandboxInfo]:
         """Describe the sandboxes that have all of `labels` and are in `state`, waking none."""
         return await _portal.call(self._handle.list, labels=labels, state=state)
+
+    async def recover(self, name_or_id: str, *, force: bool = False, boot: bool = False) -> Sandbox:
+        """Take a sandbox from the replicated store, as it was last stored. One that ran runs on.
+
+        This waits for the lease of its last host to run out, and raises InUse if that host lives.
+
+        Args:
+            force: Take it at once. That host stops its own copy as soon as it learns of this.
+            boot: Give up its memory, and boot it from its disk.
+        """
+        return Sandbox(await _portal.call(self._handle.recover, name_or_id, force=force, boot=boot))
+
+    async def store_info(self) -> StoreInfo | None:
+        """Describe the replicated store and what it holds, or return None if there is none."""
+        return await _portal.call(self._handle.store_info)
 
     async def disk_usage(self) -> builtins.list[DiskUse]:
         """Measure what each thing takes of the host's disk. A tenant sees only its own."""
@@ -1450,6 +1487,10 @@ class Sandbox(Facade[_Sandbox]):
         A named checkpoint is kept until it is removed; an unnamed one goes with the sandbox.
         """
         return await _portal.call(self._handle.checkpoint, name)
+
+    async def persist(self) -> Persisted:
+        """Return once its memory and disks, as of this call, are in the host's replicated store."""
+        return await _portal.call(self._handle.persist)
 
     async def restore(self, checkpoint: Checkpoint | str) -> None:
         """Roll it back, with its writable volumes. Open processes and shells raise StaleHandle."""

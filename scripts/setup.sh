@@ -126,6 +126,14 @@ if [ "${1:-}" = slow ]; then
             echo "The test of E2B's JavaScript SDKs will fail: install micromamba." >&2
         fi
     fi
+    if ! PATH=$PATH:.venv/bin command -v minio >/dev/null; then
+        if command -v micromamba >/dev/null; then
+            micromamba create --quiet --yes --prefix "$PWD/.venv/minio" -c conda-forge minio-server
+            ln -sf ../minio/bin/minio .venv/bin/
+        else
+            echo "The tests of the store will fail: install minio, or micromamba to fetch it." >&2
+        fi
+    fi
     if ! PATH=$PATH:.venv/bin command -v tofu >/dev/null; then
         if command -v micromamba >/dev/null; then
             micromamba create --quiet --yes --prefix "$PWD/.venv/opentofu" -c conda-forge opentofu

@@ -16,7 +16,7 @@ from tests.support import homes, processes, serving
 hypothesis.settings.register_profile("qsbx", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("qsbx")
 
-for variable in ("QSBX_SYSLOG", "QSBX_HOST", "QSBX_TOKEN"):
+for variable in ("QSBX_SYSLOG", "QSBX_HOST", "QSBX_TOKEN", "QSBX_STORE"):
     os.environ.pop(variable, None)
 
 # A shell's background job ignores it, and so would every program that a test starts.

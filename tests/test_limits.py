@@ -334,6 +334,19 @@ FIGURES = {
     ),
     "Retrying a revocation at another host": of("_migration/next_hosts", "RETRY_FOR_SECONDS"),
     "Moves followed during one call": of("_remote/router", "_MAX_MIGRATIONS"),
+    "Storing a running sandbox": of("_open", "open_host(store_interval)"),
+    "A lease; its renewal": of("_bucket/hosts", "LEASE_SECONDS RENEW_SECONDS"),
+    "A small request to the store; a chunk's": of("_bucket/client", "_SMALL_SECONDS _BULK_SECONDS"),
+    "A host waiting for the store as it opens; as it closes": of(
+        "_replication/service", "OPEN_SECONDS CLOSE_SECONDS"
+    ),
+    "Free disk, beyond running guests' memory": of("_replication/eviction", "KEEP_FREE"),
+    "One record in the store": of("_bucket/packing", "MAX_RECORD"),
+    "Pages of a sandbox's last version that are not sent again": of("_bucket/pages", "MAX_KNOWN"),
+    "Collecting the store; waiting for uploads in that": of(
+        "_bucket/collection", "INTERVAL_SECONDS WAIT_SECONDS"
+    ),
+    "A call waiting for a fleet's recovery": of("fleet/_recovering", "WAIT_SECONDS"),
     "`qsbx mcp`: sandboxes; checkpoints": of(
         "integrations/_mcp/cli", "--max-sandboxes --max-checkpoints"
     ),

@@ -74,6 +74,7 @@ class Bench:
     on_this_machine: bool
     peer: Peer | None = None
     baseline: Baseline | None = None
+    store: str = ""
     rows: dict[str, Row] = attrs.Factory(dict)
     notes: list[str] = attrs.Factory(list)
     _made: dict[str, qsbx.Sandbox] = attrs.field(factory=dict, init=False)

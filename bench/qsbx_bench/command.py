@@ -89,6 +89,7 @@ async def _bench(args: argparse.Namespace) -> int:
         )
     if args.output is not None:
         _require_writable(args.output)
+    store = os.environ.pop("QSBX_STORE", "")  # Only the scenario for it may fill it.
     async with contextlib.AsyncExitStack() as stack:
         enter, peer, baseline = stack.enter_async_context, None, None
         if args.peer is not None:
@@ -96,7 +97,9 @@ async def _bench(args: argparse.Namespace) -> int:
         if args.baseline is not None:
             baseline = await enter(open_baseline(args.baseline, args.home))
         host = await enter(open_host(args))
-        run = Run(host=host, url=args.host or None, shape=shape, peer=peer, baseline=baseline)
+        run = Run(
+            host=host, url=args.host or None, shape=shape, peer=peer, baseline=baseline, store=store
+        )
         report = await run.begin(["qsbx", *sys.argv[1:]], settings)
         try:
             await run.measure(names, report)
@@ -144,6 +147,7 @@ class Run:
     shape: dict[str, Any]
     peer: Peer | None
     baseline: Baseline | None = None
+    store: str = ""
 
     async def begin(self, command: list[str], settings: Settings) -> Report:
         """Return an empty report. Any build and template boot happen here."""
@@ -193,6 +197,7 @@ class Run:
             on_this_machine=self.url is None or self.url.startswith("unix://"),
             peer=self.peer,
             baseline=self.baseline,
+            store=self.store,
         )
         async with contextlib.aclosing(bench):
             await SCENARIOS[name](bench)

@@ -1,4 +1,4 @@
-"""Temporary homes, and sleepers made by copying. The public API has a call for neither."""
+"""Temporary homes, and copies of what is in one. The public API has no call for these."""
 
 import contextlib
 import os
@@ -35,6 +35,16 @@ def forget_recipes(path: Path) -> None:
     """Make a home's built-in images as if imported, so that no release builds its own."""
     for folder, image in Home(path).images.items():
         folder.commit(attrs.evolve(image, recipe=None), durable=False)
+
+
+def pack(path: Path, sandbox: str, target: Path) -> int:
+    """Write all of a sandbox's files into one, without their zeros, and return its size."""
+    home = Home(path)
+    folder, manifest = home.sandboxes.folder(sandbox), home.sandboxes.read(sandbox)
+    with open(target, "wb") as file:
+        for name in set(manifest.files() if manifest else ()):
+            file.writelines(data for _, data in files.blocks(folder.file(name)))
+        return file.tell()
 
 
 def copy_sleeper(path: Path, model: str, names: Sequence[str], *, to_wake: bool) -> None:

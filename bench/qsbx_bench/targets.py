@@ -97,6 +97,7 @@ def table(settings: Settings) -> list[Target]:
         _transfers(settings),
         _workspace(settings),
         _web(),
+        _replication(),
         _footprint(settings),
     )
     return [target for group in (*groups, _crowds(settings)) for target in group]
@@ -251,6 +252,22 @@ def _workspace(settings: Settings) -> list[Target]:
             Target(f"{row}, to a warm command", "cell", (row, warm), "at most", 2)
             for row in ("Python cell", "JavaScript cell")
         ),
+    ]
+
+
+def _replication() -> list[Target]:
+    plain, busy = "to a plain S3 client's", "command during an upload"
+    return [
+        Target("sent after a 10 MiB change", "replicate", ("sent for 10 MiB",), "under", 30, "MiB"),
+        Target(
+            f"first upload, {plain}",
+            "replicate",
+            ("first upload", "floor: upload"),
+            "at least",
+            0.7,
+        ),
+        Target(f"recovery, {plain}", "replicate", ("recovery", "floor: download"), "at least", 0.7),
+        Target(f"a {busy}, to one alone", "replicate", (busy, "command"), "at most", 1.5),
     ]
 
 

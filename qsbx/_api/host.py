@@ -2,19 +2,21 @@
 
 import builtins
 import contextlib
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from typing import Unpack
 
 from .._model import requests
 from .._model.address import parse_endpoint
-from .._model.checks import as_dict
+from .._model.checks import as_dict, check_flag, check_text
 from .._model.errors import InvalidOption
 from .._model.events import Event
 from .._model.info import DiskUse, Removal, SandboxInfo
 from .._model.migration import Drained, SetDraining
 from .._model.names import new_id
 from .._model.options import PoolOptions, SandboxOptions
+from .._model.records import Route
 from .._model.states import State
+from .._model.storing import InspectStore, Recover, StoreInfo
 from .._model.units import Duration, parse_duration, parse_size
 from . import migrating
 from .audit import Audit
@@ -71,6 +73,26 @@ class Host:
         )
         return list(await self._transport.call(request))
 
+    async def recover(self, name_or_id: str, *, force: bool = False, boot: bool = False) -> Sandbox:
+        """Take a sandbox from the replicated store, as it was last stored. One that ran runs on.
+
+        This waits for the lease of its last host to run out, and raises InUse if that host lives.
+
+        Args:
+            force: Take it at once. That host stops its own copy as soon as it learns of this.
+            boot: Give up its memory, and boot it from its disk.
+        """
+        request = Recover(
+            key=check_text("name_or_id", name_or_id),
+            force=check_flag("force", force),
+            boot=check_flag("boot", boot),
+        )
+        return Sandbox(self._transport, await self._transport.call(request))
+
+    async def store_info(self) -> StoreInfo | None:
+        """Describe the replicated store and what it holds, or return None if there is none."""
+        return (await self._transport.call(InspectStore())).info
+
     async def disk_usage(self) -> builtins.list[DiskUse]:
         """Measure what each thing takes of the host's disk. A tenant sees only its own."""
         return list(await self._transport.call(requests.MeasureDisk()))
@@ -118,6 +140,14 @@ class Host:
         Calls to it, now and later, raise SandboxGone with `reason`. Other servers' go on.
         """
         self._transport.abandon(str(parse_endpoint(url, "url")), reason)
+
+    def _follow_recoveries(self, find: Callable[[str], Awaitable["Host | None"]]) -> None:
+        """For a fleet: after `abandon`, ask `find` which server has recovered a sandbox."""
+
+        async def route_of(id: str) -> Route | None:
+            return found._transport.route if (found := await find(id)) else None
+
+        self._transport.find_recovered = route_of
 
     @contextlib.asynccontextmanager
     async def events(self, *, sandbox: str | None = None) -> AsyncIterator[AsyncIterator[Event]]:

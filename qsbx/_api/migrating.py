@@ -3,7 +3,7 @@
 import collections
 import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Protocol, runtime_checkable
 
 import trio
@@ -25,6 +25,7 @@ class HostTransport(Transport, Protocol):
     """A `Host`'s transport. `route` is how other hosts reach it, or None if it is embedded."""
 
     route: Route | None
+    find_recovered: Callable[[str], Awaitable[Route | None]] | None
 
     def abandon(self, url: str, reason: str) -> None: ...
 

@@ -7,9 +7,10 @@ from typing import Self, Unpack
 import attrs
 
 from .. import _tasks
-from .._model import exposure, guest, imaging, references, requests, watching
+from .._model import exposure, guest, imaging, references, requests, storing, watching
 from .._model.checks import check_flag, check_range, check_text
 from .._model.errors import InvalidOption, NotFound
+from .._model.events import Persisted
 from .._model.info import Checkpoint, ImageInfo, Removal, SandboxInfo
 from .._model.migration import Migration, Reclaim
 from .._model.names import check_name
@@ -365,6 +366,10 @@ class Sandbox:
         A named checkpoint is kept until it is removed; an unnamed one goes with the sandbox.
         """
         return await self._link.call(requests.TakeCheckpoint(sandbox=self.id, name=name))
+
+    async def persist(self) -> Persisted:
+        """Return once its memory and disks, as of this call, are in the host's replicated store."""
+        return await self._link.call(storing.Persist(sandbox=self.id))
 
     async def restore(self, checkpoint: Checkpoint | str) -> None:
         """Roll it back, with its writable volumes. Open processes and shells raise StaleHandle."""

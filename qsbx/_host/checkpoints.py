@@ -2,6 +2,7 @@
 
 import functools
 
+import attrs
 import trio
 
 from .._machine import snapshots
@@ -40,7 +41,7 @@ def link(folder: Folder | None, key: str, into: Folder) -> Snapshot:
 async def remove(home: Home, key: str) -> None:
     if (folder := locate(home, key)) is None:
         raise not_found(key)
-    await home.discard(folder)
+    await home.discard_everywhere(folder)
 
 
 async def restore(machine: Machine, key: str) -> None:
@@ -65,9 +66,16 @@ async def take(machine: Machine, name: str | None) -> Snapshot:
             place = checkpoints_in(machine.folder, make=True).folder(snapshot.id)
             durable = t.manifest.persistent
             await blocking(functools.partial(staging.publish, snapshot, place, durable=durable))
+            await _note_change(t)
 
         await machine.transition(keep_with_sandbox, wait_out=True)
         return snapshot
+
+
+async def _note_change(t: Transition) -> None:
+    """Its unnamed checkpoints are part of a sandbox's stored copy."""
+    if (stored := t.manifest.stored) is not None:
+        await t.commit(stored=attrs.evolve(stored, settings=""))
 
 
 async def publish(home: Home, staging: Folder, snapshot: Snapshot, name: str) -> Snapshot:

@@ -159,7 +159,8 @@ class Creator:
         limits = self._context.capacity
         left = [limits.promote(spare.reservation)] if spare else await limits.take(count, memory)
         try:
-            capacity.require_disk(self._home, 0 if spare else count * memory)
+            await self._context.replicas.current.make_room(needed := 0 if spare else count * memory)
+            capacity.require_disk(self._home, needed)
             yield left
         finally:
             for reservation in left:

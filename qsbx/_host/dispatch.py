@@ -16,6 +16,7 @@ from .._model.guest import GuestRequest
 from .._model.info import Removal
 from .._model.migration import BindLifetime
 from .._model.names import new_id
+from .._model.storing import Recover
 from .._model.transport import Done, Items, Migrated, Principal, R, Request, Use
 from .._remote.router import Local, Router
 from .._store.home import storage_errors
@@ -54,8 +55,11 @@ class Dispatcher:
             else:
                 with audit_events.recorded(self._emit, principal, request), storage_errors():
                     await trio.lowlevel.checkpoint()
+                    await self.services.store.bring_named(request, _tenant_of(request))
                     result = await _answer(handlers.HOST_CALLS, request, self.services)
-            if isinstance(request, r.Create | r.Fork):
+            if replication := self.services.store.replication:
+                replication.note_answered(request)
+            if isinstance(request, r.Create | r.Fork | Recover):
                 # A new sandbox's own log also says who made it.
                 for info in cast(Any, result if isinstance(result, tuple) else [result]):
                     self._emit(audit_events.requested(principal, request, info.id))
@@ -68,6 +72,7 @@ class Dispatcher:
             with audit_events.recorded(self._emit, principal, request) as asked, storage_errors():
                 if (handler := handlers.STREAMS.get(type(request))) is None:
                     raise InvalidOption(f"{request.op} is not a stream")
+                await self.services.store.bring_named(request, _tenant_of(request))
                 items = await stack.enter_async_context(handler(self.services, request))
             if asked is not None:
                 items = Items(partial(audit_events.next_recorded, self._emit, asked, items))
@@ -90,9 +95,13 @@ class Dispatcher:
             scope.cancel()
         if self._calls:
             await self._drained.wait()
+        if replication := self.services.store.replication:
+            await replication.stop()
         await self.services.creator.pools.aclose()
         await self.services.moves.arrivals.close()
         await self.services.registry.close()
+        if replication:
+            await replication.close()
 
     @contextlib.contextmanager
     def _while_open(self) -> Iterator[None]:
@@ -128,7 +137,13 @@ class Dispatcher:
             if isinstance(request, BindLifetime) and request.destroy:
                 machine.clients.bind_to(principal.client)
             with storage_errors():
+                await self.services.store.bring_named(request, machine.manifest.tenant)
                 return await _answer(handlers.SANDBOX_CALLS, request, self.services, machine)
+
+
+def _tenant_of(request: Request[Any]) -> str | None:
+    tenant: str | None = getattr(getattr(request, "options", request), "tenant", None)
+    return tenant
 
 
 async def _answer(

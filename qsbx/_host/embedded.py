@@ -29,6 +29,7 @@ from .._store import locks
 from .._store.home import locate, open_home, storage_errors
 from .bus import Bus
 from .dispatch import Dispatcher
+from .storing import StoreSettings
 
 _RECONNECT_SECONDS = 60.0  # For a host that a sandbox has migrated to.
 
@@ -43,6 +44,7 @@ async def open_embedded(
     proxy: str | None,
     bridges: Sequence[str] | None,
     confinement: Settings,
+    store: StoreSettings | None,
     site: Site | None = None,
 ) -> AsyncIterator[tuple[Dispatcher, Router]]:
     """Yield a host, and this process's transport to it. All its tasks end with the block."""
@@ -82,6 +84,9 @@ async def open_embedded(
         with storage_errors():
             await registry.sweep()
         stack.push_async_callback(_tasks.shielded, host.close)
+        if store is not None:
+            with storage_errors():
+                await host.services.store.open(store, host.services.context, registry, bus)
         for task in (registry.keep_sweeping, registry.keep_enforcing_limits, audit.keep_settled):
             spawn(task)
         moves.start()

@@ -24,7 +24,7 @@ async def expose(machine: Machine, request: Expose) -> str:
         await _commit(t, (*others, exposed))
         return url
 
-    return await machine.transition(work, wait_out=True)
+    return await machine.transition(work, wait_out=True, needs_files=False)
 
 
 async def unexpose(machine: Machine, key: str) -> None:
@@ -35,7 +35,7 @@ async def unexpose(machine: Machine, key: str) -> None:
             raise NotFound(f"{machine.manifest.name} has nothing exposed as {key!r}")
         await _commit(t, others)
 
-    await machine.transition(work, wait_out=True)
+    await machine.transition(work, wait_out=True, needs_files=False)
 
 
 async def _commit(t: Transition, exposures: tuple[Exposed, ...]) -> None:

@@ -17,13 +17,14 @@ from .._images.catalogue import Catalogue
 from .._machine import lifecycle, stats, volumes
 from .._machine.context import Context
 from .._machine.machine import Machine
-from .._model import audit, exposure, imaging, watching
+from .._model import audit, exposure, imaging, storing, watching
 from .._model import migration as m
 from .._model import requests as r
-from .._model.errors import SandboxGone
+from .._model.errors import SandboxGone, StorageError
 from .._model.info import Removal, checkpoint_info, image_details, image_info
 from .._model.tokens import CreateToken, ListTokens, NewToken, RevokeToken
 from .._model.transport import Done, Request
+from .._model.units import format_size
 from .._store import disk_use
 from .._store.home import blocking
 from . import checkpoints, collection, exposures, tokens
@@ -33,6 +34,7 @@ from .creation import Creator
 from .imaging import Imaging
 from .moves import Moves
 from .registry import Registry, no_sandbox
+from .storing import Storing
 
 T = TypeVar("T")
 Q = TypeVar("Q", bound=Request[Any])
@@ -51,6 +53,7 @@ class Services:
         self.archives = Archives(context.home, self.images)
         self.creator = Creator(context, self.registry, self.images)
         self.imaging = Imaging(context, self.images)
+        self.store = Storing()
 
 
 # A call's handler returns the reply, or something to await for it.
@@ -96,6 +99,18 @@ def _list_checkpoints(host: Services, request: r.ListCheckpoints) -> object:
 async def _create_token(host: Services, request: CreateToken) -> NewToken:
     within = request.within and await host.registry.find(request.within)
     return await tokens.create(host.home, request, within.id if within else None)
+
+
+async def _collect(host: Services, request: r.Collect) -> Removal:
+    local = await collection.collect(host.home, host.registry, host.moves.retirement, request)
+    if host.store.replication is None:
+        return local
+    try:
+        stored = await host.store.replication.collect()
+    except StorageError as error:
+        stored = Removal(kept=(f"all in the store, since {error.message}",))
+    freed = [f"{said}, of {format_size(stored.freed)}" for said in stored.removed]
+    return Removal(removed=(*local.removed, *freed), kept=stored.kept, freed=local.freed)
 
 
 def _log_key(host: Services, key: str | None) -> str | None:
@@ -165,7 +180,7 @@ _host(r.Upload, lambda h, q: h.archives.upload(q.id, q.offset, q.data))
 _host(r.ImportCheckpoint, lambda h, q: h.archives.import_checkpoint(q.upload, q.name))
 _host(r.ImportVolume, lambda h, q: h.archives.import_volume(q.upload, q.name))
 _host(r.MeasureDisk, lambda h, q: blocking(disk_use.measure, h.home))
-_host(r.Collect, lambda h, q: collection.collect(h.home, h.registry, h.moves.retirement, q))
+_host(r.Collect, _collect)
 
 # Images.
 _host(imaging.BuildImage, lambda h, q: _then(h.images.build(q.name, force=q.force), image_info))
@@ -178,6 +193,11 @@ _host(imaging.PlanImage, lambda h, q: h.imaging.plan(q))
 _host(imaging.AssembleImage, lambda h, q: h.imaging.assemble(q))
 _host(imaging.PrepareImage, lambda h, q: h.creator.prepare(q.options))
 _sandbox(imaging.CommitImage, lambda h, sb, q: h.imaging.commit(sb, q))
+
+# The replicated store.
+_sandbox(storing.Persist, lambda h, sb, q: h.store.required.persist(sb))
+_host(storing.Recover, lambda h, q: h.store.required.recovery.recover(q))
+_host(storing.InspectStore, lambda h, q: h.store.describe(q.tenant))
 
 # Tokens and the audit log.
 _host(CreateToken, _create_token)

@@ -144,16 +144,17 @@ class Registry:
             return await teardown.destroy(machine, why, unfinished=unfinished)
         finally:
             self._context.standbys.drop_unused()
-            if machine.state is State.DESTROYED and machine.id in self.owned:
+            if machine.state is State.DESTROYED:
                 self.forget(machine)
-                self._gone[machine.id] = machine.refusal().message
-                if len(self._gone) > _MAX_REMEMBERED:
-                    self._gone.popitem(last=False)
 
     def forget(self, machine: Machine) -> None:
         if self.owned.get(id := machine.id) is machine:
             del self.owned[id]
             self._context.gateway.follow(id, ())
+            if machine.state is State.DESTROYED:
+                self._gone[id] = machine.refusal().message
+                if len(self._gone) > _MAX_REMEMBERED:
+                    self._gone.popitem(last=False)
 
     async def sweep(self) -> None:
         """Clear up after dead owners, and remember what was removed for the next `gc`."""

@@ -140,7 +140,7 @@ class Catalogue:
                 raise InvalidOption(f"the image {name!r} has several names", hint=f"say {names}")
             folder = self._images.folder_of(_require_own(found[0], tenant))
         async with self._home.lock(f"image-{folder.name}"):
-            await self._home.discard(folder)
+            await self._home.discard_everywhere(folder)
 
     async def _matching(self, name: str, tenant: str | None) -> list[Image]:
         if found := await blocking(self._images.matching, name, tenant):

@@ -119,7 +119,7 @@ async def pause(machine: Machine, reason: str = "", due: Callable[[], bool] = la
             if reason != DISK_FULL:
                 wake_for_waiting_calls(machine)
 
-    await machine.transition(work)
+    await machine.transition(work, needs_files=False)
 
 
 def pause_for_disk(machine: Machine) -> None:
@@ -141,7 +141,7 @@ async def sleep(machine: Machine, reason: str = "", due: Callable[[], bool] = la
             await power.save(t, reason, gives_way=reason != LOW_MEMORY)
             wake_for_waiting_calls(machine)
 
-    await machine.transition(work)
+    await machine.transition(work, needs_files=False)
 
 
 async def stop(machine: Machine) -> None:
@@ -206,4 +206,4 @@ async def update(machine: Machine, options: Options) -> None:
         if running and disks != before and (why := machine.health.refused.get("disk")):
             raise InvalidOption(why, hint="the disk has grown; its filesystem follows when it can")
 
-    await machine.transition(work)
+    await machine.transition(work, needs_files=False)

@@ -152,9 +152,10 @@ class Machine:
         return is_free and self.state is State.RUNNING
 
     def info(self) -> SandboxInfo:
+        problem = self.context.replicas.current.problem_of(self.id) * self._manifest.persistent
         if self._vm is None:
-            return sandbox_info(self._manifest, None)
-        return sandbox_info(self._manifest, self._vm.process.pid, self._vm.confinement)
+            return sandbox_info(self._manifest, None, (), problem)
+        return sandbox_info(self._manifest, self._vm.process.pid, self._vm.confinement, problem)
 
     def refusal(self) -> Error:
         """Return the error for a call that comes while it is HELD, ENDING or MOVED."""
@@ -234,6 +235,7 @@ class Machine:
         launches: Callable[[], bool] = lambda: False,
         final: bool = False,
         wait_out: bool = False,
+        needs_files: bool = True,
     ) -> T:
         """Run `work` when no other transition is running.
 
@@ -243,6 +245,7 @@ class Machine:
             launches: Says, when its turn has come, whether `work` needs capacity for a VM.
             final: Whether it may run in the phases HELD, ENDING and MOVED.
             wait_out: Whether a cancelled caller still waits for work that has begun.
+            needs_files: Whether an evicted sandbox is fetched first. It is not for `final` work.
         """
         await self._take_turn(launches)
         if self._refuses and not final:
@@ -255,6 +258,8 @@ class Machine:
             nonlocal result
             try:
                 with storage_errors():
+                    if self._manifest.evicted and needs_files and not final:
+                        await self._fetch(transition)
                     result = outcome.Value(await work(transition))
             except Exception as error:
                 result = outcome.Error(error)
@@ -275,7 +280,14 @@ class Machine:
 
     async def wait_for_turn(self, *, final: bool = False) -> None:
         """Wait until the transitions before this have ended, and raise as another would."""
-        await self.transition(lambda _: trio.lowlevel.checkpoint(), final=final)
+        await self.transition(lambda _: trio.lowlevel.checkpoint(), final=final, needs_files=False)
+
+    async def _fetch(self, t: "Transition") -> None:
+        with self.until_end(trio.CancelScope()):
+            await self.context.replicas.current.fetch(self._manifest, self._folder)
+            await t.commit(evicted=False)
+        if self._manifest.evicted:
+            raise self.refusal()
 
     @property
     def _refuses(self) -> bool:

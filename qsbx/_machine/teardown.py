@@ -5,7 +5,7 @@ import contextlib
 from .. import _tasks
 from .._model.errors import Error, StorageError
 from .._model.info import Removal
-from .._model.records import Manifest
+from .._model.records import Manifest, Release
 from .._model.states import Phase, State
 from .._qemu import launcher
 from .._store.home import Home, blocking
@@ -59,7 +59,7 @@ async def _wake_if_unflushed(t: Transition) -> None:
 
 
 async def remove_copy(t: Transition, name: str) -> None:
-    """Remove this home's copy of a sandbox that has migrated, and of its writable volumes."""
+    """Remove this home's copy of a sandbox that has left, and of its writable volumes."""
     home, manifest = t.machine.context.home, t.manifest
     async with home.lock():
         for disk in manifest.disks:
@@ -106,6 +106,9 @@ async def _finish(home: Home, trashed: Trashed, had_process: bool) -> Removal:
             removed += gone
         named = home.checkpoints.all()
         kept += [f"checkpoint {each.name}" for each in named if each.sandbox == manifest.id]
+        if (stored := manifest.stored) is not None:
+            release = Release(store=stored.store, sandbox=manifest.id, leases=stored.leases)
+            await blocking(home.release, release)
         async with home.lock():
             home.sandboxes.unlist(manifest)
     freed += await home.discard(folder)

@@ -109,7 +109,7 @@ async def publish(home: Home, staging: Folder, volume: Volume) -> VolumeInfo:
 async def remove(home: Home, key: str) -> None:
     async with home.lock():
         require_free(home, folder := locate_anywhere(home, key))
-        await home.discard(folder)
+        await home.discard_everywhere(folder)
 
 
 async def attach(
@@ -176,5 +176,5 @@ async def hand_back(
             removed += [] if flushed else [f"unsynced writes to volume {disk.volume}"]
             await blocking(target.replace, returned, folder)
         else:
-            await home.discard(target)
+            await home.discard_everywhere(target)
     return removed, kept

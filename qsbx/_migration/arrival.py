@@ -151,6 +151,8 @@ class Arrival:
             exposures=(),
             leaving=None,
             arrived_by=offer.move,
+            stored=offer.manifest.stored and offer.manifest.stored.handed_over(offer.move),
+            evicted=False,
         )
         if offer.manifest.state.has_process:  # QEMU is sent all of its RAM.
             self._manifest = self._manifest.without_memory()

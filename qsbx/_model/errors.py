@@ -54,7 +54,7 @@ class PermissionDenied(Error):
 
 
 class InUse(Error):
-    """A sandbox holds the volume."""
+    """A sandbox holds the volume, or another host the sandbox."""
 
     retryable = True
 
@@ -88,6 +88,12 @@ class HostUnreachable(Error):
 
 class StorageError(Error):
     """The home cannot be used, or something stored in it is damaged or too new."""
+
+
+class StoreUnavailable(StorageError):
+    """The replicated store does not answer, or refuses this host."""
+
+    retryable = True
 
 
 class BuildError(Error):

@@ -84,6 +84,29 @@ class Arrived(Event):
 
 
 @attrs.frozen(kw_only=True)
+class Persisted(Event):
+    """The store has the sandbox as it was at `stored_at`. That took `sent` bytes."""
+
+    stored_at: float
+    sent: int
+
+
+@attrs.frozen(kw_only=True)
+class Recovered(Event):
+    """This host has taken the sandbox from the store, as `host` had it at `stored_at`."""
+
+    host: str
+    stored_at: float
+
+
+@attrs.frozen(kw_only=True)
+class StoreChanged(Event):
+    """The store now has this `problem`, or with "" works again."""
+
+    problem: str
+
+
+@attrs.frozen(kw_only=True)
 class Progress(Event):
     """Long work, such as an image build, has reached `step`, or has ended if `done`."""
 
@@ -209,5 +232,6 @@ EVENTS: dict[str, type[Event]] = {
         *(StateChanged, Requested, RequestFailed, CommandEnded, Progress, EventsLost),
         *(Departed, Arrived, RequestDenied, PolicyChanged, Lookup, SecretUsed, Timed),
         *(ConnectionOpened, ConnectionDenied, ConnectionFailed, ConnectionClosed),
+        *(Persisted, Recovered, StoreChanged),
     )
 }

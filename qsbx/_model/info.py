@@ -34,6 +34,10 @@ class SandboxInfo(KeptOptions):
         bandwidth: Bytes a second, or None for no limit.
         tenant: The tenant whose token made it, or made its parent.
         entrypoint: The command that it runs at each boot, or None.
+        stored_at: The time of the state that the replicated store has, or None if it has none.
+        is_stored: Whether that copy lacks nothing.
+        store_problem: Why it cannot be stored at present, or "".
+        evicted: Whether it must be fetched from the store before it can run.
     """
 
     id: str
@@ -63,6 +67,10 @@ class SandboxInfo(KeptOptions):
     cpu_model: str | None = None
     nested: bool = False
     entrypoint: str | None = None
+    stored_at: float | None = None
+    is_stored: bool = False
+    store_problem: str = ""
+    evicted: bool = False
 
     @property
     def full_name(self) -> str:
@@ -190,7 +198,7 @@ class Check:
 
 
 def sandbox_info(
-    manifest: Manifest, pid: int | None, confinement: tuple[str, ...] = ()
+    manifest: Manifest, pid: int | None, confinement: tuple[str, ...] = (), store_problem: str = ""
 ) -> SandboxInfo:
     network = manifest.network
     return SandboxInfo(
@@ -224,6 +232,10 @@ def sandbox_info(
         cpu_model=manifest.hardware.named_cpu,
         nested=manifest.hardware.nested,
         entrypoint=str(manifest.defaults.entrypoint or "") or None,
+        stored_at=manifest.stored.at if manifest.stored else None,
+        is_stored=manifest.is_stored,
+        store_problem=store_problem,
+        evicted=manifest.evicted,
         **kept(manifest),
     )
 

@@ -5,6 +5,7 @@ option is matched against a pattern here.
 """
 
 import hashlib
+import json
 import re
 import time
 from collections.abc import Callable
@@ -12,7 +13,7 @@ from typing import Any, Self
 
 import attrs
 
-from . import references
+from . import codec, references
 from .image_config import Entrypoint, ImageConfig
 from .names import check_name, is_name, new_id
 from .network import Network
@@ -266,6 +267,54 @@ class Leaving:
 
 
 @attrs.frozen(kw_only=True)
+class Stored:
+    """A sandbox's copy in a replicated store.
+
+    Attributes:
+        leases: It is this sandbox's to replace while it bears one of these. A move adds one, and
+            the next write puts the last in force, which shuts the old host out.
+        at: The time of the state in it, or None if there is no copy yet.
+        guest: What `guest_key` was then. `settings` is likewise of `settings_key`.
+    """
+
+    store: str
+    leases: tuple[str, ...] = attrs.field(validator=attrs.validators.min_len(1))
+    at: float | None = None
+    guest: str = ""
+    settings: str = ""
+
+    def handed_over(self, move: str) -> Self:
+        return attrs.evolve(self, leases=(*self.leases[-MAX_LAYERS:], move), settings="")
+
+
+@attrs.frozen(kw_only=True)
+class Mirror:
+    """Which version of a store's `key` an image, checkpoint or volume is, or was changed from."""
+
+    store: str
+    key: str
+    at: float
+    signature: str
+
+    def files(self) -> list[str]:
+        return []
+
+
+@attrs.frozen(kw_only=True)
+class Release:
+    """What has left a home, which its store has yet to learn: a sandbox, or else a `mirror`."""
+
+    store: str
+    sandbox: str | None = None
+    leases: tuple[str, ...] = ()
+    moved_to: str | None = None
+    mirror: Mirror | None = None
+
+    def files(self) -> list[str]:
+        return []
+
+
+@attrs.frozen(kw_only=True)
 class Inherited(KeptOptions):
     """What a sandbox has from its options or its parent, rather than from a snapshot.
 
@@ -298,6 +347,7 @@ class Manifest(Inherited):
         memory_digest: The base's digest in format 1, which has none in its name.
         flushed: Whether it is asleep with nothing in its memory that its volumes lack.
         leaving: A move that may have handed it over. Until that is known, it must not run here.
+        evicted: Whether some of its files are only in the replicated store.
     """
 
     id: str = attrs.field(validator=_name)
@@ -318,6 +368,8 @@ class Manifest(Inherited):
     exposures: tuple[Exposed, ...] = ()
     leaving: Leaving | None = None
     flushed: bool | None = None
+    stored: Stored | None = None
+    evicted: bool = False
 
     def __attrs_post_init__(self) -> None:
         _check_slots(self.disks)
@@ -365,6 +417,29 @@ class Manifest(Inherited):
     def durable(self) -> bool:
         """Whether it holds data that must survive a power loss."""
         return self.persistent or self.has_leases
+
+    @property
+    def guest_key(self) -> str:
+        """Differs whenever the memory or disks do. It is "" while they may be changing."""
+        is_still = self.state in (State.ASLEEP, State.STOPPED, State.FAILED)
+        return f"{self.epoch} {self.saved} {self.changes}" if is_still else ""
+
+    @property
+    def settings_key(self) -> str:
+        kept = [
+            getattr(self, name) for name in attrs.fields_dict(Inherited) if name != "arrived_by"
+        ]
+        sizes = [disk.size for disk in self.disks]
+        text = json.dumps(codec.dump([kept, self.name, self.defaults, sizes]), sort_keys=True)
+        return hashlib.sha256(text.encode()).hexdigest()
+
+    @property
+    def is_stored(self) -> bool:
+        """Whether its stored copy lacks nothing."""
+        stored = self.stored
+        if stored is None or not stored.guest or stored.guest != self.guest_key:
+            return False
+        return stored.settings == self.settings_key
 
     def own_files(self) -> list[str]:
         """Return the files that its guest writes to, which no other folder may share."""

@@ -127,6 +127,11 @@ _UNDO: dict[object, Callable[[Any, Any], Awaitable[object]]] = {
 }
 
 
+def undo_like_create(method: object) -> None:
+    """Have a call of `method` that is cancelled too late destroy the sandbox that it made."""
+    _UNDO[method] = _UNDO[Host.create]
+
+
 async def _close_if_stream(_: object, value: object) -> None:
     if isinstance(value, trio.abc.AsyncResource):
         await trio.aclose_forcefully(value)

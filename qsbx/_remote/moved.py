@@ -15,6 +15,7 @@ from .._model.errors import Error, NotFound, PermissionDenied, SandboxGone
 from .._model.info import SandboxInfo
 from .._model.migration import BindLifetime, Locate, WatchMoves
 from .._model.records import Route
+from .._model.storing import Recover
 from .._model.transport import Migrated, Request, Transport
 from .remote import Remote
 from .wire import Dialler
@@ -76,13 +77,16 @@ class MovedSandboxes:
 
     def note_reply(self, request: Request[Any], reply: Any, id: str | None) -> None:
         """Keep track of the sandboxes that a call about the sandbox `id` made, found or ended."""
-        if isinstance(request, requests.Create | requests.Fork | requests.Find):
+        if isinstance(request, requests.Create | requests.Fork | requests.Find | Recover):
             infos: tuple[SandboxInfo, ...] = reply if isinstance(reply, tuple) else (reply,)
             for info in infos:
                 made = not isinstance(request, requests.Find) and not info.persistent
                 self._known[info.id] = made or self._known.get(info.id, False)
                 if id in self._current:
                     self._current[info.id] = self._current[id]
+                elif isinstance(request, Recover):  # It is at home again, wherever it had gone.
+                    self.ended.pop(info.id, None)
+                    self._close_if_unused(self._current.pop(info.id, None))
             while len(self._known) > _MAX_KNOWN:
                 del self._known[next(iter(self._known))]
         elif isinstance(request, requests.Destroy) and id is not None:
@@ -102,6 +106,14 @@ class MovedSandboxes:
             await trio.sleep(_POLL_SECONDS)
         elif failures[0] is not None:
             raise copy.copy(failures[0])
+
+    async def switch(self, id: str, host: Remote | None, route: Route) -> None:
+        """Switch to the host that has recovered a sandbox of `host`'s."""
+        async with self._locks.setdefault(id, trio.Lock()):
+            if self.host_of(id) is host:
+                await self._connect(id, route)
+                before, self._current[id] = self._current.get(id), self._upcoming.pop(id)
+                self._close_if_unused(before)
 
     async def aclose(self) -> None:
         """Destroy the sandboxes that this client made and that have moved, and disconnect."""

@@ -154,6 +154,10 @@ class Remote:
         self._abandoned, self.connected = SandboxGone(reason), False
         self._running.cancel()
 
+    @property
+    def is_abandoned(self) -> bool:
+        return self._abandoned is not None
+
     def stop_reconnecting(self) -> None:
         self._reconnect_timeout = 0
 

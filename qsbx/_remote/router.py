@@ -6,7 +6,7 @@ again. `Moved` names another process of the same home, and `Migrated` stands for
 
 import contextlib
 import functools
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Protocol, cast
 
@@ -77,6 +77,7 @@ class _Attempt:
     owner: _Owner | None = None
     handover_deadline: float | None = None
     migrations: int = 0
+    may_have_arrived: bool = True
 
 
 class Router:
@@ -86,6 +87,7 @@ class Router:
 
     Attributes:
         route: How another host can reach `home`, or None if that is in this process.
+        find_recovered: Says which host has a sandbox of one that was abandoned, if any.
     """
 
     def __init__(
@@ -93,6 +95,7 @@ class Router:
     ) -> None:
         self.client = home.client
         self.route = route
+        self.find_recovered: Callable[[str], Awaitable[Route | None]] | None = None
         self._home = home
         self._spawn = spawn
         self._owners: dict[str, _Owner] = {}
@@ -108,6 +111,7 @@ class Router:
         while not (self._moved and id in self._moved.ended):
             host = self._home if attempt.owner else self._way_to(id)
             send = attempt.owner.send if attempt.owner else host.call
+            attempt.may_have_arrived = not (isinstance(host, Remote) and host.is_abandoned)
             try:
                 result: R = await send(attempt.request)
             except (Error, Disconnected) as error:
@@ -178,9 +182,26 @@ class Router:
                 if attempt.migrations == _MAX_MIGRATIONS:
                     message = f"the sandbox {id} has moved {_MAX_MIGRATIONS} times during one call"
                     raise HostUnreachable(message) from None
+            case SandboxGone() if await self._follow_recovery(id, host):
+                # The guest is back at its stored state, so it would not know a repeat for one.
+                is_safe = request.repeatable and not isinstance(request, GuestRequest)
+                if attempt.may_have_arrived and not is_safe:
+                    raise OutcomeUnknown(
+                        f"the sandbox's host died during {request.op}",
+                        hint="the sandbox has been recovered on another, as it was last stored",
+                    ) from None
             case _:  # It may have been cut off from a host that the sandbox has left.
                 return host is not self._way_to(id) and request.repeatable
         return True
+
+    async def _follow_recovery(self, id: str | None, host: Local | Remote) -> bool:
+        if not (id and self._moved and self.find_recovered):
+            return False
+        if not (isinstance(host, Remote) and host.is_abandoned):
+            return False
+        if host is self._way_to(id) and (route := await self.find_recovered(id)):
+            await self._moved.switch(id, None if host is self._home else host, route)
+        return host is not self._way_to(id)
 
     def _way_to(self, id: str | None) -> Local | Remote:
         return (self._moved and self._moved.host_of(id)) or self._home

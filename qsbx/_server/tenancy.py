@@ -15,7 +15,7 @@ from .._model.info import checkpoint_info, sandbox_info
 from .._model.migration import Offer
 from .._model.network import Network
 from .._model.options import Options
-from .._model.records import Manifest
+from .._model.records import Manifest, Snapshot
 from .._model.rules import EVERYTHING, Address, Rule, parse_rule
 from .._model.tokens import Quota
 from .._model.transport import Transport
@@ -114,6 +114,11 @@ def _total(parts: Iterable[Usage]) -> Usage:
     return sum(parts, Usage())
 
 
+def of_arrival(manifest: Manifest, checkpoints: Iterable[Snapshot]) -> Usage:
+    own = _total(of_checkpoint(checkpoint_info(each)) for each in checkpoints)
+    return own + of_copy(sandbox_info(manifest, None))
+
+
 class Quotas:
     """Usage is counted afresh from the store each time, so no crash can leave it wrong."""
 
@@ -185,8 +190,7 @@ class Quotas:
         A tenant with no token here has no limits here.
         """
         refusals: list[Error] = []
-        more = _total(of_checkpoint(checkpoint_info(each)) for each in offer.checkpoints)
-        more += of_copy(sandbox_info(offer.manifest, None))
+        more = of_arrival(offer.manifest, offer.checkpoints)
         for quota in dict.fromkeys(quotas):
             try:
                 _require_permitted(quota, offer.manifest)

@@ -32,10 +32,12 @@ from .._model.info import (
 from .._model.names import new_id, split_key
 from .._model.options import DEFAULT_DISK, DEFAULT_IMAGE, Options
 from .._model.records import Manifest, Snapshot
+from .._model.storing import Recover
 from .._model.tokens import Quota, TokenInfo
 from .._model.transport import Access, Items, Key, Request, Scope, Transport
 from .._model.usage import Metered
 from .._store.folders import Folder
+from .._store.home import storage_errors
 from .._store.namespaces import Namespaces
 from . import tenancy
 from .tenancy import Quotas
@@ -66,7 +68,7 @@ class TenantFilter:
         self._token = token
         self._quota = token.quota or Quota()
         self._home = host.home
-        self._bus = host.bus
+        self._bus, self._store = host.bus, host.store
         self._quotas = quotas
         self._seen: dict[str, bool] = {}
 
@@ -96,6 +98,10 @@ class TenantFilter:
     async def call(self, request: Request[Any]) -> object:
         self._require_access(request)
         if tenant := self._token.tenant:
+            with storage_errors():
+                await self._store.bring_named(request, tenant)
+            if isinstance(request, Recover):
+                return await self._recover(tenant, request)
             if isinstance(request, Metered):
                 return await self._call_within_quota(tenant, request)
             if isinstance(request, r.Upload):
@@ -114,6 +120,9 @@ class TenantFilter:
     @contextlib.asynccontextmanager
     async def open_stream(self, request: Request[Any]) -> AsyncIterator[AsyncIterator[Any]]:
         self._require_access(request)
+        if self._token.tenant:
+            with storage_errors():
+                await self._store.bring_named(request, self._token.tenant)
         request = self._with_own_keys(request, _Subjects())
         shown: Callable[[Any], bool] = self._shows
         if isinstance(request, r.Events):
@@ -151,6 +160,13 @@ class TenantFilter:
             cost = request.cost(about.sandbox, about.checkpoint)
             await stack.enter_async_context(self._quotas.reserve(tenant, self._quota, cost))
             return await self._transport.call(request)
+
+    async def _recover(self, tenant: str, request: Recover) -> object:
+        found, stored = await self._store.required.recovery.find(request.key, tenant)
+        cost = tenancy.of_arrival(stored, found.entry.own_checkpoints)
+        cost *= stored.id not in self._home.sandboxes
+        async with self._quotas.reserve(tenant, self._quota, cost):
+            return await self._transport.call(request.but(key=stored.id, tenant=tenant))
 
     async def _upload(self, tenant: str, request: r.Upload) -> object:
         request = request.but(id=self._upload_id(request.id))

@@ -19,10 +19,11 @@ import attrs
 from .._model import codec
 from .._model.errors import StorageError
 from .._model.names import new_id
-from .._model.records import FORMAT, format_of
+from .._model.records import FORMAT, Mirror, format_of
 from . import files, qcow2
 
 RECORD = "record.json"
+_MIRROR = "mirror.json"
 _PAYLOAD = re.compile(r"(kernel|initrd|raw|state|layer|memory|pages|new)-[0-9a-f]+")
 
 
@@ -97,20 +98,28 @@ class Folder:
         except _Damaged:
             return None
 
+    def read_mirror(self) -> Mirror | None:
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError, _Damaged):
+            return decode(Mirror, self.read_bytes(_MIRROR), self.path / _MIRROR)
+        return None
+
+    def write_mirror(self, mirror: Mirror) -> None:
+        self.commit(mirror, durable=True, name=_MIRROR)
+
     def read_bytes(self, name: str) -> bytes:
         return (self.path / name).read_bytes()
 
-    def commit(self, record: Record, *, durable: bool) -> None:
+    def commit(self, record: Record, *, durable: bool, name: str = RECORD) -> None:
         """Replace its record in one step, and with `durable` make that survive a power loss.
 
         The caller has synced the contents of the files that the record names.
         """
-        pending = self.path / f"{RECORD}.new"
+        pending = self.path / f"{name}.new"
         pending.unlink(missing_ok=True)
         files.write_new(pending, encode(record))
         if durable:
             files.sync(pending, self.path)
-        pending.rename(self.path / RECORD)
+        pending.rename(self.path / name)
         if durable:
             files.sync(self.path)
 
@@ -187,6 +196,9 @@ class Folder:
 
     def inode(self, name: str) -> int:
         return (self.path / name).stat().st_ino
+
+    def has(self, name: str) -> bool:
+        return (self.path / name).exists()
 
     def is_only_holder(self, name: str) -> bool:
         """Whether it has a file that no other folder shares."""

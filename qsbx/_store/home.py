@@ -14,8 +14,8 @@ import trio
 from .. import _tasks
 from .._model.errors import CapacityError, StorageError
 from .._model.migration import Withdrawal
-from .._model.names import new_id
-from .._model.records import Departure, Runtime, Snapshot, Volume
+from .._model.names import check_name, new_id
+from .._model.records import Departure, Release, Runtime, Snapshot, Volume
 from . import files, folders, locks
 from .folders import Folder
 from .images import Images
@@ -23,6 +23,7 @@ from .location import locate as locate
 from .marks import Receipts, Tokens
 from .namespaces import NamedRepository
 from .owners import Owners
+from .page_digests import PageDigests
 from .repository import Repository
 from .reservations import Reservations
 from .sandboxes import Checkpoints, Sandboxes, Trash
@@ -32,7 +33,7 @@ T = TypeVar("T")
 _FOLDERS = (
     *("owners", "locks", "runtimes", "images", "templates", "sandboxes", "names", "checkpoints"),
     *("volumes", "trash", "reserved", "tokens", "arrivals", "departures", "routes", "outbox"),
-    "labels",
+    *("labels", "releases"),
 )
 
 
@@ -77,6 +78,7 @@ class Home:
         departures: By sandbox, where each that has migrated away has gone.
         routes: By move, the same records, kept so that revocations can follow.
         outbox: Revocations that another host has yet to answer.
+        releases: What has left, which the replicated store has yet to learn.
     """
 
     def __init__(self, path: Path) -> None:
@@ -96,6 +98,8 @@ class Home:
         self.departures = Repository(path / "departures", Departure, "sandbox")
         self.routes = Repository(path / "routes", Departure, "move")
         self.outbox = Repository(path / "outbox", Withdrawal, "revocation")
+        self.releases = Repository(path / "releases", Release, "release")
+        self.page_digests = PageDigests(path / "page-digests")
         self.audit = path / "audit"
         self.authority = path / "authority.pem"
 
@@ -188,6 +192,27 @@ class Home:
         except FileNotFoundError:
             return 0
         return await blocking(folders.remove, taken.path)
+
+    async def discard_everywhere(self, folder: Folder) -> int:
+        """Like `discard`, for an image, checkpoint or volume that is to leave the store too."""
+        if (mirror := folder.read_mirror()) is not None:
+            await blocking(self.release, Release(store=mirror.store, mirror=mirror))
+        return await self.discard(folder)
+
+    def release(self, release: Release) -> None:
+        """Note what the store is to learn. This blocks."""
+        self.add(release, self.releases.folder(new_id()))
+
+    def identity(self) -> str:
+        """Return the id by which a store knows this home. This blocks."""
+        if not (path := self.path / "id").exists():
+            files.write_new(new := self.owners.unused().path, new_id().encode())
+            files.sync(new)
+            with contextlib.suppress(FileExistsError):
+                path.hardlink_to(new)
+            new.unlink()
+            files.sync(self.path)
+        return check_name(path.read_text().strip(), "home")
 
     def make_folders(self) -> None:
         self.path.mkdir(0o700, parents=True, exist_ok=True)

@@ -83,20 +83,23 @@ def link_known(
     """
     missing = []
     for name, wanted in listed.items():
-        if wanted.digest is not None and (name in own or not _link(home, name, wanted, into)):
+        if wanted.digest is not None and (
+            name in own or not link_same(home, name, wanted.digest, into)
+        ):
             files.write_new(into.file(name), size=wanted.size)
             missing.append(name)
     return missing
 
 
-def _link(home: Home, name: str, wanted: Listed, into: Folder) -> bool:
+def link_same(home: Home, name: str, digest: str, into: Folder) -> bool:
+    """Link a file of that name and digest which will never change, if this home has one."""
     unchanging = (home.images, home.runtimes, home.templates, home.volumes, home.checkpoints)
     for repository in (*unchanging, home.sandboxes):
         for folder in repository.find_file(name):
             with contextlib.suppress(FileNotFoundError, StorageError):
                 if files.digest_in_name(name):
                     folder.verify([name])
-                elif files.digest(folder.file(name)) != wanted.digest or (
+                elif files.digest(folder.file(name)) != digest or (
                     repository is home.sandboxes and _is_written_to(folder, name)
                 ):
                     continue

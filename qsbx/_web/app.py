@@ -20,7 +20,7 @@ from .._model.units import format_size
 from .._remote.server import Caller
 from .._server.authenticator import Authenticator
 from .._tasks import Spawn
-from . import commands, files, ports, sandboxes, stored
+from . import commands, files, ports, replication, sandboxes, stored
 from .e2b import app as e2b
 from .e2b import lifetime
 from .e2b.ports import Ports
@@ -28,7 +28,7 @@ from .e2b.wire import Refused
 from .exchange import Exchange
 from .replies import HANDLED, MAX_JSON, Failure, explain, failure_of, refusal, reply, schema_of
 
-_ROUTERS = (sandboxes.router, commands.router, files.router, ports.router, stored.router)
+_ROUTERS = [each.router for each in (sandboxes, commands, files, ports, stored, replication)]
 _HEADERS = [
     (b"x-content-type-options", b"nosniff"),
     (b"content-security-policy", b"default-src 'none'; sandbox"),  # A guest's file is no page.

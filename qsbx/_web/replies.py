@@ -55,6 +55,7 @@ _STATUS: dict[int, tuple[type[errors.Error], ...]] = {
     413: (errors.LimitExceeded,),
     429: (errors.CapacityError,),
     502: (errors.ProtocolError, errors.HostUnreachable),
+    503: (errors.StoreUnavailable,),
     504: (errors.OutcomeUnknown,),
 }
 _STATUS_OF_ERRNO = {

@@ -50,10 +50,13 @@ _GROUPS: dict[str, list[tuple[str, str | None, str]]] = {
         ("fork", "create", "copy a sandbox, with its running processes"),
         ("export", "archives", "write a sandbox to one file"),
         ("import", "archives", "make a sandbox from such a file"),
+        ("persist", "store", "put a sandbox's present state in the replicated store"),
+        ("recover", "store", "take a sandbox from that store, when its host is gone"),
     ],
     "the host": [
         ("image", "images", "manage images"),
         ("volume", "volumes", "manage named volumes"),
+        ("store", "store", "list what the replicated store holds"),
         ("serve", "serve", "run a server"),
         ("migrate", "migrate", "move a sandbox to another server, as it runs"),
         ("drain", "migrate", "move every sandbox away, and take no new one"),

@@ -41,6 +41,7 @@ class FleetAsHost:
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
         self.create, self.get, self.list = fleet.create, fleet.get, fleet.list
+        self.recover, self.store_info = fleet.recover, fleet.store_info
         self.audit = _Audit(fleet)
 
     def __getattr__(self, name: str) -> NoReturn:

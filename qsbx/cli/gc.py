@@ -34,4 +34,6 @@ async def _collect(args: argparse.Namespace) -> None:
         return
     for entry in removal.removed:
         print(f"removed {qsbx.printable(entry)}")
+    for entry in removal.kept:
+        print(f"kept {qsbx.printable(entry)}")
     print(f"freed {qsbx.format_size(removal.freed)}")

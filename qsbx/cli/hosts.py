@@ -39,7 +39,7 @@ async def open_host(
     if args.host:
         token = read_token(args.token_file, "QSBX_TOKEN")
         opening = qsbx.connect(args.host, token, ca_certs=args.ca_certs and Path(args.ca_certs))
-    elif server:
+    elif server or os.environ.get("QSBX_STORE"):  # So that no command waits for the store.
         opening = on_demand.connect(args.home, args.proxy)
     else:
         opening = qsbx.open_host(args.home, proxy=args.proxy)

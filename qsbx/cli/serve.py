@@ -21,7 +21,7 @@ _SETTINGS = (
     *("listen", "http", "insecure_http"),
     *("tls_cert", "tls_key", "gateway", "gateway_domain", "public_ports", "grace"),
     *("max_running", "max_memory", "syslog", "bridges"),
-    *("confinement", "cgroup", "disk_bandwidth", "disk_iops"),
+    *("confinement", "cgroup", "disk_bandwidth", "disk_iops", "store", "store_interval"),
 )
 
 
@@ -63,6 +63,8 @@ def register(commands: Commands) -> None:
     add("--cgroup", metavar="PATH", help="a delegated cgroup for the VMs (default: $QSBX_CGROUP)")
     add("--disk-bandwidth", metavar="SIZE", help="for each sandbox, in a second; default: 1G")
     add("--disk-iops", type=int, metavar="N", help="for each sandbox; default: 50000")
+    add("--store", metavar="URL", help="s3://BUCKET/PREFIX to replicate to (default: $QSBX_STORE)")
+    add("--store-interval", metavar="TIME", help="how often running ones are stored; default: 5m")
     add("--stop", action="store_true", help="only stop the server that a command started")
     add("--on-demand", action="store_true", help=argparse.SUPPRESS)
     parser.set_defaults(runs_until_stopped=True, is_local=True)

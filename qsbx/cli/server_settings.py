@@ -12,10 +12,13 @@ import qsbx
 PID_FILE = "server.pid"  # In the home.
 
 # The server long outlives its command, so of that command's variables it gets only these.
-_SETTINGS = ("QSBX_BRIDGES", "QSBX_CGROUP", "QSBX_DEBIAN_MIRROR", "QSBX_QEMU", "QSBX_SYSLOG")
+_SETTINGS = (
+    *("QSBX_BRIDGES", "QSBX_CGROUP", "QSBX_DEBIAN_MIRROR", "QSBX_QEMU", "QSBX_STORE"),
+    "QSBX_SYSLOG",
+)
 _PATHS = (
     *("PATH", "HOME", "TMPDIR", "LD_LIBRARY_PATH", "SSL_CERT_FILE", "SSL_CERT_DIR", "OPENSSL_CONF"),
-    *("PYTHONPATH", "PYTHONHOME", "PYTHONUSERBASE", "QSBX_CGROUP"),
+    *("PYTHONPATH", "PYTHONHOME", "PYTHONUSERBASE", "QSBX_CGROUP", "AWS_CA_BUNDLE"),
 )
 _KEPT = (
     *(*_SETTINGS, *_PATHS, "QSBX_CONFINEMENT", "LANG", "TZ", "PYTHONNOUSERSITE", "PYTHONUTF8"),
@@ -29,7 +32,8 @@ def home_path(home: str | None) -> Path:
 
 def environment() -> dict[str, str]:
     """Return the variables for a server, whose working folder is not this command's."""
-    env = {n: value for n, value in os.environ.items() if n in _KEPT or n.startswith("LC_")}
+    families = ("LC_", "AWS_") if os.environ.get("QSBX_STORE") else ("LC_",)
+    env = {n: value for n, value in os.environ.items() if n in _KEPT or n.startswith(families)}
     for name in filter(env.get, _PATHS):
         env[name] = os.pathsep.join(map(os.path.abspath, env[name].split(os.pathsep)))
     if "/" in env.get("QSBX_QEMU", ""):

@@ -13,7 +13,7 @@ import attrs
 import qsbx
 from qsbx import _tasks
 
-from . import _placing, _ray
+from . import _placing, _ray, _recovering
 from ._members import Member, Members, NodeInfo
 
 Duration = float | timedelta | str
@@ -30,6 +30,7 @@ class Fleet:
         self._members = members
         self._wait = wait
         self._reserved_names: set[str] = set()
+        members.find_recovered = self._host_of_recovered
 
     async def create(self, **options: Unpack[qsbx.SandboxOptions]) -> qsbx.Sandbox:
         """Like `Host.create`, on a node with room. Raise CapacityError if none has any in time."""
@@ -44,8 +45,26 @@ class Fleet:
             return await _placing.place(self._members, needs, put, self._wait)
 
     async def get(self, name_or_id: str) -> qsbx.Sandbox:
-        """Return a sandbox of any node, without waking it."""
+        """Return a sandbox of any node, without waking it. This waits for its recovery."""
         return (await self._find(name_or_id))[1]
+
+    async def recover(
+        self, name_or_id: str, *, force: bool = False, boot: bool = False
+    ) -> qsbx.Sandbox:
+        """Like `Host.recover`, on a node with room. A dead node's sandboxes need no such call."""
+        if found := await self._members.search(name_or_id):
+            return next(iter(found.values()))
+        if (store := await self.store_info()) is None:
+            raise qsbx.InvalidOption("no node of the fleet has a replicated store")
+        if store.problem:
+            raise qsbx.StoreUnavailable(store.problem)
+        if (item := _placing.stored_item(store, "sandbox", name_or_id)) is None:
+            raise qsbx.NotFound(f"the store has no sandbox with the name or id {name_or_id!r}")
+        return await _recovering.recover(self._members, item, self._wait, force=force, boot=boot)
+
+    async def store_info(self) -> qsbx.StoreInfo | None:
+        """Like `Host.store_info`, as one node sees it."""
+        return await self._members.store_info()
 
     async def list(
         self, *, labels: Mapping[str, str] | None = None, state: str | None = None
@@ -101,7 +120,7 @@ class Fleet:
         if failed:
             return qsbx.Drained(moved=tuple(moved), failed=failed, relayed=0, kept=())
         # The server now refuses other clients too, and waits for the connections that it relays.
-        other = await self._members.host(next(iter(self._open()), self._members.all[url]))
+        other = await self._members.host(next(iter(self._members.open()), self._members.all[url]))
         rest = await source.drain(other, timeout=timeout, wait=wait)
         return attrs.evolve(rest, moved=(*moved, *rest.moved))
 
@@ -112,14 +131,11 @@ class Fleet:
         (await self._members.find(url)).retry_at = -math.inf
         await self._members.refresh()
 
-    def _open(self) -> builtins.list[Member]:
-        return [member for member in self._members.living() if member.info.state == "open"]
-
     async def _move(
         self, sb: qsbx.Sandbox, info: qsbx.SandboxInfo, timeout: Duration
     ) -> qsbx.Migration:
         async def needs() -> _placing.Requirements:
-            allowed = self._open()
+            allowed = self._members.open()
             if info.private_network:
                 allowed = _placing.node_of_network(info.private_network, allowed)
             return _placing.Requirements(cpus=info.cpus, memory=info.memory, allowed=allowed)
@@ -129,30 +145,32 @@ class Fleet:
 
         return await _placing.place(self._members, needs, put, 0)
 
-    async def _search(self, key: str) -> dict[Member, qsbx.Sandbox]:
-        async def look(host: qsbx.Host) -> qsbx.Sandbox | None:
-            with contextlib.suppress(qsbx.NotFound, qsbx.SandboxGone):
-                return await host.get(key)
-            return None
-
-        answers = await self._members.ask(self._members.living(), look)
-        return {member: sb for member, sb in answers.items() if sb is not None}
-
     async def _find(self, key: str) -> tuple[Member, qsbx.Sandbox]:
         # Twice, since it may have moved from a node that answered late to one that answered early.
-        if not (found := await self._search(key) or await self._search(key)):
+        if not (found := await self._members.search(key) or await self._members.search(key)):
+            if recovered := await self._wait_if_lost(key):
+                return recovered
             raise _placing.not_found_error(self._members, f"sandbox {key!r}")
         if len(ids := sorted({sb.id for sb in found.values()})) > 1:
             hint = f"give an id: {', '.join(ids)}"
             raise qsbx.InvalidOption(f"several nodes have a sandbox named {key!r}", hint=hint)
         return next(iter(found.items()))
 
+    async def _wait_if_lost(self, key: str) -> tuple[Member, qsbx.Sandbox] | None:
+        if any(m.record.home and m.info.state == "dead" for m in self._members.all.values()):
+            return await _recovering.wait_for(self._members, key)
+        return None
+
+    async def _host_of_recovered(self, id: str) -> qsbx.Host | None:
+        found = await _recovering.wait_for(self._members, id)
+        return found and await self._members.host(found[0])
+
     @contextlib.asynccontextmanager
     async def _reserve_name(self, name: str | None) -> AsyncIterator[None]:
         if name is None:
             yield
             return
-        if await self._search(name) or name in self._reserved_names:
+        if await self._members.search(name) or name in self._reserved_names:
             raise qsbx.AlreadyExists(
                 f"there is a sandbox named {name!r} already", hint="`get` it, or destroy it first"
             )

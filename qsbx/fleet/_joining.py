@@ -7,8 +7,9 @@ from pathlib import Path
 import trio
 
 import qsbx
+from qsbx import _tasks
 
-from . import _ray
+from . import _ray, _recovering
 
 _POLL_SECONDS = 1.0
 _STARTUP_POLL_SECONDS = 0.05
@@ -27,6 +28,8 @@ async def join(
 ) -> None:
     """Offer this machine's server to the fleet, until cancelled. Its sandboxes outlast that.
 
+    If the server has a replicated store, this also recovers the sandboxes of nodes that die.
+
     Args:
         address: The HOST:PORT of the Ray cluster's head. This machine is one of its nodes.
         url: Where drivers and other nodes reach the server.
@@ -36,7 +39,7 @@ async def join(
     """
     opening = qsbx.connect(url, token, ca_certs=ca_certs)
     async with opening as host, _ray.connected(address, node_ip):
-        await host.list()
+        home = store.host if (store := await host.store_info()) else ""
         pem = None if ca_certs is None else qsbx.check_options(ca_certs=ca_certs)["ca_certs"]
         node = await _ray.call(_ray.own_node)
         await _ray.call(_remove_stale_records, node, url)
@@ -47,16 +50,15 @@ async def join(
             while (await _ray.call(_ray.group_status, presence)).node is None:
                 await trio.sleep(_STARTUP_POLL_SECONDS)
             record = _ray.NodeRecord(
-                url=url, token=token, ca_certs=pem, node=node, presence=presence
+                url=url, token=token, ca_certs=pem, node=node, presence=presence, home=home
             )
             await _ray.call(_ray.publish, record)
-            task_status.started()
-            while True:
-                await trio.sleep(_POLL_SECONDS)
-                try:
-                    await reservations.reconcile(host)
-                except (qsbx.HostUnreachable, qsbx.OutcomeUnknown) as error:
-                    _log.warning("%s", error.message)
+            async with _tasks.open_nursery() as nursery:
+                if home:
+                    await _ray.call(_ray.put, f"home/{home}", node)
+                    nursery.start_soon(_recovering.keep_recovering, url)
+                task_status.started()
+                await reservations.keep_reconciling(host)
         finally:
             for group in (presence, *reservations.own.values()):
                 await _ray.call(_ray.release, group)
@@ -89,6 +91,14 @@ class _Reservations:
     def __init__(self, node: str) -> None:
         self._node = node
         self.own: dict[str, str] = {}
+
+    async def keep_reconciling(self, host: qsbx.Host) -> None:
+        while True:
+            await trio.sleep(_POLL_SECONDS)
+            try:
+                await self.reconcile(host)
+            except (qsbx.HostUnreachable, qsbx.OutcomeUnknown) as error:
+                _log.warning("%s", error.message)
 
     async def reconcile(self, host: qsbx.Host) -> None:
         # In this order, a claim's sandbox is missing from the list only if it has gone.

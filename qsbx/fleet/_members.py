@@ -86,16 +86,41 @@ def _drop_claims(node: str) -> None:
 
 
 class Members:
-    """A connection stays open to the end, since the handles that it made follow their sandboxes."""
+    """A connection stays open to the end, since the handles that it made follow their sandboxes.
+
+    Attributes:
+        find_recovered: Says where a dead node's sandbox has been recovered, if anywhere.
+    """
 
     def __init__(self, spawn: _tasks.Spawn) -> None:
         self.all: dict[str, Member] = {}
+        self.find_recovered: Callable[[str], Awaitable[qsbx.Host | None]] | None = None
         self._spawn = spawn
         self._hosts: list[qsbx.Host] = []
         self._refreshing = trio.Lock()
 
     def living(self) -> list[Member]:
         return [member for member in self.all.values() if member.info.state != "dead"]
+
+    def open(self) -> list[Member]:
+        return [member for member in self.all.values() if member.info.state == "open"]
+
+    async def search(self, key: str) -> dict[Member, qsbx.Sandbox]:
+        async def look(host: qsbx.Host) -> qsbx.Sandbox | None:
+            with contextlib.suppress(qsbx.NotFound, qsbx.SandboxGone):
+                return await host.get(key)
+            return None
+
+        answers = await self.ask(self.living(), look)
+        return {member: sb for member, sb in answers.items() if sb is not None}
+
+    async def store_info(self) -> qsbx.StoreInfo | None:
+        """Ask the nodes that have a store, until one can use it."""
+        store = None
+        for member in sorted(self.living(), key=lambda each: each.silent):
+            if member.record.home and (store is None or store.problem):
+                store = (await self.ask([member], qsbx.Host.store_info)).get(member) or store
+        return store
 
     async def refresh(self) -> None:
         async with self._refreshing:
@@ -158,6 +183,8 @@ class Members:
                 except qsbx.Error as error:
                     send.send_nowait(error)
                     return
+                if self.find_recovered is not None:
+                    host._follow_recoveries(self.find_recovered)
                 send.send_nowait(host)
                 self._hosts.append(host)
                 await trio.sleep_forever()

@@ -2,7 +2,7 @@
 
 import contextlib
 import hashlib
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from typing import Any, TypeVar
 
 import attrs
@@ -42,13 +42,32 @@ def node_of_network(name: str, members: Sequence[Member]) -> list[Member]:
     return sorted(members, key=lambda m: hashlib.sha256(f"{name} {m.url}".encode()).digest())[:1]
 
 
+async def nodes_for_network(members: Members, name: str, allowed: Sequence[Member]) -> list[Member]:
+    """Return the node of a private network's members, or else choose one of `allowed`."""
+    lists = await members.ask(members.living(), lambda host: host.list())
+    holders = [m for m in lists if any(i.private_network == name for i in lists[m])]
+    return holders or node_of_network(name, allowed)
+
+
+def stored_item(store: qsbx.StoreInfo | None, kind: str, key: str) -> qsbx.StoredItem | None:
+    items = [each for each in (store.items if store else ()) if each.kind == kind]
+    exact = [each for each in items if key in (each.id, each.full_name)]
+    if len(found := exact or [each for each in items if each.name == key]) > 1:
+        names = ", ".join(sorted(each.id or each.full_name for each in found)[:10])
+        raise qsbx.InvalidOption(f"the store has several of the name {key!r}", hint=f"say {names}")
+    return found[0] if found else None
+
+
 async def requirements_of(members: Members, checked: dict[str, Any]) -> Requirements:
     """`checked` is from `check_options`."""
     options = _DEFAULTS | {name: value for name, value in checked.items() if value is not None}
     cpus, memory = options["cpus"], options["memory"]
     everyone = members.living()
-    allowed = [member for member in everyone if member.info.state == "open"]
-    preferred: list[Member] = []
+    allowed, fetchers = members.open(), [member for member in everyone if member.record.home]
+
+    async def stored(kind: str, key: str, holders: Collection[Member]) -> qsbx.StoredItem | None:
+        is_everywhere = set(fetchers) <= set(holders)
+        return None if is_everywhere else stored_item(await members.store_info(), kind, key)
 
     def require(what: str, holders: Sequence[Member]) -> list[Member]:
         if not holders:
@@ -64,27 +83,32 @@ async def requirements_of(members: Members, checked: dict[str, Any]) -> Requirem
     if key := options.get("checkpoint"):
         saved = await members.ask(everyone, lambda host: host.checkpoints.list())
         found = _matching(saved, lambda each: each.id, key) or _by_name(saved, key)
-        allowed = require(f"checkpoint {key!r}", list(found))
-        cpus, memory = max(c.cpus for c in found.values()), max(c.memory for c in found.values())
+        item = await stored("checkpoint", key, preferred := list(found))
+        allowed = require(f"checkpoint {key!r}", preferred + fetchers * bool(item))
+        sizes: list[Any] = [*found.values(), *filter(None, [item])]
+        cpus, memory = max(each.cpus for each in sizes), max(each.memory for each in sizes)
     else:
-        holds = await members.ask(everyone, lambda host: _has_image(host, options["image"]))
-        preferred = [member for member in holds if holds[member]]
-        if options["image"] not in _BUILT_IN:
-            allowed = require(f"image {options['image']!r}", preferred)
+        preferred = await _holders(members, everyone, _lists_image, image := options["image"])
+        if image not in _BUILT_IN:  # Which `inspect` would build, as it would fetch a stored one.
+            item = await stored("image", image, preferred)
+            rest = [m for m in everyone if m not in preferred and not (item and m in fetchers)]
+            preferred += await _holders(members, rest, _finds_image, image)
+            allowed = require(f"image {image!r}", preferred + fetchers * bool(item))
     if mounts := options.get("volumes"):
         volumes = await members.ask(everyone, lambda host: host.volumes.list())
         for mount in mounts.values():
             holders = list(_by_name(volumes, mount.volume))
-            if len(holders) > 1 and not mount.read_only:
+            if item := await stored("volume", mount.volume, ()):  # Its latest state is there.
+                latest = [member for member in fetchers if member.record.home == item.host]
+                holders = fetchers if mount.read_only else latest or fetchers
+            elif len(holders) > 1 and not mount.read_only:
                 raise qsbx.InvalidOption(
                     f"several nodes have a volume named {mount.volume!r}",
                     hint="to write to one of them, create the sandbox with `fleet.host(url)`",
                 )
             allowed = require(f"volume {mount.volume!r}", holders)
     if network := options.get("private_network"):
-        lists = await members.ask(everyone, lambda host: host.list())
-        holders = [m for m in lists if any(i.private_network == network for i in lists[m])]
-        holders = holders or node_of_network(network, allowed)
+        holders = await nodes_for_network(members, network, allowed)
         allowed = require(f"private network {network!r}", holders) if holders else []
     return Requirements(cpus=cpus, memory=memory, allowed=allowed, preferred=preferred)
 
@@ -194,9 +218,22 @@ async def _use(
     return result
 
 
-async def _has_image(host: qsbx.Host, name: str) -> bool:
-    if name in _BUILT_IN:  # Which `inspect` would build.
-        return any(image.name == name for image in await host.images.list())
+async def _holders(
+    members: Members,
+    asked: Sequence[Member],
+    has: Callable[[qsbx.Host, str], Awaitable[bool]],
+    name: str,
+) -> list[Member]:
+    answers = await members.ask(asked, lambda host: has(host, name))
+    return [member for member in answers if answers[member]]
+
+
+async def _lists_image(host: qsbx.Host, name: str) -> bool:
+    return any(image.name == name and image.tenant is None for image in await host.images.list())
+
+
+async def _finds_image(host: qsbx.Host, name: str) -> bool:
+    """It may be a short name or a digest, or the name of a tenant's own."""
     try:
         await host.images.inspect(name)
     except qsbx.NotFound:

@@ -28,13 +28,17 @@ _DIAL_SECONDS = 5
 
 @attrs.frozen(kw_only=True)
 class NodeRecord:
-    """A node's entry in Ray's store. It takes sandboxes while the group `presence` exists."""
+    """A node's entry in Ray's store. It takes sandboxes while the group `presence` exists.
+
+    `home` is its id in the replicated store, if it has one.
+    """
 
     url: str
     token: str = attrs.field(repr=False)
     ca_certs: str | None
     node: str
     presence: str
+    home: str = ""
 
 
 @attrs.frozen(kw_only=True)
@@ -216,7 +220,7 @@ def publish(record: NodeRecord) -> None:
 
 
 def records() -> list[NodeRecord]:
-    texts = (_store()._internal_kv_get(f"node/{u}", namespace=_NAMESPACE) for u in keys("node/"))
+    texts = (get(f"node/{url}") for url in keys("node/"))
     return [NodeRecord(**json.loads(text)) for text in texts if text]
 
 
@@ -228,3 +232,13 @@ def claims(node: str) -> list[Claim]:
 def drop(claim: Claim) -> None:
     release(claim.group)
     delete(claim.key)
+
+
+def get(key: str) -> str | None:
+    value = _store()._internal_kv_get(key, namespace=_NAMESPACE)
+    return None if value is None else str(value.decode())
+
+
+def homes() -> dict[str, str]:
+    """Return the node of each home that has a replicated store, by the home's id there."""
+    return {home: node for home in keys("home/") if (node := get(f"home/{home}"))}

@@ -15,6 +15,7 @@ from qsbx_bench.bench import require
 from qsbx_bench.scenarios import SCENARIOS
 from qsbx_bench.settings import Settings
 from tests.images.conftest import cached_data, data, own_images  # noqa: F401
+from tests.replication.conftest import minio, store  # noqa: F401
 from tests.support import cli, homes, processes, serving
 
 TINY = ["-n", 1, "--transfer-mib", 2, "--heavy-mib", 16, "--clones", 2, "--scale", 2]
@@ -56,6 +57,8 @@ def test_a_run_prints_its_tables_and_writes_its_json(home, tmp_path):
 def test_a_scenario_measures_its_targets_and_leaves_nothing(home, scenario, request):
     if scenario == "cell":
         request.getfixturevalue("data")
+    if scenario == "replicate":
+        request.getfixturevalue("store")
     done = cli.qsbx("bench", "--json", *TINY, "--baseline", sys.executable, scenario)
     report = json.loads(done.stdout)
     assert (done.returncode, report["failures"]) == (0, {})

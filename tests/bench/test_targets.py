@@ -20,7 +20,7 @@ def judge(name, scenario, medians, **settings):
 
 def test_with_no_samples_every_target_is_listed_as_not_measured():
     found = targets.outcomes([], Settings())
-    assert len({outcome.name for outcome in found}) == len(found) == 55
+    assert len({outcome.name for outcome in found}) == len(found) == 59
     assert {(outcome.figure, outcome.verdict) for outcome in found} == {(None, "not measured")}
     assert {outcome.scenario for outcome in found} <= set(SCENARIOS)
 

@@ -46,6 +46,7 @@ NOT_RUN = {
     ("network.md", "curl https://"): _INTERNET,
     ("network.md", "proxy="): _INTERNET,
     ("provisioning.md", "user_data="): "it needs the full image and Debian's packages",
+    ("replication.md", "sb.persist()"): "it needs a store; tests/replication runs the like",
     ("sandboxes.md", "host.events()"): _ENDLESS,
     ("secrets.md", "qsbx.Secret("): _INTERNET,
     ("server-protocol.md", "run_once"): "tests/server/test_protocol.py runs it",

@@ -11,14 +11,16 @@ import trio.testing
 
 import qsbx
 import qsbx.aio
+import qsbx.fleet
 import qsbx.sync
 from scripts import generate_facades as generator
 
 
 @pytest.mark.parametrize("flavour", generator.FLAVOURS, ids=lambda flavour: flavour.module)
-def test_the_committed_facades_are_up_to_date(flavour):
-    committed = (generator.PACKAGE / f"{flavour.module}.py").read_text()
-    assert committed == generator.generate(flavour), "run scripts/generate_facades.py"
+@pytest.mark.parametrize("package", [qsbx, qsbx.fleet], ids=["qsbx", "fleet"])
+def test_the_committed_facades_are_up_to_date(package, flavour):
+    committed = generator.path_of(package, flavour).read_text()
+    assert committed == generator.generate(package, flavour), "run scripts/generate_facades.py"
 
 
 @pytest.mark.parametrize("facades", [qsbx.sync, qsbx.aio])
@@ -64,7 +66,7 @@ def test_a_new_handle_needs_only_another_run(monkeypatch):
     monkeypatch.setattr(qsbx, "__all__", [*qsbx.__all__, "Novel"])
     module = types.ModuleType("qsbx.regenerated")
     module.__package__ = "qsbx"
-    exec(generator.generate(generator.FLAVOURS[0]), vars(module))
+    exec(generator.generate(qsbx, generator.FLAVOURS[0]), vars(module))
     novel = module.Novel(Novel())
     with novel.connect() as stream:
         stream.send_all(b"echo")

@@ -14,8 +14,9 @@ import sys
 import tempfile
 import threading
 from pathlib import Path
+from unittest import mock
 
-from tests.support import cli, homes, namespaces, processes, sites
+from tests.support import cli, homes, namespaces, processes, sites, stores
 
 ROOT = Path(__file__).parents[2]
 RAY = Path(sys.executable).with_name("ray")
@@ -141,13 +142,23 @@ class Cluster:
 
 
 @contextlib.asynccontextmanager
-async def open_cluster(home):
+async def open_cluster(home, *, has_store=False):
     assert RAY.exists(), "`make test-slow` installs Ray"
     folder = home.parent
     async with sites.pair(home, homes.stock(folder / "other"), folder) as (hub, a, b):
-        await a.start()
-        await b.start()
         with contextlib.ExitStack() as stack:
+            if has_store:
+                variables = stores.variables(
+                    stack.enter_context(stores.started(hub, folder / "store"))
+                )
+                way = stack.enter_context(
+                    contextlib.closing(stores.Way(hub, namespaces.address(1)))
+                )
+                stack.enter_context(
+                    mock.patch.dict(os.environ, variables, AWS_ENDPOINT_URL=way.url)
+                )
+            await a.start()
+            await b.start()
             cluster = Cluster(stack, folder, hub, a, b)
             cluster.run(RAY, "get-auth-token", "--generate")
             for number in (1, 2, 3):

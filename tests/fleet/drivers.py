@@ -1,5 +1,6 @@
 """Drivers, which test_fleet.py runs inside the cluster. Each node has room for two sandboxes."""
 
+import asyncio
 import contextlib
 import os
 import sys
@@ -10,18 +11,22 @@ import pytest
 import trio
 
 import qsbx
+import qsbx.fleet.aio
+import qsbx.fleet.sync
+import qsbx.sync
 from qsbx.fleet import open_fleet
 from tests.fleet.cluster import ADDRESS, A, B
+from tests.replication import guests
 from tests.support.processes import eventually
 
 SMALL = {"memory": "256M"}
 
 
-async def reserved(count):
+async def reserved(count, of=4):
     """Wait until Ray's own accounts have `count` CPUs in use."""
     import ray
 
-    await eventually(lambda: 4 - ray.available_resources().get("CPU", 0) == count)
+    await eventually(lambda: of - ray.available_resources().get("CPU", 0) == count)
 
 
 async def tell_test(word):
@@ -162,6 +167,59 @@ async def drain_and_death():
         async with await fleet.create(**SMALL) as sb:
             assert [info.id for info in await fleet.list()] == [kept.id, sb.id]
         await kept.destroy()
+
+
+async def sharing():
+    async def both_are_stored():
+        return len((await fleet.store_info()).items) == 2
+
+    async with open_fleet(ADDRESS) as fleet:
+        async with await guests.create(fleet, persistent=False) as sb:
+            await guests.set_number(sb, 7)
+            await sb.checkpoint("ready")
+            await sb.commit("team/app:1")
+            first = await fleet.locate(sb.id)
+        await eventually(both_are_stored, 120)
+        await fleet.drain(first)
+        for options in ({"checkpoint": "ready"}, {"image": "team/app:1", **SMALL}):
+            async with await fleet.create(**options) as sb:
+                assert await fleet.locate(sb.id) != first
+                await sb.run("test -s n7", check=True)
+        await fleet.undrain(first)
+
+
+async def recovery():
+    async with open_fleet(ADDRESS) as fleet:
+        sb = await guests.create(fleet)
+        await guests.set_number(sb, 1)
+        await sb.persist()
+        old = await fleet.locate(sb.id)
+        async with trio.open_nursery() as nursery:
+            began = trio.current_time()
+            with pytest.raises(qsbx.OutcomeUnknown, match="host died"):
+                await sb.run(
+                    "echo; sleep 1000", on_stdout=lambda _: nursery.start_soon(tell_test, old)
+                )
+        assert await guests.number(sb) == 1
+        sys.stderr.write(f"it answered again after {trio.current_time() - began:.1f} s\n")
+        assert await fleet.locate("kept") != old
+        await reserved(1, of=2)
+
+
+async def other_callers():
+    def blocking():
+        with qsbx.fleet.sync.open_fleet(ADDRESS) as fleet:
+            assert isinstance(sb := fleet.get("kept"), qsbx.sync.Sandbox)
+            assert sb.run("head -1 n1").stdout == "1\n"
+
+    async def awaiting():
+        async with qsbx.fleet.aio.open_fleet(ADDRESS) as fleet:
+            async with await fleet.create(**SMALL) as sb:
+                assert (await sb.run("echo hi")).stdout == "hi\n"
+            await (await fleet.recover("kept")).destroy()
+
+    await trio.to_thread.run_sync(blocking)
+    await trio.to_thread.run_sync(asyncio.run, awaiting())
 
 
 async def uploading_nothing():

@@ -43,6 +43,24 @@ async def test_a_sandbox_outlives_its_driver_a_drain_and_the_death_of_its_old_no
         assert cluster.qsbx("fleet", "nodes").count(" open ") == 2
 
 
+async def test_a_dead_nodes_sandboxes_answer_from_another(home):
+    async with open_cluster(home, has_store=True) as cluster:
+        assert cluster.scenario("sharing").wait() == 0
+        driver = cluster.scenario("recovery")
+        number = {A: 2, B: 3}[driver.stdout.readline().strip()]
+        await cluster.power_off(number)
+        driver.communicate("\n")
+        assert driver.returncode == 0
+        assert cluster.qsbx("store").split()[-1] == "here"
+
+        cluster.places[1].run(f"ip link set port{number} up")
+        await cluster.sites[number].start()
+        async with cluster.sites[number].connect() as host:
+            (copy,) = await host.list()
+            assert copy.name.startswith("kept-superseded-")
+        assert cluster.scenario("other_callers").wait() == 0
+
+
 async def test_the_commands_see_the_whole_fleet(home):
     async with open_cluster(home) as cluster:
 

@@ -25,15 +25,16 @@ TABLE = {
     ("read", "any"): "list_sandboxes list_checkpoints list_volumes list_images events moves",
     ("exec", "sandbox"): """wake peek console run spawn poll listen wait write close_stdin signal
         resize kill abandon forget release processes open_shell open_file read_file create_file
-        write_file stat list mkdir remove move copy chmod set_attributes symlink sync connect receive send
-        disconnect wait_for_port check_health watch_attempt
+        write_file stat list mkdir remove move copy chmod set_attributes symlink sync connect
+        receive send disconnect wait_for_port check_health watch_attempt
         list_tree inspect_tree read_tree change_tree
         open_watch read_watch scan_folders digest_files read_files swap_entries
         open_kernel run_cell poll_cell interrupt_kernel kill_kernel""",
     ("manage", "sandbox"): """pause sleep stop start reboot destroy update checkpoint restore fork
-        expose unexpose remove_checkpoint remove_volume export""",
+        expose unexpose remove_checkpoint remove_volume export persist""",
     ("manage", "any"): "create create_volume inspect_image",
-    ("read", "no sandbox's"): "disk_usage",
+    ("read", "no sandbox's"): "disk_usage inspect_store",
+    ("manage", "no sandbox's"): "recover",
     ("admin or tenant", "any"): "plan_image assemble_image tag_image remove_image upload",
     ("admin or tenant", "sandbox"): "commit",
     ("admin", "any"): """prepare_image build_image import_image import_checkpoint

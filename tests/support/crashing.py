@@ -14,7 +14,7 @@ def arm(fatal):
     """Die just before step number `fatal`.
 
     A step is a change to a folder, a new process, a QMP command, or greeting the agent or calling
-    it. A run of links, or of removals, is one step.
+    it. A run of links, or of removals, is one step. Call the result with a name to add a step.
     """
     steps = []
 
@@ -36,3 +36,4 @@ def arm(fatal):
     sys.addaudithook(lambda event, _: step(event) if event in _CHANGES else None)
     Monitor.execute = counted(Monitor.execute)
     Channel.attach, Channel.call = counted(Channel.attach), counted(Channel.call)
+    return step

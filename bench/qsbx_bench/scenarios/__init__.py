@@ -11,6 +11,7 @@ from . import (
     memory,
     migration,
     network,
+    replication,
     sleepers,
     snapshots,
     transfers,
@@ -29,6 +30,7 @@ SCENARIOS: dict[str, Callable[[Bench], Awaitable[None]]] = {
         *(images.imports, workspace.sync, workspace.cell, web.web),
         *(network.connect, network.download, network.upload),
         *(footprint.idle, footprint.asleep, crowds.concurrency, migration.migrate),
+        replication.replicate,
         *(footprint.density, sleepers.sleepers, crowds.scale),
     )
 }

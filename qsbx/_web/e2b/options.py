@@ -37,7 +37,9 @@ class Egress(Message):
 class Network(Egress):
     allow_public_traffic: bool = True  # Old SDKs always ask, so a refusal comes with the traffic.
     expose_localhost_ports: Any = None
-    mask_request_host: str | None = Field(None, max_length=255, pattern=r"^[\w.:${}\[\]-]*$")
+    mask_request_host: str | None = Field(
+        default=None, max_length=255, pattern=r"^[\w.:${}\[\]-]*$"
+    )
     https_ports: Any = None
 
 

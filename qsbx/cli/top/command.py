@@ -14,7 +14,7 @@ from . import terminal
 from .board import Board, Row
 from .feed import MAX_IN_FLIGHT, TICK, Feed
 from .session import Session
-from .table import COLUMNS
+from .table import columns_for
 
 
 async def top(args: argparse.Namespace) -> int:
@@ -58,6 +58,6 @@ async def _print_once(host: qsbx.Host, board: Board, *, as_json: bool, only_awak
             [{**attrs.asdict(row.info), "cpu": row.cpu, "stats": row.stats} for row in board.shown]
         )
     else:
-        now = time.time()
-        cells = ([column.cell(row, now).plain for column in COLUMNS] for row in board.shown)
-        print_table([column.title for column in COLUMNS], cells)
+        now, columns = time.time(), columns_for(board.shown)
+        cells = ([column.cell(row, now).plain for column in columns] for row in board.shown)
+        print_table([column.title for column in columns], cells)

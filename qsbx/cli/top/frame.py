@@ -35,6 +35,7 @@ _HELP = (
     ("SENT  RECV", "bytes over the connections that it made"),
     ("TTL", "the time until it is destroyed"),
     ("WOKE  WAKE", "how long ago it last woke, and how long that took"),
+    ("STORED", "the age of its replicated copy; for a !, see the Info tab"),
     ("running?", "it could not be measured; the Info tab says why"),
 )
 _ACTIONS = ("s sleep", "w wake", "c checkpoint", "f fork", "x shell", "d destroy")
@@ -79,7 +80,7 @@ def _title(board: Board, width: int) -> Text:
 
 
 def _body(board: Board, width: int, room: int, now: float) -> list[Text]:
-    layout = Layout(width, max((len(row.info.name) for row in board.shown), default=0))
+    layout = Layout(width, board.shown)
     heading = layout.heading(board.order)
     if board.selected is None:
         return [heading, Text(), Text(f"  {formats.line(_why_empty(board))}", "dim")]

@@ -127,6 +127,14 @@ def _console(row: Row, detail: Detail) -> Pane:
     return Pane(lines, "The kernel has printed nothing since the sandbox last woke.", tail=True)
 
 
+def _replica(info: qsbx.SandboxInfo, now: float) -> str:
+    age = f"as it was {formats.span(now - info.stored_at)} ago" if info.stored_at else ""
+    state = "up to date" if info.is_stored else age
+    return "; ".join(
+        filter(None, (state, "evicted from this host" * info.evicted, info.store_problem))
+    )
+
+
 def _info(row: Row, now: float) -> Pane:
     info, stats, size = row.info, row.stats, qsbx.format_size
     life = [f"created {formats.span(now - info.created_at)} ago"]
@@ -148,6 +156,7 @@ def _info(row: Row, now: float) -> Pane:
         and stats.woke_at
         and f"{formats.span(now - stats.woke_at)} ago, in {formats.latency(stats.wake_seconds)}",
         "stored": stats and f"{size(stats.stored)} of the host's disk",
+        "replica": _replica(info, now),
         "labels": ", ".join(f"{key}={value}" for key, value in info.labels.items()),
         "volumes": ", ".join(
             f"{each.volume or 'a copy'} at {each.path}{' (read-only)' * each.read_only}"

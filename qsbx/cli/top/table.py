@@ -1,6 +1,6 @@
 """The table of sandboxes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Literal
 
 import attrs
@@ -44,6 +44,12 @@ def _ttl(row: Row, now: float) -> Text:
     return Text(formats.span(left), "bold red" if left is not None and left < _SOON else "")
 
 
+def _stored(row: Row, now: float) -> Text:
+    info = row.info
+    age = "all" if info.is_stored else formats.span(info.stored_at and now - info.stored_at)
+    return Text(f"{age}!", "bold red") if info.store_problem else Text(age)
+
+
 def _woke(row: Row, now: float) -> Text:
     return Text(formats.span(now - row.stats.woke_at if row.stats and row.stats.woke_at else None))
 
@@ -67,6 +73,12 @@ COLUMNS = (
     Column("WOKE", 4, 5, _woke),
     Column("WAKE", 5, 3, _wake),
 )
+_STORED = Column("STORED", 6, 2, _stored)
+
+
+def columns_for(rows: Iterable[Row]) -> list[Column]:
+    has_store = any(row.info.stored_at or row.info.store_problem for row in rows)
+    return [*COLUMNS, *[_STORED] * has_store]
 
 
 def fit(text: Text, width: int, align: Literal["left", "right"] = "left") -> Text:
@@ -81,10 +93,11 @@ def fit(text: Text, width: int, align: Literal["left", "right"] = "left") -> Tex
 class Layout:
     """The columns for a screen's width. Spare room goes to long names, then to sparklines."""
 
-    def __init__(self, width: int, longest_name: int) -> None:
+    def __init__(self, width: int, rows: Sequence[Row]) -> None:
+        wanted, longest_name = columns_for(rows), max((len(r.info.name) for r in rows), default=0)
         name = min(max(longest_name, _MIN_NAME), _MAX_NAME)
         for rank in range(max(column.rank for column in COLUMNS), -1, -1):
-            self._columns = [column for column in COLUMNS if column.rank <= rank]
+            self._columns = [column for column in wanted if column.rank <= rank]
             sparks = sum(column.history is not None for column in self._columns)
             spare = width - 1 - sum(c.width + 1 for c in self._columns) - sparks * _MIN_SPARK
             # The last two ranks also give way to whole names, and the last to longer sparklines.

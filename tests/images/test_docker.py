@@ -136,9 +136,9 @@ async def test_a_dockerfiles_own_ignore_file_holds_and_its_arguments_are_not_log
     found = await output(sb, "cd /app; find . -type f | sort")
     assert found.split() == ["./.dockerignore", "./app.py", "./logs/keep.log", "./root.tar"]
     assert await output(sb, "cat /arg") == value
-    assert "context/app.py" in logged and "--build-arg=HOME" in logged
+    assert "app.py" in logged and "--build-arg=HOME" in logged
     assert "hunter2" not in logged
-    assert "context/.env" not in logged  # So it was not even sent to the builder.
+    assert ".env" not in logged  # So it was not even sent to the builder.
 
 
 @EMBEDDED

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import importlib.util
 import logging
 import os
 import ssl
@@ -100,6 +99,7 @@ async def open_server(
     from ._remote import server as remote
     from ._server.authenticator import Authenticator
     from ._store.home import Home
+    from ._web.side import HttpSide
 
     own = parse_endpoint(local_url(home), "home")
     urls = [listen] if isinstance(listen, str) else listen
@@ -138,25 +138,19 @@ async def open_server(
         server: remote.Server = remote.Server(authenticator, seconds)
         listeners = [(listener, tls if at.encrypted else None) for listener, at in bound]
         await stack.enter_async_context(server.serving(listeners, services.context.spawn))
+        side = HttpSide(dispatcher, authenticator, shared.public if shared else None, public_ports)
+        stack.push_async_callback(side.aclose)
+        services.find_console = side.find
         if for_http:
-            from ._web import app
-            from ._web import listener as web_listener
-            from ._web.e2b.ports import Ports
-
-            (listener, web), spawn = for_http, services.context.spawn
-            own_host = Host(dispatcher.router("the server"))
-            ports = Ports(authenticator, own_host, shared.public if shared else None, public_ports)
-            services.context.gateway.find_other = ports.find
-            answer = app.App(authenticator, own_host, ports, spawn)
-            await stack.enter_async_context(
-                web_listener.serving(answer, listener, tls if web.encrypted else None, spawn)
-            )
+            await side.serve(*for_http, tls)
         stack.callback(dispatcher.begin_stopping)
         adopt = functools.partial(_adopt, Host(dispatcher.router("the server")))
         await _tasks.gather(functools.partial(adopt, info.id) for info in await host.list())
         owned = services.registry.owned
-        urls, http_url = [str(at) for _, at in bound], None if web is None else str(web)
-        yield Server(urls, http_url, host, lambda: bool(server.clients or owned))
+        urls = [str(at) for _, at in bound]
+        yield Server(
+            urls, side.url, host, lambda: bool(server.clients or owned or side.has_console_open())
+        )
 
 
 def _http_endpoint(url: str | None, in_clear: bool) -> Endpoint | None:
@@ -164,8 +158,9 @@ def _http_endpoint(url: str | None, in_clear: bool) -> Endpoint | None:
         if in_clear:
             raise InvalidOption("insecure_http needs an address in http")
         return None
-    if not all(map(importlib.util.find_spec, ("fastapi", "hypercorn", "python_multipart"))):
-        raise InvalidOption("the HTTP API needs an extra", hint="pip install '/path/to/qsbx[http]'")
+    from ._web.side import require_extra
+
+    require_extra()
     try:
         return parse_endpoint(url, "http", ("http", "https"), in_clear=in_clear)
     except InvalidOption as error:

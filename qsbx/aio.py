@@ -50,6 +50,7 @@ from . import (
     GuestProcess,
     Healthcheck,
     HealthReport,
+    HostInfo,
     HostUnreachable,
     ImageConfig,
     ImageDetails,
@@ -94,6 +95,8 @@ from . import (
     Secret,
     SecretUsed,
     ShapeOptions,
+    SignedIn,
+    SignedOut,
     StaleHandle,
     State,
     StateChanged,
@@ -198,6 +201,7 @@ __all__ = [
     "HealthReport",
     "Healthcheck",
     "Host",
+    "HostInfo",
     "HostUnreachable",
     "ImageConfig",
     "ImageDetails",
@@ -251,6 +255,8 @@ __all__ = [
     "Server",
     "ShapeOptions",
     "Shell",
+    "SignedIn",
+    "SignedOut",
     "StaleHandle",
     "State",
     "StateChanged",
@@ -875,6 +881,17 @@ class Host(Facade[_Host]):
     async def store_info(self) -> StoreInfo | None:
         """Describe the replicated store and what it holds, or return None if there is none."""
         return await _portal.call(self._handle.store_info)
+
+    async def info(self) -> HostInfo:
+        """Describe the host's machine and limits. A tenant may not."""
+        return await _portal.call(self._handle.info)
+
+    async def console_link(self) -> str:
+        """Return a link that signs in to a server's web console, once, with this caller's rights.
+
+        For its own user, a server that has no HTTP address opens one on loopback.
+        """
+        return await _portal.call(self._handle.console_link)
 
     async def disk_usage(self) -> builtins.list[DiskUse]:
         """Measure what each thing takes of the host's disk. A tenant sees only its own."""

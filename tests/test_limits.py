@@ -321,6 +321,9 @@ FIGURES = {
     "E2B's polled watchers of a sandbox; events between polls; time between polls": of(
         "_web/e2b/watches", "MAX_WATCHERS MAX_WAITING UNPOLLED_SECONDS"
     ),
+    "The console's link; its session; sessions of one token": of(
+        "_host/sessions", "LINK_SECONDS SESSION_SECONDS MAX_SESSIONS"
+    ),
     "A move": of("_api/migrating", "DEFAULT_TIMEOUT"),
     "Silence of the destination; of the source": [
         *of("_migration/sending", "SILENCE_SECONDS"),

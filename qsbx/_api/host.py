@@ -10,14 +10,16 @@ from .._model.address import parse_endpoint
 from .._model.checks import as_dict, check_flag, check_text
 from .._model.errors import InvalidOption
 from .._model.events import Event
-from .._model.info import DiskUse, Removal, SandboxInfo
+from .._model.info import DiskUse, HostInfo, Removal, SandboxInfo
 from .._model.migration import Drained, SetDraining
 from .._model.names import new_id
 from .._model.options import PoolOptions, SandboxOptions
 from .._model.records import Route
 from .._model.states import State
 from .._model.storing import InspectStore, Recover, StoreInfo
+from .._model.tokens import MakeConsoleLink
 from .._model.units import Duration, parse_duration, parse_size
+from .._model.watching import InspectHost
 from . import migrating
 from .audit import Audit
 from .options import read_options
@@ -92,6 +94,17 @@ class Host:
     async def store_info(self) -> StoreInfo | None:
         """Describe the replicated store and what it holds, or return None if there is none."""
         return (await self._transport.call(InspectStore())).info
+
+    async def info(self) -> HostInfo:
+        """Describe the host's machine and limits. A tenant may not."""
+        return await self._transport.call(InspectHost())
+
+    async def console_link(self) -> str:
+        """Return a link that signs in to a server's web console, once, with this caller's rights.
+
+        For its own user, a server that has no HTTP address opens one on loopback.
+        """
+        return await self._transport.call(MakeConsoleLink())
 
     async def disk_usage(self) -> builtins.list[DiskUse]:
         """Measure what each thing takes of the host's disk. A tenant sees only its own."""

@@ -86,8 +86,9 @@ class Creator:
             async with contextlib.AsyncExitStack() as stack:
                 origin = await self._origin(options, stack)
                 watch.lap("find the source")
+                own = attrs.evolve(inherited, parent=options.checkpoint and origin.snapshot.id)
                 try:
-                    return (await self._clone(origin, inherited, options, names, watch, {}))[0]
+                    return (await self._clone(origin, own, options, names, watch, {}))[0]
                 except MemoryUnusable:
                     if options.checkpoint is None:
                         await self._templates.discard(origin.snapshot)
@@ -112,7 +113,8 @@ class Creator:
                 f"two sandboxes cannot have the address {bridge.address}",
                 hint="fork one at a time, each with a bridge= of its own",
             )
-        inherited, secrets = attrs.evolve(manifest, network=network), dict(parent.gate.values)
+        inherited = attrs.evolve(manifest, network=network, parent=parent.id)
+        secrets = dict(parent.gate.values)
         if options.persistent not in (None, manifest.persistent):
             inherited = attrs.evolve(inherited, expires_at=_default_deadline(options))
         memory, awake = manifest.hardware.memory, manifest.state.has_process

@@ -20,14 +20,14 @@ from .._machine.machine import Machine
 from .._model import audit, exposure, imaging, storing, watching
 from .._model import migration as m
 from .._model import requests as r
-from .._model.errors import SandboxGone, StorageError
+from .._model.errors import InvalidOption, SandboxGone, StorageError
 from .._model.info import Removal, checkpoint_info, image_details, image_info
-from .._model.tokens import CreateToken, ListTokens, NewToken, RevokeToken
+from .._model.tokens import CreateToken, ListTokens, MakeConsoleLink, NewToken, RevokeToken
 from .._model.transport import Done, Request
 from .._model.units import format_size
 from .._store import disk_use
 from .._store.home import blocking
-from . import checkpoints, collection, exposures, tokens
+from . import checkpoints, collection, exposures, sessions, tokens
 from .archives import Archives
 from .bus import Bus
 from .creation import Creator
@@ -54,6 +54,8 @@ class Services:
         self.creator = Creator(context, self.registry, self.images)
         self.imaging = Imaging(context, self.images)
         self.store = Storing()
+        # A server's. It returns the HTTP address, and if given True it may begin to listen at one.
+        self.find_console: Callable[[bool], Awaitable[str]] | None = None
 
 
 # A call's handler returns the reply, or something to await for it.
@@ -99,6 +101,14 @@ def _list_checkpoints(host: Services, request: r.ListCheckpoints) -> object:
 async def _create_token(host: Services, request: CreateToken) -> NewToken:
     within = request.within and await host.registry.find(request.within)
     return await tokens.create(host.home, request, within.id if within else None)
+
+
+async def _make_console_link(host: Services, request: MakeConsoleLink) -> str:
+    if host.find_console is None:
+        raise InvalidOption("only a server has a console", hint="run `qsbx console`")
+    url = await host.find_console(request.token is None)
+    token = request.token or await sessions.owners_token(host.home)
+    return f"{url}/#/sign-in?link={await sessions.begin(host.home, token, sessions.LINK)}"
 
 
 async def _collect(host: Services, request: r.Collect) -> Removal:
@@ -181,6 +191,7 @@ _host(r.ImportCheckpoint, lambda h, q: h.archives.import_checkpoint(q.upload, q.
 _host(r.ImportVolume, lambda h, q: h.archives.import_volume(q.upload, q.name))
 _host(r.MeasureDisk, lambda h, q: blocking(disk_use.measure, h.home))
 _host(r.Collect, _collect)
+_host(watching.InspectHost, lambda h, q: h.context.capacity.describe(h.home))
 
 # Images.
 _host(imaging.BuildImage, lambda h, q: _then(h.images.build(q.name, force=q.force), image_info))
@@ -201,6 +212,7 @@ _host(storing.InspectStore, lambda h, q: h.store.describe(q.tenant))
 
 # Tokens and the audit log.
 _host(CreateToken, _create_token)
+_host(MakeConsoleLink, _make_console_link)
 _host(ListTokens, lambda h, q: h.moves.list_tokens())
 _host(RevokeToken, lambda h, q: tokens.revoke(h.home, q.key, h.moves.forwarding.withdraw))
 _stream(audit.ReadAudit, _read_audit)

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import os
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Collection
 
@@ -9,6 +10,7 @@ import attrs
 import trio
 
 from .._model.errors import CapacityError
+from .._model.info import HostInfo
 from .._model.units import MiB, format_size
 from .._qemu import probe
 from .._store.home import Home
@@ -101,6 +103,20 @@ class Capacity:
     @property
     def has_queue(self) -> bool:
         return bool(self._queue)
+
+    def describe(self, home: Home) -> HostInfo:
+        memory, available = probe.memory()
+        return HostInfo(
+            accel=probe.choose_accel("auto"),
+            cpus=len(os.sched_getaffinity(0)),
+            memory=memory,
+            memory_available=available,
+            disk=home.total_space(),
+            disk_free=home.free_space(),
+            max_running=None if self._max_running == math.inf else int(self._max_running),
+            max_memory=None if self._max_memory == math.inf else int(self._max_memory),
+            draining=home.is_draining,
+        )
 
     def require_possible(self, count: int, memory: int, hint: str = "") -> None:
         """Raise CapacityError if there can never be room for `count` VMs at once."""

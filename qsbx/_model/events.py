@@ -59,6 +59,20 @@ class RequestDenied(Event):
 
 
 @attrs.frozen(kw_only=True)
+class SignedIn(Event):
+    """`principal` began a session of the console."""
+
+    principal: str
+
+
+@attrs.frozen(kw_only=True)
+class SignedOut(Event):
+    """`principal` ended one."""
+
+    principal: str
+
+
+@attrs.frozen(kw_only=True)
 class CommandEnded(Event):
     """The command requested with this `id` ended. If `exit` is None, `unknown` says why."""
 
@@ -232,6 +246,6 @@ EVENTS: dict[str, type[Event]] = {
         *(StateChanged, Requested, RequestFailed, CommandEnded, Progress, EventsLost),
         *(Departed, Arrived, RequestDenied, PolicyChanged, Lookup, SecretUsed, Timed),
         *(ConnectionOpened, ConnectionDenied, ConnectionFailed, ConnectionClosed),
-        *(Persisted, Recovered, StoreChanged),
+        *(Persisted, Recovered, StoreChanged, SignedIn, SignedOut),
     )
 }

@@ -34,6 +34,7 @@ class SandboxInfo(KeptOptions):
         bandwidth: Bytes a second, or None for no limit.
         tenant: The tenant whose token made it, or made its parent.
         entrypoint: The command that it runs at each boot, or None.
+        parent: The id of the sandbox that it is a fork of, or of the checkpoint that it began as.
         stored_at: The time of the state that the replicated store has, or None if it has none.
         is_stored: Whether that copy lacks nothing.
         store_problem: Why it cannot be stored at present, or "".
@@ -67,6 +68,7 @@ class SandboxInfo(KeptOptions):
     cpu_model: str | None = None
     nested: bool = False
     entrypoint: str | None = None
+    parent: str | None = None
     stored_at: float | None = None
     is_stored: bool = False
     store_problem: str = ""
@@ -76,6 +78,26 @@ class SandboxInfo(KeptOptions):
     def full_name(self) -> str:
         """Its name as the operator gives it: `TENANT/NAME` if it is a tenant's."""
         return self.name if self.tenant is None else f"{self.tenant}/{self.name}"
+
+
+@attrs.frozen(kw_only=True)
+class HostInfo:
+    """A host's machine, and the limits that it was opened with. None is no limit.
+
+    Attributes:
+        accel: What `accel="auto"` takes here: "kvm" or "tcg".
+        disk: The size of the home's filesystem.
+    """
+
+    accel: str
+    cpus: int
+    memory: int
+    memory_available: int
+    disk: int
+    disk_free: int
+    max_running: int | None
+    max_memory: int | None
+    draining: bool
 
 
 @attrs.frozen(kw_only=True)
@@ -232,6 +254,7 @@ def sandbox_info(
         cpu_model=manifest.hardware.named_cpu,
         nested=manifest.hardware.nested,
         entrypoint=str(manifest.defaults.entrypoint or "") or None,
+        parent=manifest.parent,
         stored_at=manifest.stored.at if manifest.stored else None,
         is_stored=manifest.is_stored,
         store_problem=store_problem,

@@ -321,12 +321,14 @@ class Inherited(KeptOptions):
     Attributes:
         accel: The accelerator that was asked for, which a reboot asks for again.
         arrived_by: The move that brought it, or its ancestor, to this host.
+        parent: The id of the sandbox that it is a fork of, or of the checkpoint that it began as.
     """
 
     expires_at: float | None
     accel: str
     network: Network = attrs.Factory(Network)
     arrived_by: str | None = attrs.field(default=None, validator=_WORD)
+    parent: str | None = attrs.field(default=None, validator=_WORD)
 
     def keeping(self, options: Options) -> Self:
         """Return a copy with what `options` gives replaced. A new `ttl` counts from now."""

@@ -6,7 +6,7 @@ from .checks import check_range
 from .errors import InvalidOption
 from .names import check_name
 from .rules import parse_rules
-from .transport import Done, Request, Scope, request
+from .transport import Access, Done, Request, Scope, request
 from .units import parse_duration
 
 MAX_TOKENS = 100_000
@@ -114,6 +114,13 @@ class ListTokens(Request[tuple[TokenInfo, ...]]): ...
 @request("revoke_token", Scope.ADMIN, audit="key", repeatable=False)
 class RevokeToken(Request[Done]):
     key: str
+
+
+@request("console_link", Scope.READ, audit="", access=Access.ANY, repeatable=False)
+class MakeConsoleLink(Request[str]):
+    """`token` is the id of the caller's, which the server fills in, or None for its own user."""
+
+    token: str | None = None
 
 
 def widest_scopes(sandbox: str | None, tenant: str | None) -> tuple[Scope, ...]:

@@ -1,10 +1,11 @@
-"""Requests that look at a sandbox without waking it or keeping it awake, and their replies."""
+"""Requests that look at a host or a sandbox, and neither wake it nor keep it awake."""
 
 import attrs
 
+from .info import HostInfo
 from .requests import SandboxRequest
 from .states import State
-from .transport import Scope, request
+from .transport import Request, Scope, request
 
 
 @attrs.frozen(kw_only=True)
@@ -81,6 +82,10 @@ class Peek:
 
     processes: tuple[GuestProcess, ...]
     commands: tuple[RunningCommand, ...]
+
+
+@request("inspect_host", Scope.READ)
+class InspectHost(Request[HostInfo]): ...
 
 
 @request("stats", Scope.READ)

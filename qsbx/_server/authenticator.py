@@ -1,9 +1,9 @@
 """Who may use a server, and its pages."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
-from .._host import tokens
+from .._host import sessions, tokens
 from .._host.dispatch import Dispatcher
 from .._http import Refusal
 from .._machine import capacity
@@ -28,14 +28,23 @@ class Authenticator:
         self._count_clients = count_clients
         host.services.bus.listeners.append(self._metrics.note)
 
-    def admit(self, caller: Caller, subject: str | None = None) -> Credentials:
+    def admit(
+        self, caller: Caller, subject: str | None = None, *, also: Collection[str] = ()
+    ) -> Credentials:
+        """`also` has the kinds of `sessions` that are taken in place of a token."""
         is_local = caller.uid is not None or Endpoint("ws", caller.origin).local
         shared = (is_local, self._host, self._quotas, self._metrics)
         try:
             if caller.token is not None:
-                token = tokens.verify(self._home, caller.token, subject)
+                if (kind := sessions.kind_of(caller.token)) in also:
+                    token = sessions.verify(self._home, caller.token)
+                else:
+                    token = tokens.verify(self._home, caller.token, subject)
+                session = caller.token if kind == sessions.SESSION else None
                 name = f"token {token.name} ({token.id})" if token.name else f"token {token.id}"
-                return Credentials(token.id, f"{name}, from {caller.origin}", token, *shared)
+                return Credentials(
+                    token.id, f"{name}, from {caller.origin}", token, *shared, session
+                )
             if caller.uid in (0, os.geteuid()):
                 return Credentials(f"uid {caller.uid}", caller.origin, None, *shared)
             raise PermissionDenied("this server needs a token, which `qsbx token create` makes")

@@ -10,16 +10,16 @@ import attrs
 import trio
 
 from .. import _tasks
-from .._host import audit_events, tokens
+from .._host import audit_events, sessions, tokens
 from .._host.dispatch import Dispatcher
 from .._model import migration, traffic
 from .._model import requests as r
 from .._model.address import parse_endpoint
-from .._model.errors import CapacityError, Error, PermissionDenied
-from .._model.events import RequestDenied
+from .._model.errors import CapacityError, Error, InvalidOption, PermissionDenied
+from .._model.events import RequestDenied, SignedIn, SignedOut
 from .._model.info import SandboxInfo
 from .._model.names import check_name
-from .._model.tokens import TokenInfo
+from .._model.tokens import MakeConsoleLink, TokenInfo
 from .._model.transport import Access, Migrated, R, Request, Scope
 from .._remote.router import Router
 from .._store.home import blocking
@@ -47,10 +47,27 @@ class Credentials:
     host: Dispatcher
     quotas: Quotas
     metrics: Metrics
+    session: str | None = None  # The secret of the browser's session, if it came by one.
 
     def check(self) -> None:
         if self.token is not None:
             tokens.require_valid(self.host.services.home, self.token)
+        if self.session is not None:
+            sessions.verify(self.host.services.home, self.session)
+
+    async def sign_in(self) -> str:
+        """Return the secret of a new session that has this token's rights."""
+        if self.token is None or self.session is not None:
+            raise PermissionDenied("a session is made with a token, not with another session")
+        secret = await sessions.begin(self.host.services.home, self.token.id)
+        self.host.services.bus.emit(SignedIn(principal=self.name))
+        return secret
+
+    async def sign_out(self) -> None:
+        if self.session is None:
+            raise InvalidOption("this is a token, not a session", hint="revoke it")
+        await sessions.end(self.host.services.home, self.session)
+        self.host.services.bus.emit(SignedOut(principal=self.name))
 
     def secret_for(self, subject: str) -> str:
         """Return a secret that admits as this token does, but only together with `subject`."""
@@ -124,6 +141,8 @@ class Authoriser:
                 if len(self._uploads) >= _MAX_UPLOADS:
                     raise CapacityError(f"a client can have {_MAX_UPLOADS} uploads at once")
                 self._uploads.add(check_name(request.id, "upload"))
+            case MakeConsoleLink():
+                return request.but(token=self._token.id if self._token else None)
             case migration.Locate():
                 return request.but(holder=self._token)
             case migration.Migrate() if not self._credentials.is_local:

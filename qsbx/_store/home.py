@@ -126,6 +126,10 @@ class Home:
         """Whether a sandbox is here, or is on record as having left."""
         return sandbox in self.sandboxes or sandbox in self.departures
 
+    def total_space(self) -> int:
+        found = os.statvfs(self.path)
+        return found.f_blocks * found.f_frsize
+
     def free_space(self) -> int:
         return shutil.disk_usage(self.path).free
 

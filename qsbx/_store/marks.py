@@ -32,6 +32,26 @@ class Tokens(Repository[Token]):
             return os.stat(f"{self._path}/{id}/{_RETIRED}").st_mtime
         return None
 
+    def add_session(self, id: str, kind: str, digest: str, limit: int) -> None:
+        """Keep it, and the newest others of its kind up to `limit`."""
+        folder = self.folder(id)
+        with contextlib.suppress(FileNotFoundError):  # Another process is doing the same.
+            older = sorted(folder.path.glob(f"{kind}-*"), key=lambda each: -each.stat().st_mtime)
+            for path in older[limit - 1 :]:
+                path.unlink()
+        folder.file(f"{kind}-{digest}").touch(0o600)
+
+    def session_began_at(self, id: str, kind: str, digest: str) -> float:
+        return self.folder(id).file(f"{kind}-{digest}").stat().st_mtime
+
+    def remove_session(self, id: str, kind: str, digest: str) -> bool:
+        """Return whether this call removed it."""
+        with contextlib.suppress(FileNotFoundError):
+            self.folder(id).file(f"{kind}-{digest}").unlink()
+            files.sync(self.folder(id).path)
+            return True
+        return False
+
     def is_revoked(self, id: str) -> bool:
         return self._mark(id).exists()
 

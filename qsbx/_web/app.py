@@ -2,9 +2,11 @@
 
 import functools
 import importlib.metadata
+import math
 import urllib.parse
 from typing import Any, cast
 
+import trio
 from fastapi import FastAPI, Request, Response
 from fastapi.routing import APIRoute
 from starlette.datastructures import Headers
@@ -14,28 +16,30 @@ from starlette.types import Message, Receive, Scope, Send
 
 from .. import _http
 from .._api.host import Host
+from .._host import sessions
 from .._model.errors import PermissionDenied
 from .._model.names import new_id
 from .._model.units import format_size
 from .._remote.server import Caller
 from .._server.authenticator import Authenticator
 from .._tasks import Spawn
-from . import commands, files, ports, replication, sandboxes, stored
+from . import commands, console, files, hosts, ports, replication, sandboxes, stored, tokens
 from .e2b import app as e2b
-from .e2b import lifetime
 from .e2b.ports import Ports
 from .e2b.wire import Refused
 from .exchange import Exchange
 from .replies import HANDLED, MAX_JSON, Failure, explain, failure_of, refusal, reply, schema_of
 
-_ROUTERS = [each.router for each in (sandboxes, commands, files, ports, stored, replication)]
+_ROUTERS = [
+    each.router for each in (sandboxes, commands, files, ports, stored, replication, hosts, tokens)
+]
 _HEADERS = [
     (b"x-content-type-options", b"nosniff"),
     (b"content-security-policy", b"default-src 'none'; sandbox"),  # A guest's file is no page.
 ]
 
 
-class _Api(FastAPI):
+class Api(FastAPI):
     def __init__(self) -> None:
         failure = {"model": schema_of(Failure), "description": "It failed."}
         super().__init__(
@@ -81,15 +85,22 @@ def _with_limit(scope: Scope, receive: Receive) -> Receive:
     return receive_within_limit
 
 
+def _is_from_another_origin(headers: Headers) -> bool:
+    """No credential is a cookie, so this is only a second guard."""
+    if (site := headers.get("sec-fetch-site")) is not None:
+        return site != "same-origin" and (site != "none" or "origin" in headers)
+    origin = headers.get("origin")
+    return origin is not None and origin.partition("://")[2] != headers.get("host")
+
+
 class App:
     """Each request is a client of its own, with all the checks that a WebSocket's has."""
 
-    def __init__(
-        self, authenticator: Authenticator, host: Host, ports: Ports, spawn: Spawn
-    ) -> None:
+    def __init__(self, authenticator: Authenticator, ports: Ports, spawn: Spawn) -> None:
         self._authenticator = authenticator
-        self._api, self._e2b = _Api(), e2b.Apis(spawn, ports)
-        spawn(functools.partial(lifetime.pause_when_due, host))
+        self._api, self._e2b = Api(), e2b.Apis(spawn, ports)
+        self._pages = console.Pages()
+        self.session_used_at = -math.inf
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_guarded(message: Message) -> None:
@@ -99,6 +110,8 @@ class App:
 
         if scope["type"] != "http":
             await send({"type": "websocket.close"})
+        elif (page := self._pages.find(scope)) is not None:
+            await Exchange(scope, receive, send).run(page, lambda: None)
         else:
             await self._serve(scope, Exchange(scope, receive, send_guarded))
 
@@ -112,14 +125,19 @@ class App:
             e2b.credential(headers) if is_e2b else (_http.bearer(scope["headers"]), None)
         )
         caller = Caller(secret, None, scope["client"][0])
+        also = [] if is_e2b else [sessions.SESSION]
+        if also and (scope["method"], scope["path"]) == ("POST", "/v1/session"):
+            also.append(sessions.LINK)
         try:
-            credentials = self._authenticator.admit(caller, sandbox)
+            credentials = self._authenticator.admit(caller, sandbox, also=also)
         except PermissionDenied as denied:
             answer = reply(failure_of(denied)[0], 401, {"WWW-Authenticate": "Bearer"})
             if is_e2b:
                 answer = e2b.answer(headers, Refused(401, denied.message))
             await exchange.run(answer, lambda: None)
             return
+        if credentials.session is not None:
+            self.session_used_at = trio.current_time()
         api: FastAPI = self._api
         if is_e2b:
             api = self._e2b.control if sandbox is None else self._e2b.guest
@@ -136,8 +154,8 @@ class App:
         headers = Headers(scope=scope)
         is_signed = e2b.is_signed(headers, scope["path"])
         is_link = is_signed and headers.get("sec-fetch-dest") == "document"
-        if "origin" in headers or (headers.get("sec-fetch-site", "none") != "none" and not is_link):
-            return refusal(403, "PermissionDenied", "web pages may not call a qsbx server")
+        if _is_from_another_origin(headers) and ("origin" in headers or not is_link):
+            return refusal(403, "PermissionDenied", "other web pages may not call a qsbx server")
         if is_signed:
             try:
                 await self._e2b.resolve_signature(scope)

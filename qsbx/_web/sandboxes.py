@@ -10,7 +10,7 @@ from .._model.errors import InvalidOption
 from .._model.info import Checkpoint, ImageInfo, SandboxInfo
 from .._model.options import DEFAULT_TTL
 from .._model.states import State
-from .._model.watching import Stats
+from .._model.watching import GuestProcess, Stats
 from . import context, idempotency
 from .context import Body, Named, OwnHost, Paged
 from .options import ForkOptions, SandboxOptions, UpdateOptions, labelled
@@ -34,6 +34,16 @@ class Commit(Body):
 @attrs.frozen
 class Forks:
     items: tuple[SandboxInfo, ...]
+
+
+@attrs.frozen
+class GuestProcesses:
+    items: tuple[GuestProcess, ...]
+
+
+@attrs.frozen
+class KernelLog:
+    text: str
 
 
 @attrs.frozen
@@ -143,6 +153,18 @@ async def commit_sandbox(sb: Named, body: Commit) -> Response:
 async def get_stats(sb: Named) -> Response:
     """Measure what it uses, without waking it."""
     return reply(await sb.stats())
+
+
+@router.get("/sandboxes/{sandbox}/top", **gives(GuestProcesses))
+async def list_guest_processes(sb: Named) -> Response:
+    """List its largest processes, without waking it. There are none unless it runs."""
+    return reply(GuestProcesses(peek.processes if (peek := await sb.peek()) else ()))
+
+
+@router.get("/sandboxes/{sandbox}/kernel-log", **gives(KernelLog))
+async def get_kernel_log(sb: Named) -> Response:
+    """Return the end of what its kernel has printed since it last woke, without waking it."""
+    return reply(KernelLog(await sb.console()))
 
 
 @router.get("/events", **gives_lines(Event))

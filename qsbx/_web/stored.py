@@ -23,6 +23,13 @@ class NewVolume(Body):
     size: Size = "10 GiB"
 
 
+class Build(Body):
+    """`name` is of a built-in image. `force` builds one that is up to date too."""
+
+    name: str
+    force: bool = False
+
+
 class _BodyFile(io.RawIOBase):
     """A request's body as a file, for the threads that an import reads on."""
 
@@ -78,6 +85,12 @@ async def list_images(host: OwnHost, paging: Paged) -> Response:
 async def import_image(host: OwnHost, body: Upload, name: str | None = None) -> Response:
     """Add an image from what `docker save` writes, in place of any of its name."""
     return reply(await host.images.import_(cast(IO[bytes], _BodyFile(body)), name=name), 201)
+
+
+@router.post("/images/build", **gives(ImageInfo, 201))
+async def build_image(host: OwnHost, body: Build) -> Response:
+    """Build a built-in image. `/events` has its progress."""
+    return reply(await host.images.build(body.name, force=body.force), 201)
 
 
 @router.get("/images/inspect", **gives(ImageDetails))

@@ -18,6 +18,7 @@ _GROUPS: dict[str, list[tuple[str, str | None, str]]] = {
         ("ls", "ls", "list the sandboxes"),
         ("inspect", "ls", "describe sandboxes in JSON"),
         ("top", "top", "watch and control the sandboxes, live"),
+        ("console", "console", "do the same in a browser"),
         ("update", "create", "change a sandbox's settings"),
         ("rm", "states", "destroy sandboxes"),
     ],

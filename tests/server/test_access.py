@@ -35,6 +35,8 @@ TABLE = {
     ("manage", "any"): "create create_volume inspect_image",
     ("read", "no sandbox's"): "disk_usage inspect_store",
     ("manage", "no sandbox's"): "recover",
+    ("read", "the host's"): "inspect_host",
+    ("read", "the caller's"): "console_link",
     ("admin or tenant", "any"): "plan_image assemble_image tag_image remove_image upload",
     ("admin or tenant", "sandbox"): "commit",
     ("admin", "any"): """prepare_image build_image import_image import_checkpoint
@@ -183,9 +185,8 @@ async def test_each_token_reaches_the_host_with_just_what_it_may(server, owners,
                     expected = "hidden" if about == "sandbox" and whose not in sees else "reached"
                     either = "manage" if "tenant" in options else "admin"
                     rank = RANKS.index(either if needs == "admin or tenant" else needs)
-                    if rank > RANKS.index(widest) or (
-                        about == "no sandbox's" and "sandbox" in options
-                    ):
+                    barred = {"no sandbox's": {"sandbox"}, "the host's": {"sandbox", "tenant"}}
+                    if rank > RANKS.index(widest) or options.keys() & barred.get(about, set()):
                         expected = "PermissionDenied"
                     if REQUESTS[op].use is Use.POSTED and expected != "reached":
                         expected = "dropped"

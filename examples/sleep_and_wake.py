@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+import warnings
 
 import trio
 
@@ -16,28 +17,30 @@ def timed(what):
 
 
 async def main():
+    warnings.simplefilter("ignore", qsbx.EmulationWarning)  # It is said below.
     async with qsbx.open_host() as host:
-        print("The first sandbox of each size boots a template; the rest resume it.")
+        print("Getting ready. The first time, this boots Linux; sandboxes then resume that boot.")
         await (await host.create()).destroy()
 
-        with timed("create"):
+        with timed("made a sandbox"):
             sb = await host.create()
-        with timed("first command"):
+        with timed("ran a command in it"):
             kernel = await sb.run(["uname", "-r"], check=True)
         info = await sb.info()
-        print(f"           Linux {kernel.stdout.strip()}, under {info.accel}")
-        print(f"           QEMU is confined by: {', '.join(info.confinement)}")
+        print(f"           It has its own kernel, Linux {kernel.stdout.strip()}.")
+        print(f"           Its VM is confined by: {', '.join(info.confinement) or 'nothing'}")
+        if info.accel != "kvm":
+            print("           With no KVM here it is emulated: slow, and no security boundary.")
 
         await sb.spawn("for ((n = 1; ; n++)); do echo $n >>count; sleep 0.1; done")
         await sb.run("until [ -s count ]; do sleep 0.1; done")
         before = len((await sb.files.read_text("count")).split())
 
-        with timed("sleep"):
+        with timed("put it to sleep, while a process in it was counting"):
             await sb.sleep()
-        info = await sb.info()
-        print(f"           it is {info.state}, and its QEMU process is {info.pid}")
+        print("           Asleep, it has no process and takes no memory.")
         await trio.sleep(1)
-        with timed("wake"):
+        with timed("woke it"):
             await sb.wake()
 
         after = await sb.run("sleep 0.5; tail -n 1 count", check=True)

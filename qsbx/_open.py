@@ -12,6 +12,7 @@ import attrs
 
 from . import _tasks
 from ._api.host import Host
+from ._api.local import require_linux
 from ._api.options import read_options
 from ._api.sandbox import Sandbox
 from ._model.address import parse_endpoint
@@ -64,6 +65,7 @@ async def open_host(
         store: The replicated store, as "s3://BUCKET/PREFIX". By default $QSBX_STORE; "" for none.
         store_interval: How often a persistent sandbox is stored while it runs.
     """
+    require_linux("a host", "`connect` to a server")
     from ._host.embedded import open_embedded
     from ._host.storing import read_store
     from ._qemu.settings import read_settings

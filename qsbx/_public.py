@@ -11,7 +11,7 @@ from ._api.sandbox import Sandbox as Sandbox
 from ._api.shell import Shell as Shell
 from ._api.stored import Checkpoints as Checkpoints, Images as Images, Volumes as Volumes
 from ._api.streams import InputStream as InputStream, OutputStream as OutputStream
-from ._api.syncing import Sync as Sync
+from ._api.syncing.handle import Sync as Sync
 from ._api.tokens import Tokens as Tokens
 from ._model.audit import (
     AuditEntry as AuditEntry,

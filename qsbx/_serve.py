@@ -11,6 +11,7 @@ import trio
 
 from . import _listening, _tasks
 from ._api.host import Host
+from ._api.local import require_linux
 from ._model.address import Endpoint, parse_endpoint
 from ._model.checks import check_flag
 from ._model.errors import AlreadyExists, Error, InvalidOption
@@ -92,6 +93,7 @@ async def open_server(
         grace: How long a client may be out of touch before its sandboxes are destroyed, unless
             they are persistent.
     """
+    require_linux("a server", "`connect` to one")
     from ._gateway.gateway import Site
     from ._host.embedded import open_embedded
     from ._host.storing import read_store

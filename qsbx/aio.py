@@ -145,11 +145,10 @@ from . import open_sandbox as _open_sandbox
 from . import open_server as _open_server
 from ._api import migrating
 from ._api.audit import Since
-from ._api.local import LocalPath
+from ._api.local import LocalPath, ProgressCallback
 from ._api.running import DEFAULT_MAX_OUTPUT, CommandLine, OutputCallback
 from ._api.sources import Source
 from ._api.stored import Archive
-from ._api.trees.files import ProgressCallback
 from ._model.options import DEFAULT_IMAGE
 from ._model.results import GuestPath
 from ._model.units import Duration

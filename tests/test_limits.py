@@ -194,7 +194,7 @@ FIGURES = {
     "Versions of a file that are recognised after a restore": of(
         "_api/syncing/versions", "MAX_PAST"
     ),
-    "The last flush of a cancelled sync": of("_api/syncing/handle", "LAST_FLUSH_SECONDS"),
+    "The last flush of a cancelled sync": of("_api/syncing/opening", "LAST_FLUSH_SECONDS"),
     "Running kernels; open interpreters": of("agent/kernels", "_MAX_KERNELS _MAX_HANDLES"),
     "A kernel's start; its heeding an interrupt": of(
         "agent/kernel", "START_SECONDS INTERRUPT_SECONDS"

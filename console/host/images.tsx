@@ -10,23 +10,27 @@ import { useUser } from "../user";
 
 type Image = Schemas["ImageInfo"];
 
+type Progress = { task: string; step: string; done: boolean; fraction: number | null };
+
 export const BUILT_IN = ["base", "data", "full"];
 
 /** Returns a view of the host's long work, such as builds and boots. */
 export function useProgress() {
-  const [tasks, setTasks] = useState(new Map<string, string>());
+  const [tasks, setTasks] = useState(new Map<string, Progress>());
   useEvents(({ type, data }) => {
     if (type !== "Progress") return;
-    const { task, step, done } = data as { task: string; step: string; done: boolean };
+    const progress = data as Progress;
+    const { task, done } = progress;
     setTasks(
-      (old) => new Map(done ? [...old].filter(([name]) => name !== task) : [...old, [task, step]]),
+      (old) =>
+        new Map(done ? [...old].filter(([name]) => name !== task) : [...old, [task, progress]]),
     );
     if (done) noteChange();
   });
-  return [...tasks].map(([task, step]) => (
+  return [...tasks].map(([task, { step, fraction }]) => (
     <div class="card work" role="status" key={task}>
       <strong>{printable(task)}</strong>
-      <progress aria-label={task} />
+      <progress aria-label={task} value={fraction ?? undefined} />
       <p class="dim mono line">{printable(step)}</p>
     </div>
   ));

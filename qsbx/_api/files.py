@@ -14,13 +14,12 @@ from .._model.errors import InvalidOption, LimitExceeded
 from .._model.results import FileInfo, GuestPath, Transfer
 from .._model.syncing import FileChange
 from .._model.units import format_size, parse_size
-from . import contents, listing, trees, watches
+from . import contents, listing, local
 from .contents import FileStream
 from .link import FileKey, Link, guest_bytes, guest_text, require_range
-from .local import LocalPath
+from .local import LocalPath, ProgressCallback
 from .running import checked_user
 from .sources import Chunks, Source
-from .trees.files import ProgressCallback
 
 
 class Files:
@@ -116,6 +115,9 @@ class Files:
             delete: Whether to remove what `destination` has and `source` lacks.
             on_progress: Is given the counts so far, and may be async.
         """
+        local.require_linux("upload")
+        from . import trees
+
         return await trees.upload(
             *(self._link, _path(source), _path(destination)),
             user=checked_user(user),
@@ -141,6 +143,9 @@ class Files:
         followed, so take care before following one yourself. Set-id bits and others' right to write
         are dropped.
         """
+        local.require_linux("download")
+        from . import trees
+
         return await trees.download(
             *(self._link, _path(source), _path(destination)),
             user=checked_user(user),
@@ -160,6 +165,9 @@ class Files:
         behind, one of the kind "missed" says so. After a restore or reboot it raises StaleHandle.
         """
         folder, recursive = self._at(path, user), check_flag("recursive", recursive)
+        local.require_linux("watch", "the HTTP API has one too")
+        from . import watches
+
         async with watches.watching(self._link, folder, recursive=recursive) as changes:
             yield changes
 

@@ -3,18 +3,25 @@
 import contextlib
 import errno
 import os
+import sys
 from collections.abc import Callable, Iterator
 from typing import IO, TypeVar
 
 import trio
 
-from .._linux import closing
 from .._model.errors import CapacityError, InvalidOption
 from .._model.names import new_id
+from .._model.results import Transfer
 from .._model.transport import Items
 
 T = TypeVar("T")
 LocalPath = str | os.PathLike[str]
+ProgressCallback = Callable[[Transfer], object]
+
+
+def require_linux(what: str, hint: str = "files.read_bytes and files.write work anywhere") -> None:
+    if sys.platform != "linux":
+        raise InvalidOption(f"{what} needs Linux on this machine", hint=hint)
 
 
 @contextlib.contextmanager
@@ -68,12 +75,15 @@ def replacing(folder: int, name: bytes, mode: int, shown: object) -> Iterator[IO
 @contextlib.contextmanager
 def parent_of(path: LocalPath | bytes) -> Iterator[tuple[int, bytes]]:
     """Yield a descriptor of the folder that holds `path`, made if need be, and the last name."""
+    require_linux("writing to a local path", "give an open file")
     parent, name = os.path.split(os.path.abspath(os.fsencode(path)))
     with errors(path):
         os.makedirs(parent, exist_ok=True)
         fd = os.open(parent, os.O_PATH | os.O_DIRECTORY)
-    with closing(fd):
+    try:
         yield fd, name or b"."
+    finally:
+        os.close(fd)
 
 
 def write_all(file: IO[bytes], data: bytes | memoryview) -> None:

@@ -15,6 +15,7 @@ from .._model import requests
 from .._model.errors import AlreadyExists, Error, InvalidOption
 from .._net import peers, relay, stream
 from .._net.stream import Connection
+from . import local
 from .link import Link, require_range
 
 _MAX_FORWARDED = 256  # Open through one forward. More wait in the listener's queue.
@@ -55,6 +56,7 @@ async def forward(
 
 
 def _require_known_users(listening: peers.Address) -> None:
+    local.require_linux("telling which user connects to a port", "admit all with any_user=True")
     try:
         peers.owner(listening, ("0.0.0.0", 0))
     except OSError as error:

@@ -21,7 +21,7 @@ from .._model.transport import Transport
 from .._model.units import Duration, parse_duration, parse_size
 from .._model.watching import Peek, Stats
 from .._net.stream import Connection
-from . import migrating, network, running, services, syncing
+from . import local, migrating, network, running, services
 from .files import Files
 from .interpreter import Interpreter, parse_language
 from .link import Link, ProcessKey
@@ -31,7 +31,7 @@ from .process import Process, checked_size
 from .running import DEFAULT_MAX_OUTPUT, CommandLine, OutputCallback
 from .shell import Shell
 from .sources import Source
-from .syncing import Sync
+from .syncing.handle import Sync
 
 _DEFAULT_TERMINAL = (24, 80)
 
@@ -244,7 +244,10 @@ class Sandbox:
             write_back: Whether the guest's changes, deletions too, are made to `source`.
             max_size: How much those may add to it.
         """
-        async with syncing.open_sync(
+        local.require_linux("sync")
+        from .syncing.opening import open_sync
+
+        async with open_sync(
             *(self._link, source, destination),
             exclude=exclude,
             write_back=check_flag("write_back", write_back),

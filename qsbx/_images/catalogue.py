@@ -19,7 +19,7 @@ from .._model.records import Defaults, Image, Runtime
 from .._store import files
 from .._store.folders import Folder, Record
 from .._store.home import Home, blocking
-from . import debian, runtime, tools
+from . import debian, runtime, steps, tools
 from .tools import Report
 
 # A user's image may have the name of any other recipe, and then takes its place.
@@ -74,14 +74,15 @@ class Catalogue:
                 f"there is no recipe for an image named {name!r}",
                 hint=f"qsbx can build: {', '.join(RECIPES)}",
             )
-        with progress(self._emit, f"Building the image {name}") as report:
+        with progress(self._emit, task := f"Building the image {name}") as report:
             async with self._home.lock(f"image-{name}", lambda: report("waiting for its builder")):
                 image = None if force and name in RESERVED else self._images.read(name)
                 if force and image is not None and image.recipe is None:
                     hint = "`tag` it with another name if you want it, and remove this one"
                     raise AlreadyExists(f"{name!r} is an image of your own here", hint=hint)
                 if force or image is None or not _is_current(image):
-                    image = await self._build(name, RECIPES[name], report, force=force)
+                    with steps.following(self._home, self._emit, task, steps.OF_IMAGE) as log:
+                        image = await self._build(name, RECIPES[name], log, force=force)
                 return image
 
     async def runtime_for(self, image: Image) -> tuple[Runtime, Folder]:
@@ -157,7 +158,6 @@ class Catalogue:
         async with self._home.staging() as work, self._home.staging() as staging:
             staging.link(built.files(), runtime_folder)
             await debian.install(recipe, work.file("root.tar"), report, unshare=unshare)
-            report("packing the filesystem")
             await debian.pack_tarball(work.file("root.tar"), work.file("disk"))
             source, target = work.file("disk"), staging.file("disk")
             await blocking(files.copy_without_zeros, source, target)
@@ -176,12 +176,13 @@ class Catalogue:
 
     async def _runtime(self, *, force: bool) -> tuple[Runtime, Folder]:
         folder = self._home.runtimes.folder(runtime.current_key())
-        with progress(self._emit, "Building the agent's runtime") as report:
+        with progress(self._emit, task := "Building the agent's runtime") as report:
             async with self._home.lock("runtime", lambda: report("waiting for its builder")):
                 built = None if force else folder.read(Runtime)
                 if built is None:
                     async with self._home.staging() as staging:
-                        built = await runtime.build(staging.path, report)
+                        with steps.following(self._home, self._emit, task, steps.OF_RUNTIME) as log:
+                            built = await runtime.build(staging.path, log)
                         await blocking(_store, staging, built, folder)
                 return built, folder
 

@@ -122,11 +122,15 @@ class StoreChanged(Event):
 
 @attrs.frozen(kw_only=True)
 class Progress(Event):
-    """Long work, such as an image build, has reached `step`, or has ended if `done`."""
+    """Long work, such as an image build, has reached `step`, or has ended if `done`.
+
+    `fraction` is how much of it is behind, from 0 to 1, if that is known.
+    """
 
     task: str
     step: str
     done: bool = False
+    fraction: float | None = None
 
 
 @attrs.frozen(kw_only=True)

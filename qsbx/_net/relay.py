@@ -1,12 +1,10 @@
 """The one loop that copies bytes both ways between two streams."""
 
 import contextlib
-import fcntl
 import os
 import socket
 import struct
 import sys
-import termios
 from collections.abc import Awaitable, Callable
 
 import trio
@@ -77,6 +75,11 @@ async def receive_from(stream: trio.abc.ReceiveStream, limit: int = SOCKET_CHUNK
 
 
 def _unread(fd: int) -> int:
+    if sys.platform != "linux":
+        return 0
+    import fcntl
+    import termios
+
     return int.from_bytes(fcntl.ioctl(fd, termios.FIONREAD, bytes(4)), sys.byteorder)
 
 

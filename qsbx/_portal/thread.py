@@ -63,7 +63,8 @@ async def _serve(ready: Callable[[_Started], None]) -> None:
 
 portal = _Portal()
 atexit.register(portal.close_all)
-os.register_at_fork(after_in_child=portal.reset)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=portal.reset)
 
 
 class Call(Generic[T]):

@@ -130,16 +130,20 @@ class Link:
 
     @contextlib.asynccontextmanager
     async def _showing(self, shown: Progress) -> AsyncIterator[Tally]:
-        def say(step: str) -> None:
-            event = Progress(sandbox=shown.sandbox, task=shown.task, step=step, done=not step)
+        def say(step: str, fraction: float | None = None) -> None:
+            event = Progress(
+                sandbox=shown.sandbox, task=shown.task, step=step, done=not step, fraction=fraction
+            )
             self.context.emit(event)
 
         async def show() -> None:
             await trio.sleep(_PROGRESS_SECONDS)
             try:
                 while True:
+                    done = min(tally.done, tally.total)
                     say(
-                        f"{format_size(min(tally.done, tally.total))} of {format_size(tally.total)}"
+                        f"{format_size(done)} of {format_size(tally.total)}",
+                        done / (tally.total or 1),
                     )
                     await trio.sleep(_PROGRESS_SECONDS)
             finally:

@@ -101,6 +101,7 @@ class Home:
         self.releases = Repository(path / "releases", Release, "release")
         self.page_digests = PageDigests(path / "page-digests")
         self.audit = path / "audit"
+        self.build_log = path / "failed-build.log"
         self.authority = path / "authority.pem"
 
     def lock(

@@ -24,7 +24,7 @@ class _Plain:
     def __init__(self) -> None:
         self._shown: dict[str, float] = {}
 
-    def show(self, task: str, step: str) -> None:
+    def show(self, task: str, step: str, fraction: float | None = None) -> None:
         last = self._shown.get(task)
         if last is None or time.monotonic() - last > _PLAIN_SECONDS:
             self._shown[task] = time.monotonic()
@@ -40,13 +40,16 @@ class _Live:
         self._display: Progress | None = None
         self._tasks: dict[str, TaskID] = {}
 
-    def show(self, task: str, step: str) -> None:
+    def show(self, task: str, step: str, fraction: float | None = None) -> None:
         if self._display is None:
             self._display = _new_display()
             self._display.start()
         if task not in self._tasks:
-            self._tasks[task] = self._display.add_task(qsbx.printable(task), step="")
-        self._display.update(self._tasks[task], step=qsbx.printable(step))
+            self._tasks[task] = self._display.add_task(qsbx.printable(task), total=None, step="")
+        total = None if fraction is None else 1
+        self._display.update(
+            self._tasks[task], total=total, completed=fraction, step=qsbx.printable(step)
+        )
 
     def finish(self, task: str) -> None:
         if self._display is not None and task in self._tasks:
@@ -58,13 +61,14 @@ class _Live:
 
 def _new_display() -> "Progress":
     from rich.console import Console
-    from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+    from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
     from rich.table import Column
 
     step = Column(no_wrap=True, overflow="ellipsis", ratio=1)
     return Progress(
         SpinnerColumn(),
         TextColumn("{task.description}", markup=False),
+        BarColumn(bar_width=12),
         TimeElapsedColumn(),
         TextColumn("{task.fields[step]}", style="dim", markup=False, table_column=step),
         console=Console(stderr=True),
@@ -96,7 +100,7 @@ async def follow(host: qsbx.Host, task_status: trio.TaskStatus[None]) -> None:
                         _display().finish(event.task)
                     elif isinstance(event, qsbx.Progress):
                         tasks.add(event.task)
-                        _display().show(event.task, event.step)
+                        _display().show(event.task, event.step, event.fraction)
     finally:
         for task in tasks:
             _display().finish(task)

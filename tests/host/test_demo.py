@@ -36,6 +36,7 @@ def demo(scratch, *, venv=Path(sys.prefix), without=(), ordinary=False):
     argv = [*prefix, "env", *variables, "make", "-C", scratch / "clone", "demo"]
     done = subprocess.run(argv, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
+    assert not re.search("None|Warning", done.stdout + done.stderr)
     before, after = re.search(r"counted on, from (\d+) to (\d+)", done.stdout).groups()
     assert int(before) < int(after)
     return set(re.search(r"confined by: (.*)", done.stdout)[1].split(", "))

@@ -68,9 +68,11 @@ async def test_where_user_namespaces_are_denied_the_error_names_the_sudo_command
 
 async def test_a_failed_build_shows_the_builders_output_and_leaves_nothing(scratch, monkeypatch):
     monkeypatch.setenv("QSBX_DEBIAN_MIRROR", f"copy://{scratch}/no-mirror")
-    with pytest.raises(qsbx.BuildError, match=r"mmdebstrap exited(.|\n)*no-mirror"):
+    with pytest.raises(qsbx.BuildError, match=r"mmdebstrap exited(.|\n)*no-mirror") as caught:
         async with qsbx.open_host(scratch / "home") as host:
             await host.images.build()
+    assert str(log := scratch / "home/failed-build.log") in caught.value.hint
+    assert "no-mirror" in log.read_text()
     assert list(scratch.glob("home/runtimes/*")) == homes.leftovers(scratch / "home") == []
 
 

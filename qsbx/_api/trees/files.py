@@ -15,11 +15,10 @@ from ..._model.transport import Items
 from ..._model.trees import Inspected
 from ..._model.units import format_size
 from .. import contents
+from ..local import ProgressCallback
 from ..sources import check_callback, deliver
 from .planning import Named
 from .sides import Change, Entry, Side
-
-ProgressCallback = Callable[[Transfer], object]
 
 BATCH = 256  # Entries in a request: as many as the audit log names.
 _BATCH_BYTES = 256 << 10  # Of their paths and details.

@@ -10,9 +10,10 @@ from ..._model import guest
 from ..._model.errors import InvalidOption
 from ..._model.results import Transfer
 from ..link import Link
+from ..local import ProgressCallback
 from ..patterns import Patterns, exclude_lines
 from .copying import Copy
-from .files import Progress, ProgressCallback
+from .files import Progress
 from .guest_side import GuestSide
 from .local_side import LocalSide
 from .pairing import Pairing

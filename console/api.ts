@@ -41,6 +41,9 @@ export class Failure extends Error {
   }
 }
 
+/** For `catch`: turns "there is no such thing" into null. */
+export const absent = (error: Failure) => (error.status === 404 ? null : Promise.reject(error));
+
 type Value = string | number | boolean | null | undefined;
 export type Query = Record<string, Value | string[]>;
 

@@ -5,8 +5,10 @@ import { all, call, changes, Failure, lines, noteChange, type Query, type Schema
 import { rest, useSignal, visible } from "./signal";
 
 const RETRY_MS = 1500;
+const FINAL = [400, 401, 403, 404, 410];
 const LEAST_GAP_MS = 300;
 
+/** After a failure that may pass, `data` is still the last that came. */
 export interface Load<T> {
   data?: T;
   error?: Failure;
@@ -39,9 +41,12 @@ export function useLoad<T>(
         } catch (caught) {
           if (signal.aborted) return;
           const error = Failure.from(caught);
-          const isPassing = error.status === 0;
-          setState((old) => (isPassing && old.key === key && old.data ? old : { key, error }));
-          if (isPassing) wait = RETRY_MS;
+          if (error.status === 0) wait = RETRY_MS;
+          else if (FINAL.includes(error.status)) wait = null;
+          setState((old) => {
+            const data = old.key === key && wait !== null ? old.data : undefined;
+            return { key, data, error: data && error.status === 0 ? undefined : error };
+          });
         }
         if (wait === null) return;
         // A slow answer is asked for less often.

@@ -79,7 +79,7 @@ function Frame() {
     audit: isOperator && "Audit log",
     tokens: admin && "Tokens",
   };
-  const signOut = () => call("DELETE", "/session").then(() => keepSession(null));
+  const signOut = () => call("DELETE", "/session").finally(() => keepSession(null));
   return (
     <div class="frame">
       <button class="skip" onClick={() => main.current!.focus()}>
@@ -136,15 +136,19 @@ function SignedIn() {
 function Console() {
   const { steps, query } = useSignal(route);
   const [secret, isOnline] = [useSignal(session), useSignal(online)];
-  const oneTime = steps[0] === "sign-in" ? query.get("link") : null;
+  const oneTime =
+    steps[0] === "sign-in" && query.get("link")?.startsWith("qsbx_link_")
+      ? query.get("link")
+      : null;
   return (
     <>
       {!isOnline && (
         <div class="offline" role="alert">
-          The server does not answer. Reconnecting…
+          The server does not answer. Reconnecting… If <code>qsbx console</code> started it, run
+          that again.
         </div>
       )}
-      {secret && !oneTime ? <SignedIn key={secret} /> : <SignIn link={oneTime} />}
+      {secret && !oneTime ? <SignedIn key={secret} /> : <SignIn key={oneTime} link={oneTime} />}
     </>
   );
 }

@@ -1,6 +1,6 @@
 import { useEffect, useState } from "preact/hooks";
 
-import { call, Failure, keepSession, type Schemas } from "./api";
+import { call, Failure, keepSession, type Schemas, session } from "./api";
 import { replace } from "./route";
 import { Field, Form } from "./ui/forms";
 import { Heading, Loading, Problem } from "./ui/parts";
@@ -13,17 +13,33 @@ async function signIn(secret: string) {
 /** `link` is the secret of a one-time link. */
 export function SignIn({ link }: { link: string | null }) {
   const [error, setError] = useState<Failure | null>(null);
+  // Any page can lead here, so a link replaces a session only if its user agrees.
+  const [isAgreed, setAgreed] = useState(session.value === null);
   useEffect(() => {
-    if (link)
+    if (link && isAgreed)
       signIn(link).then(
         () => replace("/sandboxes"),
         (caught) => setError(Failure.from(caught)),
       );
-  }, [link]);
+  }, [link, isAgreed]);
   const act = async (token: string) => {
     await signIn(token);
     if (link) replace("/sandboxes");
   };
+  if (link && !isAgreed) {
+    return (
+      <main class="card sign-in">
+        <Heading title="You are signed in already" />
+        <p class="dim">
+          This link signs you in anew, as whoever made it. Use it only if that was you.
+        </p>
+        <div class="row actions">
+          <button onClick={() => replace("/sandboxes")}>Stay as I am</button>
+          <button onClick={() => setAgreed(true)}>Use the link</button>
+        </div>
+      </main>
+    );
+  }
   if (link && !error) return <Loading />;
   return (
     <main class="card sign-in">

@@ -49,7 +49,7 @@ function limits({ quota, tenant }: Token, sandboxes: Sandbox[]): string[] {
 
 export function Tokens() {
   const load = useAll<Token>("/tokens", 10_000);
-  const sandboxes = useAll<Sandbox>("/sandboxes", 10_000).data ?? [];
+  const sandboxes = useAll<Sandbox>("/sandboxes", 10_000).data;
   const own = useUser().token.id;
   const [secret, setSecret] = useState("");
   const askToCreate = () =>
@@ -100,7 +100,7 @@ export function Tokens() {
             {
               title: "Quota",
               kind: "wide fill",
-              cell: (token) => <Chips texts={limits(token, sandboxes)} />,
+              cell: (token) => <Chips texts={sandboxes ? limits(token, sandboxes) : []} />,
             },
             { title: "Expires", kind: "wide whole", cell: (token) => until(token.expires_at) },
             {

@@ -1,5 +1,5 @@
 // What can be done to one sandbox, or to many.
-import { at, call, Failure, fewAtOnce, type Sandbox, type Schemas } from "../api";
+import { absent, at, call, Failure, fewAtOnce, type Sandbox, type Schemas } from "../api";
 import { count } from "../format";
 import { go } from "../route";
 import { Action, ask, confirm, Field, tell } from "../ui/forms";
@@ -79,7 +79,6 @@ export function Actions({
     );
   };
   const destroy = async () => {
-    const absent = (error: Failure) => error.status === 404 || Promise.reject(error);
     await forEach(sandboxes, (each) => call("DELETE", at`/sandboxes/${each.id}`).catch(absent));
     tell(`Destroyed ${named(sandboxes)}`);
     (destroyed ?? (() => go("/sandboxes")))();

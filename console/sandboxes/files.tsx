@@ -1,4 +1,4 @@
-import { all, at, call, Failure, request, type Schemas } from "../api";
+import { absent, all, at, call, request, type Schemas } from "../api";
 import { count, printable, size } from "../format";
 import { useLoad } from "../load";
 import { link, route } from "../route";
@@ -6,7 +6,7 @@ import { Action, ask, confirm, Field, tell, Upload } from "../ui/forms";
 import { paged } from "../ui/paging";
 import { Empty, Loaded, Table, When } from "../ui/parts";
 import type { About } from "./page";
-import { Viewer } from "./viewer";
+import { drafts, Viewer } from "./viewer";
 
 export type Entry = Schemas["FileInfo"];
 
@@ -47,7 +47,6 @@ function Folder({ files, path, entries, page, reload }: FolderProps) {
       body: <Field label="Name" name="name" value={value} required />,
       act: async (values) => {
         const query = { path: join(path, values.text("name") ?? ""), follow_symlinks: false };
-        const absent = (error: Failure) => (error.status === 404 ? null : Promise.reject(error));
         if (await call("GET", `${files}/stat`, { query }).catch(absent))
           throw new Error("That name is taken");
         await act(query.path);
@@ -154,7 +153,9 @@ export function Files({ sandbox }: About) {
   const path = route.value.query.get("path") ?? sandbox.workdir;
   const page = (path: string) => link(`/sandboxes/${sandbox.id}/files`, { path });
   const look = async (signal: AbortSignal) => {
-    const entry = await call<Entry>("GET", `${files}/stat`, { query: { path }, signal });
+    const stat = call<Entry>("GET", `${files}/stat`, { query: { path }, signal });
+    const draft = drafts.get(files + path);
+    const entry = draft ? ((await stat.catch(absent)) ?? draft.from) : await stat;
     return {
       entry,
       entries:

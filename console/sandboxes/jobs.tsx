@@ -5,7 +5,7 @@ import { link, route, setQuery } from "../route";
 import { ask, confirm, Field } from "../ui/forms";
 import { Badge, Card, Empty, Loaded, Table, When } from "../ui/parts";
 import type { About } from "./page";
-import { type Process, Screen } from "./terminal";
+import { isConsoleShell, type Process, Screen } from "./terminal";
 
 function Outcome({ process: { exit } }: { process: Process }) {
   if (!exit) return <Badge kind="running" />;
@@ -79,8 +79,7 @@ export function Jobs({ sandbox }: About) {
               {
                 title: "Command",
                 kind: "fill line mono wide",
-                cell: (job) =>
-                  job.pty && job.name?.startsWith("console-") ? "a shell" : job.command,
+                cell: (job) => (isConsoleShell(job) ? "a shell" : job.command),
               },
               { title: "Started", kind: "wide", cell: (job) => <When time={job.started_at} /> },
               {

@@ -8,7 +8,7 @@ import { paged } from "../ui/paging";
 import { Badge, Chips, Empty, Heading, Loaded, Table, When } from "../ui/parts";
 import { useUser } from "../user";
 import { Actions } from "./actions";
-import { latestOf, measure } from "./samples";
+import { isDue, latestOf, measure } from "./samples";
 
 const STATES = ["running", "paused", "asleep", "stopped", "failed"];
 const ORDERS: Record<string, [string, (a: Sandbox, b: Sandbox) => number]> = {
@@ -42,8 +42,8 @@ function Rows({ everything }: { everything: Sandbox[] }) {
   const chosen = rows.filter((each) => ids.has(each.id)); // What a filter hides is never acted on.
   const running = shown.filter((each) => each.state === "running");
   const sample = (signal: AbortSignal) =>
-    fewAtOnce(running, (each) => measure(each.id, signal).catch(() => {}));
-  useLoad(running.map((each) => each.id).join(), (signal) => sample(signal).then(() => ({})), 3000);
+    fewAtOnce(running.filter(isDue), (each) => measure(each.id, signal).catch(() => {}));
+  useLoad("samples", (signal) => sample(signal).then(() => ({})), 1000);
 
   const toggle = (id: string) =>
     setIds(new Set(ids.has(id) ? [...ids].filter((x) => x !== id) : [...ids, id]));

@@ -71,6 +71,7 @@ export class Attachment {
   }
 
   async #catchUp(signal: AbortSignal) {
+    this.#isReplaying = true;
     for (const stream of ["stdout", "stderr"] as const) {
       for (let reads = 0; reads < MAX_READS; reads++) {
         const query = { stream, offset: this.#offsets[stream], encoding: "base64" };

@@ -3,14 +3,22 @@ import { ago, count, latency, percent, printable, size, span, until } from "../f
 import { useLoad, useOne } from "../load";
 import { Chart } from "../ui/chart";
 import { ask, Field } from "../ui/forms";
-import { Card, Chips, Empty, Facts, Loaded, Table } from "../ui/parts";
+import { Card, Chips, Empty, Facts, Loaded, Problem, Table } from "../ui/parts";
 import { useUser } from "../user";
 import { labelsOf } from "./list";
 import type { About } from "./page";
 import { measure } from "./samples";
 
 function askForSettings(sandbox: Sandbox) {
-  const labels = labelsOf(sandbox).join("\n");
+  // Those that a line could not hold are left as they are.
+  const fits = ([key, value]: [string, string]) =>
+    !/[=\r\n]/.test(key) && !/[\r\n]/.test(value) && key === key.trim() && value === value.trim();
+  const pairs = Object.entries(sandbox.labels);
+  const others = Object.fromEntries(pairs.filter((pair) => !fits(pair)));
+  const labels = pairs
+    .filter(fits)
+    .map((pair) => pair.join("="))
+    .join("\n");
   ask({
     title: `Settings of ${sandbox.name}`,
     verb: "Save",
@@ -30,12 +38,12 @@ function askForSettings(sandbox: Sandbox) {
       </>
     ),
     act: (values) => {
-      const isSame = values.raw("labels").replaceAll("\r", "") === labels.replaceAll("\r", "");
+      const isSame = values.raw("labels").replaceAll("\r", "") === labels;
       const json: Schemas["UpdateOptions"] = {
         ttl: values.time("ttl"),
         idle: values.time("idle"),
         disk: values.text("disk"),
-        labels: isSame ? undefined : values.pairs("labels"),
+        labels: isSame ? undefined : { ...others, ...values.pairs("labels") },
       };
       return call("PATCH", at`/sandboxes/${sandbox.id}`, { json });
     },
@@ -78,8 +86,8 @@ function KernelLog({ sandbox }: About) {
 
 export function Overview({ sandbox }: About) {
   const { exec, manage } = useUser();
-  const { samples = [], wakes = [] } =
-    useLoad(sandbox.id, (signal) => measure(sandbox.id, signal), 2000).data ?? {};
+  const history = useLoad(sandbox.id, (signal) => measure(sandbox.id, signal), 2000);
+  const { samples = [], wakes = [] } = history.data ?? {};
   const stats = samples.at(-1)?.stats;
   const replica = sandbox.is_stored
     ? "up to date"
@@ -105,6 +113,7 @@ export function Overview({ sandbox }: About) {
   };
   return (
     <>
+      {history.error?.status ? <Problem error={history.error} /> : null}
       <div class="tiles">
         <Chart
           title="CPU"

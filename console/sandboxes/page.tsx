@@ -78,7 +78,7 @@ export function SandboxPage({ id, tab }: { id: string; tab: string }) {
               </a>
             ))}
           </nav>
-          <Tab sandbox={sandbox} tab={tab} />
+          <Tab key={sandbox.id} sandbox={sandbox} tab={tab} />
         </>
       )}
     </Loaded>

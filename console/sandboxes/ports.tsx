@@ -10,7 +10,7 @@ import type { About } from "./page";
 
 type Exposure = Schemas["Exposure"];
 
-/** A URL's credential is told only once, so a preview has a URL of its own for as long as it shows. */
+/** A URL's credential is told only once, so a preview has a URL of its own while it shows, for an hour at most. */
 function Preview({ path, port, close }: { path: string; port: number; close: () => void }) {
   const [url, setUrl] = useState<string | Failure | null>(null);
   useEffect(() => {
@@ -74,9 +74,9 @@ export function Ports({ sandbox }: About) {
         setMade((await call<Schemas["Exposed"]>("POST", path, { json })).url);
       },
     });
-  const end = ({ id, port }: Exposure) =>
+  const end = ({ id, port, origin }: Exposure) =>
     confirm("Revoke", `the URL of port ${port}`, "It stops working, and its connections end.", () =>
-      call("DELETE", path + at`/${id}`).then(() => setMade("")),
+      call("DELETE", path + at`/${id}`).then(() => made.startsWith(`${origin}/`) && setMade("")),
     );
   const isPreview = ({ embed, port }: Exposure) =>
     port === previewed && embed.includes(location.origin);

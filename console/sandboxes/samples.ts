@@ -1,6 +1,7 @@
 // What sandboxes use, as this page has seen it. Measuring never wakes one.
 import { at, call, type Schemas } from "../api";
 
+const LIST_EVERY_MS = 2500;
 const MAX_SAMPLES = 150;
 const MAX_SANDBOXES = 200;
 
@@ -11,6 +12,7 @@ export interface Sample {
 }
 
 export interface History {
+  measuredAt: number;
   samples: Sample[];
   wakes: { at: number; seconds: number }[];
 }
@@ -18,6 +20,9 @@ export interface History {
 const histories = new Map<string, History>();
 
 export const latestOf = (id: string) => histories.get(id)?.samples.at(-1);
+
+export const isDue = ({ id }: { id: string }) =>
+  performance.now() - (histories.get(id)?.measuredAt ?? -Infinity) > LIST_EVERY_MS;
 
 export async function measure(id: string, signal: AbortSignal): Promise<History> {
   const stats = await call<Schemas["Stats"]>("GET", at`/sandboxes/${id}/stats`, { signal });
@@ -27,6 +32,7 @@ export async function measure(id: string, signal: AbortSignal): Promise<History>
   const cpu = last && used >= 0 && stats.at > last.at ? used / (stats.at - last.at) : null;
   const woke = stats.woke_at && stats.woke_at !== wakes.at(-1)?.at;
   const history = {
+    measuredAt: performance.now(),
     samples: [...samples, { stats, cpu }].slice(-MAX_SAMPLES),
     wakes: woke
       ? [...wakes, { at: stats.woke_at!, seconds: stats.wake_seconds ?? 0 }].slice(-20)

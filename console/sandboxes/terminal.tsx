@@ -10,7 +10,9 @@ import type { About } from "./page";
 
 export type Process = Schemas["ProcessInfo"];
 
-const NAME = "console";
+const PREFIX = "console-";
+
+export const isConsoleShell = (process: Process) => process.pty && process.name?.startsWith(PREFIX);
 const SHELL = ["sh", "-c", "command -v bash >/dev/null && exec bash -l; exec sh -l"];
 
 interface Props extends About {
@@ -74,14 +76,11 @@ async function findOrStart(sandbox: string, wanted: string | null, signal: Abort
   const running = (await all<Process>(path, { signal })).filter((each) => each.pty && !each.exit);
   const json: Schemas["NewProcess"] = {
     command: SHELL,
-    name: `${NAME}-${Date.now().toString(36)}`,
+    name: `${PREFIX}${Date.now().toString(36)}`,
     pty: { rows: 24, columns: 80 },
     env: { TERM: "xterm-256color" },
   };
-  return (
-    running.findLast((each) => each.name?.startsWith(`${NAME}-`)) ??
-    call<Process>("POST", path, { json })
-  );
+  return running.findLast(isConsoleShell) ?? call<Process>("POST", path, { json });
 }
 
 export function Terminal({ sandbox }: About) {

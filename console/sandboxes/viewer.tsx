@@ -1,7 +1,7 @@
 // One file. A page or a drawing in SVG is shown as its text, and only plain pictures as pictures.
 import { useEffect, useState } from "preact/hooks";
 
-import { call, request } from "../api";
+import { absent, call, request, session } from "../api";
 import { size } from "../format";
 import { useLoad } from "../load";
 import { Action, confirm, tell } from "../ui/forms";
@@ -18,7 +18,8 @@ interface Props extends Children {
 }
 
 /** Edits that are not saved yet outlast a visit to another view. */
-const drafts = new Map<string, { text: string; from: Entry }>();
+export const drafts = new Map<string, { text: string; from: Entry }>();
+session.listen(() => drafts.clear());
 addEventListener("beforeunload", (event) => drafts.size && event.preventDefault());
 
 function asText(bytes: ArrayBuffer): string | null {
@@ -49,6 +50,10 @@ function Editor({ files, path, entry, original, children }: Props & { original: 
     else drafts.set(key, { text, from: (draft ?? saved).from });
     setDraft(drafts.get(key));
   };
+  const discard = () =>
+    confirm("Discard", "your changes", "They have not been saved.", () =>
+      Promise.resolve(edit(saved.text)),
+    );
   const stat = () => call<Entry>("GET", `${files}/stat`, { query: { path } });
   const save = async ({ text, from }: typeof saved) => {
     const write = async () => {
@@ -61,8 +66,8 @@ function Editor({ files, path, entry, original, children }: Props & { original: 
       setDraft(drafts.get(key));
       tell("Saved");
     };
-    const now = await stat();
-    if (now.mtime === from.mtime && now.size === from.size) await write();
+    const now = await stat().catch(absent);
+    if (now?.mtime === from.mtime && now.size === from.size) await write();
     else
       confirm("Overwrite", "the file", "It has changed in the sandbox since you opened it.", write);
   };
@@ -73,6 +78,7 @@ function Editor({ files, path, entry, original, children }: Props & { original: 
           {isMixed ? "Its line ends are mixed, so it is only shown" : draft && "Not saved"}
         </span>
         {children}
+        {draft && <button onClick={discard}>Discard</button>}
         {draft && (
           <Action kind="solid" act={() => save(draft)}>
             Save
@@ -84,7 +90,7 @@ function Editor({ files, path, entry, original, children }: Props & { original: 
         aria-label="Contents"
         spellcheck={false}
         wrap="off"
-        readOnly={isMixed}
+        readOnly={isMixed && !draft}
         value={(draft ?? saved).text}
         onInput={(event) => edit(event.currentTarget.value)}
       />
@@ -103,8 +109,13 @@ export function Viewer(props: Props) {
     ).arrayBuffer();
     return bytes.byteLength > most ? null : { bytes, text: kind ? null : asText(bytes) };
   };
+  // A draft is shown whatever has become of its file.
+  const readOrDraft = async (signal: AbortSignal) => {
+    if (!drafts.has(files + path)) return read(signal);
+    return { bytes: new ArrayBuffer(0), text: (await read(signal).catch(absent))?.text ?? "" };
+  };
   return (
-    <Loaded load={useLoad(path, read, null)}>
+    <Loaded load={useLoad(path, readOrDraft, null)}>
       {(found) =>
         found?.text != null ? (
           <Editor {...props} original={found.text} />

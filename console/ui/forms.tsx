@@ -95,6 +95,8 @@ interface FormProps extends Children, Pick<Question, "verb" | "act" | "isDestruc
 
 export function Form({ verb, act, isDestructive, cancel, children }: FormProps) {
   const [state, setState] = useState<Failure | "busy" | null>(null);
+  const form = useRef<HTMLFormElement>(null);
+  const fail = (error: Failure) => (form.current?.isConnected ? setState(error) : tell("", error));
   const submit = (event: SubmitEvent) => {
     event.preventDefault();
     if (state === "busy") return;
@@ -104,18 +106,18 @@ export function Form({ verb, act, isDestructive, cancel, children }: FormProps) 
       .then(act)
       .then(
         () => setState(null),
-        (error) => setState(Failure.from(error)),
+        (error) => fail(Failure.from(error)),
       )
       .finally(noteChange);
   };
   return (
-    <form onSubmit={submit}>
+    <form ref={form} onSubmit={submit}>
       {children}
       {state instanceof Failure && <Problem error={state} />}
       <div class="row actions">
         {cancel && (
           <button type="button" onClick={cancel}>
-            Cancel
+            {state === "busy" ? "Go on in the background" : "Cancel"}
           </button>
         )}
         <button class={isDestructive ? "danger solid" : "solid"} aria-busy={state === "busy"}>

@@ -80,14 +80,16 @@ export function Loaded<T>({
   load: Load<T>;
   children: (data: T) => ComponentChildren;
 }) {
-  if (load.error) {
-    return (
-      <Problem error={load.error}>
-        <button onClick={load.retry}>Try again</button>
-      </Problem>
-    );
-  }
-  return load.data === undefined ? <Loading /> : <>{children(load.data)}</>;
+  return (
+    <>
+      {load.error && (
+        <Problem error={load.error}>
+          <button onClick={load.retry}>Try again</button>
+        </Problem>
+      )}
+      {load.data === undefined ? !load.error && <Loading /> : <>{children(load.data)}</>}
+    </>
+  );
 }
 
 export function Badge({ kind, children }: { kind: string } & Children) {

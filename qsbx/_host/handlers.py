@@ -53,7 +53,7 @@ class Services:
         self.archives = Archives(context.home, self.images)
         self.creator = Creator(context, self.registry, self.images)
         self.imaging = Imaging(context, self.images)
-        self.store = Storing()
+        self.store, self.sessions = Storing(), sessions.Sessions(context.home)
         # A server's. It returns the HTTP address, and if given True it may begin to listen at one.
         self.find_console: Callable[[bool], Awaitable[str]] | None = None
 
@@ -108,7 +108,7 @@ async def _make_console_link(host: Services, request: MakeConsoleLink) -> str:
         raise InvalidOption("only a server has a console", hint="run `qsbx console`")
     url = await host.find_console(request.token is None)
     token = request.token or await sessions.owners_token(host.home)
-    return f"{url}/#/sign-in?link={await sessions.begin(host.home, token, sessions.LINK)}"
+    return f"{url}/#/sign-in?link={await host.sessions.begin(token, sessions.LINK)}"
 
 
 async def _collect(host: Services, request: r.Collect) -> Removal:

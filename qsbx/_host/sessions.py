@@ -28,33 +28,40 @@ def kind_of(secret: str | None) -> str | None:
     return found[1] if (found := _SECRET.fullmatch(secret or "")) else None
 
 
-async def begin(home: Home, token: str, kind: str = SESSION) -> str:
-    secret = f"qsbx_{kind}_{token}_{secrets.token_hex(24)}"
-    with storage_errors():
-        await blocking(home.tokens.add_session, token, kind, _digest(secret), MAX_SESSIONS)
-    return secret
+class Sessions:
+    def __init__(self, home: Home) -> None:
+        self._home, self._salt = home, ""
 
+    def end_with_this_process(self) -> None:
+        """For an address that another user may take next, and so be sent them by open pages."""
+        self._salt = secrets.token_hex(16)
 
-async def end(home: Home, secret: str) -> None:
-    with storage_errors():
-        await blocking(home.tokens.remove_session, *_parts(secret))
+    async def begin(self, token: str, kind: str = SESSION) -> str:
+        secret = f"qsbx_{kind}_{token}_{secrets.token_hex(24)}"
+        with storage_errors():
+            await blocking(self._home.tokens.add_session, *self._parts(secret), MAX_SESSIONS)
+        return secret
 
+    async def end(self, secret: str) -> None:
+        with storage_errors():
+            await blocking(self._home.tokens.remove_session, *self._parts(secret))
 
-def verify(home: Home, secret: str) -> TokenInfo:
-    """Return the token that a session or link stands for. A link is used up by this."""
-    id, kind, digest = _parts(secret)
-    with contextlib.suppress(StorageError, OSError):
-        made_at = home.tokens.session_began_at(id, kind, digest)
-        if kind == LINK and not home.tokens.remove_session(id, kind, digest):
-            made_at = 0
-        if time.time() - made_at < _SECONDS[kind] and (token := home.tokens.read(id)):
-            tokens.require_valid(home, token.info)
-            return token.info
-    if kind == LINK:
-        raise PermissionDenied(
-            "the link has been used, or has expired; `qsbx console` makes another"
-        )
-    raise PermissionDenied("the session has ended")
+    def verify(self, secret: str) -> TokenInfo:
+        """Return the token that a session or link stands for. A link is used up by this."""
+        stored, (id, kind, digest) = self._home.tokens, self._parts(secret)
+        with contextlib.suppress(StorageError, OSError):
+            is_young = time.time() - stored.session_began_at(id, kind, digest) < _SECONDS[kind]
+            is_unused = kind != LINK or stored.remove_session(id, kind, digest)
+            if is_young and is_unused and (token := stored.read(id)):
+                tokens.require_valid(self._home, token.info)
+                return token.info
+        if kind == LINK:
+            raise PermissionDenied("the link has been used, or has expired")
+        raise PermissionDenied("the session has ended")
+
+    def _parts(self, secret: str) -> tuple[str, str, str]:
+        _, kind, id, _ = secret.split("_")
+        return id, kind, hashlib.sha256(f"{self._salt}{secret}".encode()).hexdigest()
 
 
 async def owners_token(home: Home) -> str:
@@ -68,12 +75,3 @@ async def owners_token(home: Home) -> str:
         if info.name == OWNERS_TOKEN and Scope.ADMIN in info.scopes:
             return info.id
     raise AlreadyExists(f"another token has the name {OWNERS_TOKEN}", hint="revoke it")
-
-
-def _parts(secret: str) -> tuple[str, str, str]:
-    _, kind, id, _ = secret.split("_")
-    return id, kind, _digest(secret)
-
-
-def _digest(secret: str) -> str:
-    return hashlib.sha256(secret.encode()).hexdigest()

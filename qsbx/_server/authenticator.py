@@ -37,7 +37,7 @@ class Authenticator:
         try:
             if caller.token is not None:
                 if (kind := sessions.kind_of(caller.token)) in also:
-                    token = sessions.verify(self._home, caller.token)
+                    token = self._host.services.sessions.verify(caller.token)
                 else:
                     token = tokens.verify(self._home, caller.token, subject)
                 session = caller.token if kind == sessions.SESSION else None

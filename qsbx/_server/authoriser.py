@@ -10,7 +10,7 @@ import attrs
 import trio
 
 from .. import _tasks
-from .._host import audit_events, sessions, tokens
+from .._host import audit_events, tokens
 from .._host.dispatch import Dispatcher
 from .._model import migration, traffic
 from .._model import requests as r
@@ -53,20 +53,20 @@ class Credentials:
         if self.token is not None:
             tokens.require_valid(self.host.services.home, self.token)
         if self.session is not None:
-            sessions.verify(self.host.services.home, self.session)
+            self.host.services.sessions.verify(self.session)
 
     async def sign_in(self) -> str:
         """Return the secret of a new session that has this token's rights."""
         if self.token is None or self.session is not None:
             raise PermissionDenied("a session is made with a token, not with another session")
-        secret = await sessions.begin(self.host.services.home, self.token.id)
+        secret = await self.host.services.sessions.begin(self.token.id)
         self.host.services.bus.emit(SignedIn(principal=self.name))
         return secret
 
     async def sign_out(self) -> None:
         if self.session is None:
             raise InvalidOption("this is a token, not a session", hint="revoke it")
-        await sessions.end(self.host.services.home, self.session)
+        await self.host.services.sessions.end(self.session)
         self.host.services.bus.emit(SignedOut(principal=self.name))
 
     def secret_for(self, subject: str) -> str:

@@ -16,13 +16,12 @@ from .. import _listening, _tasks
 from .._api.host import Host
 from .._host.dispatch import Dispatcher
 from .._model.address import Endpoint
-from .._model.errors import AlreadyExists, InvalidOption
+from .._model.errors import InvalidOption
 from .._server.authenticator import Authenticator
 
 if TYPE_CHECKING:
     from .app import App
 
-_USUAL_PORT = 7080  # So that an open page finds the next server too.
 _IN_USE_SECONDS = 3600  # After a request, since a page in the background makes none.
 
 
@@ -66,10 +65,8 @@ class HttpSide:
             if self.url is None and may_open:
                 require_extra()
                 await trio.to_thread.run_sync(importlib.import_module, ".app", __package__)
-                try:
-                    bound = self._listen(_USUAL_PORT)
-                except AlreadyExists:
-                    bound = self._listen(0)
+                self._host.services.sessions.end_with_this_process()
+                bound = self._stack.enter_context(_listening.listen(Endpoint("http", "127.0.0.1")))
                 await self.serve(*bound, None)
         if self.url is None:
             raise InvalidOption("the server has no HTTP address", hint="start it with --http")
@@ -83,6 +80,3 @@ class HttpSide:
 
     async def aclose(self) -> None:
         await self._stack.aclose()
-
-    def _listen(self, port: int) -> tuple[trio.SocketListener, Endpoint]:
-        return self._stack.enter_context(_listening.listen(Endpoint("http", "127.0.0.1", port)))

@@ -52,7 +52,8 @@ def _reachable(link: str, server: str | None) -> str:
     if parts.hostname not in _EVERY_ADDRESS:
         return link
     name = urllib.parse.urlsplit(server or "").hostname or "localhost"
-    return parts._replace(netloc=f"{f'[{name}]' if ':' in name else name}:{parts.port}").geturl()
+    host = f"[{name}]" if ":" in name else name
+    return parts._replace(netloc=f"{host}:{parts.port}" if parts.port else host).geturl()
 
 
 def _browse(link: str) -> bool:

@@ -109,6 +109,10 @@ def test_a_link_works_once_and_another_origin_can_do_nothing(site, expect):
     assert "link" not in page.url and page.context.cookies() == []
     second.goto(link)
     expect(second.get_by_role("alert")).to_contain_text("has been used")
+    before = page.evaluate("localStorage['qsbx.session']")
+    page.goto(site.host.console_link())
+    press(page, "Stay as I am")
+    assert page.evaluate("localStorage['qsbx.session']") == before
 
     assert site.complaints == []
     with test_previews.site() as other:

@@ -44,7 +44,7 @@ def test_the_list_makes_finds_and_changes_sandboxes(site, expect):
 
 
 def test_looking_wakes_nothing_and_the_charts_follow_a_wake(site, expect):
-    (sb := site.create()).sleep()
+    (sb := site.create(labels={"odd": "a\nb=c"})).sleep()
     page = site.page("/sandboxes/web")
     for tab, text in [
         ("Ports", "No port is exposed"),
@@ -65,7 +65,10 @@ def test_looking_wakes_nothing_and_the_charts_follow_a_wake(site, expect):
     expect(page.get_by_role("region", name="Wake latency").locator("rect")).to_have_count(2)
     press(page, "Settings")
     answer(page, "Save", ttl="3h", labels="a=b")
-    expect(page.get_by_role("region", name="Details")).to_contain_text(re.compile("in 3 h.*a=b"))
+    expect(page.get_by_role("region", name="Details")).to_contain_text(
+        re.compile("in 3 h.*a=b", re.S)
+    )
+    assert sb.info().labels == {"odd": "a\nb=c", "a": "b"}
     press(page, "Stop")
     answer(page, "Stop")
     page.get_by_role("link", name="Files").click()
@@ -131,6 +134,14 @@ def test_files_are_browsed_edited_uploaded_and_downloaded(site, expect, tmp_path
     assert sb.files.read_text("src/run me#1.sh") == "the agent's"
     answer(page, "Overwrite")
     assert sb.files.read_text("src/run me#1.sh") == "mine"
+    page.get_by_label("Contents").fill("rescued")
+    sb.files.remove("src/run me#1.sh")
+    page.get_by_role("link", name="src", exact=True).click()
+    expect(page.get_by_text("This folder is empty")).to_be_visible()
+    page.go_back()
+    press(page, "Save")
+    answer(page, "Overwrite")
+    assert sb.files.read_text("src/run me#1.sh") == "rescued"
 
     page.get_by_role("link", name="src", exact=True).click()
     (local := tmp_path / "data.bin").write_bytes(data := noise(5 << 20))
@@ -140,7 +151,7 @@ def test_files_are_browsed_edited_uploaded_and_downloaded(site, expect, tmp_path
     page.locator("input[type=file]").set_input_files(local)
     answer(page, "Replace")
     press(row(page, "run me"), "Rename")
-    page.get_by_label("Name").fill("data.bin")
+    page.get_by_role("textbox", name="Name").fill("data.bin")
     page.keyboard.press("Enter")
     expect(page.get_by_role("dialog")).to_contain_text("That name is taken")
     answer(page, "Rename", name="old")

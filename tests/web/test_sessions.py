@@ -5,6 +5,7 @@ import pytest
 
 import qsbx
 from qsbx._host import sessions
+from qsbx.cli import console
 
 
 @pytest.fixture
@@ -74,3 +75,28 @@ async def test_only_a_servers_own_user_makes_it_listen(home):
         async with qsbx.connect(server.urls[0], token.secret) as host:
             with pytest.raises(qsbx.InvalidOption, match="no HTTP address"):
                 await host.console_link()
+
+
+async def test_a_session_at_a_passing_address_ends_with_its_server(home):
+    async with httpx.AsyncClient(trust_env=False) as client:
+        async with qsbx.open_server(home) as server:
+            url, link = (await server.host.console_link()).split("/#/sign-in?link=")
+            made = await client.post(
+                f"{url}/v1/session", headers={"Authorization": f"Bearer {link}"}
+            )
+            client.headers["Authorization"] = f"Bearer {made.json()['secret']}"
+            assert (await client.get(f"{url}/v1/host")).status_code == 200
+        async with qsbx.open_server(home, http=url):
+            assert (await client.get(f"{url}/v1/host")).status_code == 401
+
+
+@pytest.mark.parametrize(
+    ("link", "server", "shown"),
+    [
+        ("https://0.0.0.0/#/a", "wss://a.test:7463", "https://a.test/#/a"),
+        ("http://[::]:80/#/a", None, "http://localhost:80/#/a"),
+        ("http://127.0.0.1:1/#/a", "wss://a.test", "http://127.0.0.1:1/#/a"),
+    ],
+)
+def test_a_link_names_a_host_that_leads_to_the_server(link, server, shown):
+    assert console._reachable(link, server) == shown

@@ -166,7 +166,7 @@ export function Field({ label, hint, value, type = "text", choices, ...rest }: F
       ) : type === "lines" ? (
         <textarea {...given} rows={2} defaultValue={first} />
       ) : (
-        <input {...given} type={type} defaultValue={first} />
+        <input {...given} {...{ type: type as "text" }} defaultValue={first} />
       )}
       {hint && <small id={`${id}-hint`}>{hint}</small>}
     </div>

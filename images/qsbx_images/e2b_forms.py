@@ -159,13 +159,19 @@ def _as_json(make: Any) -> Any:
 def install(shell: Any) -> None:
     os.environ.pop("PYTHONSTARTUP", None)
     formatters = shell.display_formatter.formatters
+
+    class Lasting(type(formatters["application/json"])):  # type: ignore[misc]
+        def pop(self, kind: Any, default: Any = None) -> Any:
+            """Matplotlib's backend takes its figures out of every formatter as it starts."""
+            return default
+
     for kind in (dict, list):
         formatters["application/json"].for_type(kind, _as_json(lambda value: value))
     for name, module, kind_name, make in (
         ("e2b/chart", "matplotlib.figure", "Figure", _chart),
         ("e2b/data", "pandas.core.frame", "DataFrame", _table),
     ):
-        formatter = type(formatters["application/json"])(parent=shell.display_formatter)
+        formatter = Lasting(parent=shell.display_formatter)
         formatter.format_type, formatter.print_method = name, "_repr_e2b_"
         formatter.for_type_by_name(module, kind_name, _as_json(make))
         formatters[name] = formatter

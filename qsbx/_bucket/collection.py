@@ -24,7 +24,7 @@ INTERVAL_SECONDS = 6 * 3600
 WAIT_SECONDS = 120  # For uploads. Then nothing is removed this time.
 ABANDONED_SECONDS = 900  # After its process's last sign of life, an upload may no longer commit.
 KEPT_SECONDS = 7 * 86400  # The marks of removals, and sandboxes whose time has run out.
-_KEY = "collection"
+_KEY, _LISTINGS = "collection", 5
 
 
 @attrs.frozen
@@ -97,9 +97,8 @@ def collect(bucket: Bucket, directory: Directory, check: Check) -> Removal:
     if not _wait_for_uploads(bucket, check):
         return Removal(kept=("the store's unused files, since a long upload is under way",))
     bucket.delete(files := sorted(doomed - in_use()))
-    with concurrent.futures.ThreadPoolExecutor(8) as pool:
-        found = pool.map(functools.partial(_chunks_of, bucket), bucket.list("files"))
-        needed = {chunk for chunks in found for chunk in chunks}
+    if (needed := _needed_chunks(bucket)) is None:
+        return Removal(kept=("the store's unused chunks, since other hosts are collecting",))
     unused = {
         key: listed.size
         for key, listed in bucket.list("chunks").items()
@@ -110,13 +109,27 @@ def collect(bucket: Bucket, directory: Directory, check: Check) -> Removal:
     return Removal(removed=(said,) if files or unused else (), freed=sum(unused.values()))
 
 
-def _chunks_of(bucket: Bucket, key: str) -> tuple[str, ...]:
+def _needed_chunks(bucket: Bucket) -> set[str] | None:
+    """A file that another collection removes meanwhile may have passed its chunks to a new one."""
+    needed, read = set[str](), set[str]()
+    with concurrent.futures.ThreadPoolExecutor(8) as pool:
+        for round in range(_LISTINGS):
+            keys = bucket.list("files").keys() - read
+            found = list(pool.map(functools.partial(_chunks_of, bucket), keys))
+            needed.update(*filter(None, found))
+            read |= keys
+            if round and None not in found:
+                return needed
+    return None
+
+
+def _chunks_of(bucket: Bucket, key: str) -> tuple[str, ...] | None:
     try:
         return recipes.read(bucket, key).chunks
     except StorageError:
         if bucket.has(key):
             raise
-        return ()  # Another collection has removed it.
+        return None  # Another collection has removed it.
 
 
 def _ages(listed: dict[str, Listed], now: float) -> Iterator[tuple[str, float]]:

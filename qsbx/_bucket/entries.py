@@ -9,7 +9,7 @@ from typing import NamedTuple
 import attrs
 
 from .._model.errors import StorageError, StoreUnavailable
-from .._model.records import Image, Manifest, Snapshot, Volume
+from .._model.records import Disk, Image, Manifest, Snapshot, Volume
 from . import packing
 from .client import Bucket
 
@@ -32,6 +32,7 @@ class Entry:
     Attributes:
         at: When it was written. It rises with each write, and so names the version.
         files: The key of each file's recipe, by the file's name.
+        volume_tenants: By a disk's slot, whose volume it is. The operator can write to a tenant's.
         lease: Whose it is to replace: see `records.Stored`.
         guest: The sandbox's `guest_key`, which is "" if it was running.
         state_at: The time of the sandbox's state.
@@ -43,6 +44,7 @@ class Entry:
     files: dict[str, str] = attrs.Factory(dict)
     sandbox: Manifest | None = None
     own_checkpoints: tuple[Snapshot, ...] = ()
+    volume_tenants: dict[str, str] = attrs.Factory(dict)
     lease: str = ""
     guest: str = ""
     state_at: float = 0
@@ -55,6 +57,11 @@ class Entry:
         records = filter(None, (self.thing, *self.own_checkpoints))
         if self.files.keys() != {name for each in records for name in each.files()}:
             raise ValueError("its files are not those that its records name")
+
+    def tenant_of(self, disk: Disk) -> str | None:
+        return self.volume_tenants.get(
+            str(disk.slot), self.sandbox.tenant if self.sandbox else None
+        )
 
     @property
     def thing(self) -> Thing | None:

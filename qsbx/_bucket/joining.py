@@ -34,6 +34,11 @@ def join(bucket: Bucket) -> str:
     return identity.id
 
 
+def identity(bucket: Bucket) -> str | None:
+    found = bucket.get(_KEY)
+    return packing.unpack(_Identity, _KEY, found[0]).id if found else None
+
+
 def _race(bucket: Bucket, rounds: int) -> None:
     keys = [f"races/{new_id()}" for _ in range(rounds)]
     try:

@@ -11,7 +11,7 @@ from pathlib import Path
 import attrs
 import zstandard
 
-from .._model.errors import StorageError
+from .._model.errors import StorageError, StoreUnavailable
 from .._store import archive, files
 from .._store.folders import Folder
 from .._store.page_digests import PageDigests
@@ -74,16 +74,30 @@ def send(
         path, done = folder.file(name), tally.done
         folder.verify([name])
         digest = files.digest_in_name(name) or files.digest(path, tally.check)
-        if (key := upload.find_file(digest)) is None:
+        if (key := upload.find_file(digest)) is None or not _is_whole(upload.bucket, key):
             recipe, notes = _send_chunks(upload, path, known, tally)
             tally.moved += len(data := packing.pack(recipe))
-            upload.bucket.swap(key := upload.file_key(digest), data, None)
+            if key is not None:  # Others may refer to it.
+                upload.bucket.put(key, data)
+            else:
+                upload.bucket.swap(key := upload.file_key(digest), data, None)
             if notes:
                 cache.write(digest, notes)
         elif pages.changes_by_pages(name):
             pages.remember(cache, path, key, tally.check)
         keys[name], tally.done = key, done + folder.allocated([name])
     return keys
+
+
+def _is_whole(bucket: Bucket, key: str) -> bool:
+    """An upload that was given up on can leave a recipe whose chunks have been collected."""
+    try:
+        require_chunks(bucket, [key])
+    except StoreUnavailable:
+        raise
+    except StorageError:
+        return False
+    return True
 
 
 def _send_chunks(

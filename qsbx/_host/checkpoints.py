@@ -1,13 +1,15 @@
 """Taking, finding and removing checkpoints."""
 
+import contextlib
 import functools
+from collections.abc import Mapping
 
 import attrs
 import trio
 
 from .._machine import snapshots
 from .._machine.machine import Machine, Transition
-from .._model.errors import AlreadyExists, NotFound
+from .._model.errors import AlreadyExists, NotFound, SandboxGone
 from .._model.names import check_checkpoint_name, looks_like_id
 from .._model.records import Snapshot
 from .._store.folders import Folder
@@ -38,10 +40,16 @@ def link(folder: Folder | None, key: str, into: Folder) -> Snapshot:
     return snapshot
 
 
-async def remove(home: Home, key: str) -> None:
+async def remove(home: Home, owned: Mapping[str, Machine], key: str) -> None:
     if (folder := locate(home, key)) is None:
         raise not_found(key)
+    snapshot = folder.read_if_whole(Snapshot)
     await home.discard_everywhere(folder)
+    machine = owned.get(snapshot.sandbox or "") if snapshot and not snapshot.name else None
+    if machine is not None and machine.manifest.stored is not None:
+        with contextlib.suppress(SandboxGone):
+            await machine.transition(_note_change, needs_files=False)
+        machine.context.replicas.current.note_change(machine.id)
 
 
 async def restore(machine: Machine, key: str) -> None:

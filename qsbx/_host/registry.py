@@ -204,7 +204,7 @@ class Registry:
             if machine.manifest.persistent and not machine.is_ending:
                 machine.end("its host has closed; `get` it from another")
                 await machine.transition(put_to_sleep, final=True)
-            elif machine.phase is Phase.MOVED:
+            elif machine.phase is Phase.MOVED or machine.is_superseded:
                 await machine.wait_for_turn(final=True)  # It is clearing up.
             else:
                 await self.destroy(machine, "its host has closed")

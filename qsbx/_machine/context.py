@@ -17,8 +17,11 @@ from .vm import VmContext
 class Replicas:
     """What machines need of a replicated store. This stands for there being none."""
 
-    def problem_of(self, sandbox: str) -> str:
+    def problem_of(self, manifest: Manifest) -> str:
         return ""
+
+    def note_change(self, sandbox: str) -> None:
+        """Have a sandbox stored again."""
 
     async def make_room(self, size: int) -> None:
         """Evict sleepers, if the disk lacks that much room."""

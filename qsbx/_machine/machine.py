@@ -80,6 +80,7 @@ class Machine:
         phase = Phase.OWNED if manifest.leaving is None else Phase.HELD
         self._phase, self._folder = unlisted or (phase, context.home.sandboxes.folder(self.id))
         self._ending: str | None = None
+        self._is_superseded = False
         self._onward: Transport | None = None
         self._channel = Channel(context.spawn, context.home.owner, self._on_violation)
         self._timeouts = Timeouts(self._channel)
@@ -152,7 +153,7 @@ class Machine:
         return is_free and self.state is State.RUNNING
 
     def info(self) -> SandboxInfo:
-        problem = self.context.replicas.current.problem_of(self.id) * self._manifest.persistent
+        problem = self.context.replicas.current.problem_of(self._manifest)
         if self._vm is None:
             return sandbox_info(self._manifest, None, (), problem)
         return sandbox_info(self._manifest, self._vm.process.pid, self._vm.confinement, problem)
@@ -168,10 +169,15 @@ class Machine:
             hint="this is settled once that host answers; if it never will, `reclaim` the sandbox",
         )
 
-    def end(self, why: str) -> None:
+    @property
+    def is_superseded(self) -> bool:
+        """Whether it is ending because another host has it. Its files may hold work to be kept."""
+        return self._is_superseded
+
+    def end(self, why: str, *, superseded: bool = False) -> None:
         """Refuse all further use. This takes effect at once, and cancels each `until_end`."""
         if not self.is_ending:
-            self._ending = why
+            self._ending, self._is_superseded = why, superseded
             self._enter(Phase.ENDING)
         for scope in self._cancel_on_end:
             scope.cancel()

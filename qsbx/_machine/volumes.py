@@ -171,7 +171,12 @@ async def hand_back(
         target, volume = leased
         if disk.keep:
             returned = attrs.evolve(
-                volume, layers=disk.layers, lease=None, lease_slot=None, unflushed=not flushed
+                volume,
+                layers=disk.layers,
+                lease=None,
+                lease_slot=None,
+                unflushed=not flushed,
+                last_writer=manifest.id,
             )
             removed += [] if flushed else [f"unsynced writes to volume {disk.volume}"]
             await blocking(target.replace, returned, folder)

@@ -462,6 +462,7 @@ class Volume:
     Attributes:
         lease_slot: Which of that sandbox's disks it is.
         unflushed: Whether its last writer ended without writing out its caches.
+        last_writer: The id of that sandbox.
     """
 
     name: str = attrs.field(validator=_name)
@@ -474,6 +475,7 @@ class Volume:
     tenant: str | None = attrs.field(default=None, validator=_name)
     lease_slot: int | None = None
     unflushed: bool = False
+    last_writer: str | None = None
 
     def files(self) -> list[str]:
         return list(self.layers)

@@ -3,11 +3,12 @@
 import attrs
 
 from .._bucket import entries, transfers
-from .._machine import layers
+from .._machine import layers, snapshots
 from .._machine.machine import Machine, Transition
 from .._model.errors import SandboxGone, StorageError
 from .._model.events import Progress
 from .._model.records import Manifest
+from .._model.states import State
 from .._model.units import GiB
 from .._store.folders import Folder
 from .._store.home import blocking
@@ -25,7 +26,19 @@ def may_evict(machine: Machine) -> bool:
     """The writer of a volume stays, since destroying it hands its layers back."""
     manifest = machine.manifest
     is_busy = not machine.is_settled or machine.is_ending or machine.activity.has_calls
-    return not (is_busy or manifest.evicted or manifest.has_leases) and manifest.is_stored
+    stays = manifest.has_leases or any(map(layers.is_long, manifest.disks))
+    return not (is_busy or manifest.evicted or stays) and manifest.is_stored
+
+
+def keep_chains_short(machine: Machine) -> None:
+    """Each eviction and recovery adds a layer, and only a running guest can merge them."""
+
+    async def work(t: Transition) -> None:
+        if machine.state is State.RUNNING:
+            await snapshots.shorten_chains(t)
+
+    if machine.state is State.RUNNING and any(map(layers.is_long, machine.manifest.disks)):
+        machine.spawn(lambda: machine.transition(work, needs_files=False))
 
 
 async def evict(link: Link, machine: Machine) -> None:

@@ -5,14 +5,16 @@ import logging
 
 import attrs
 
+from .. import _tasks
 from .._bucket.entries import Entry
-from .._machine import layers, power, teardown
+from .._machine import layers, power, snapshots, teardown
 from .._machine.machine import Machine, Transition
 from .._model.errors import Error
-from .._model.names import new_id
+from .._model.names import new_checkpoint_id, new_id
 from .._model.records import Manifest, Stored
 from .._model.states import State
 from .._store.home import blocking
+from .._store.sandboxes import checkpoints_in
 from .registry import Registry
 
 LABEL = "qsbx.superseded"
@@ -34,12 +36,12 @@ def holds(stored: Stored, entry: Entry | None, host: str) -> bool:
 
 async def give_up(registry: Registry, machine: Machine, entry: Entry | None) -> None:
     """Stop and remove a sandbox whose lease is lost. What the store never had is kept as a copy."""
-    if machine.is_ending or machine.manifest.leaving is not None:
+    if (machine.is_ending and not machine.is_superseded) or machine.manifest.leaving is not None:
         return
     has_successor = entry is not None and entry.sandbox is not None
     why = "another host has recovered it" if has_successor else "it has been removed from the store"
     is_news = entry is None or not machine.manifest.is_stored
-    machine.end(why)
+    machine.end(why, superseded=True)
     machine.gate.close_all(why)
 
     async def work(t: Transition) -> None:
@@ -58,7 +60,7 @@ async def give_up(registry: Registry, machine: Machine, entry: Entry | None) -> 
         rest = f"; what it did here since it was last stored is kept as {kept}" if kept else ""
         _log.warning("the sandbox %s is gone from this host: %s%s", t.manifest.name, why, rest)
 
-    await machine.transition(work, final=True, wait_out=True)
+    await _tasks.shielded(machine.transition, work, final=True)
 
 
 async def _keep_copy(t: Transition, why: str) -> str:
@@ -79,6 +81,11 @@ async def _keep_copy(t: Transition, why: str) -> str:
             arrived_by=None,
             stored=None,
         )
+        for source, snapshot in await blocking(lambda: list(checkpoints_in(folder).items())):
+            own = attrs.evolve(
+                snapshots.without_leases(snapshot), id=new_checkpoint_id(id), sandbox=id
+            )
+            await blocking(home.add, own, checkpoints_in(staging, make=True).folder(own.id), source)
         await blocking(lambda: home.sandboxes.stage(staging, new, durable=True))
         async with home.lock():
             await blocking(lambda: home.sandboxes.publish(staging, new, durable=True))

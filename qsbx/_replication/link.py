@@ -38,6 +38,7 @@ class Link:
         self.bucket = Bucket(url)
         self.directory = Directory(self.bucket)
         self.id = self.host = self.problem = ""
+        self.capturing: set[str] = set()  # Paused guests that run for a moment, to be stored.
         self._joining = trio.Lock()
         self._ended_uploads: list[str] = []
         self._threads = trio.CapacityLimiter(64)  # A silent store must not use up the host's own.
@@ -50,9 +51,10 @@ class Link:
     async def read_all(self, *kinds: str) -> dict[str, Found]:
         return await self.run(lambda _: self.directory.read(*kinds))
 
-    async def join(self) -> None:
+    async def join(self, *, check: bool = False) -> None:
+        """With `check`, also if the store has been emptied or replaced since the last time."""
         async with self._joining:
-            if not self.id:
+            if not self.id or (check and await self.run(joining.identity) != self.id):
                 self.host = await blocking(self.home.identity)
                 id = await self.run(joining.join)
                 await self.run(hosts.renew, self.host, self.home.owner)
@@ -61,7 +63,7 @@ class Link:
     async def renew(self) -> None:
         """Show that this process lives, and learn whether the store does."""
         try:
-            await self.join()
+            await self.join(check=True)
             await self.run(hosts.renew, self.host, self.home.owner)
             await self._end_uploads()
         except StorageError as error:
@@ -72,7 +74,7 @@ class Link:
     async def reach(self, seconds: float) -> None:
         """Like `renew`, but give up soon if the store is silent."""
         with trio.move_on_after(seconds) as waiting, contextlib.suppress(StoreUnavailable):
-            await self.run(Bucket.has, "qsbx")
+            await self.run(joining.identity)
         if waiting.cancelled_caught:
             self._note(f"the store {self.bucket.url} cannot be used: it does not answer")
             raise StoreUnavailable(self.problem)

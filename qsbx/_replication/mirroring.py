@@ -73,6 +73,8 @@ async def store_all(link: Link) -> dict[str, str]:
         await trio.lowlevel.checkpoint()
         try:
             with storage_errors():
+                if isinstance(thing, Volume) and thing.lease:
+                    thing = await _without_dead_lease(link.home, folder, thing)
                 await _reconcile(link, folder, thing, stored.get(entries.key_of(thing)))
         except StoreUnavailable:
             raise
@@ -80,6 +82,15 @@ async def store_all(link: Link) -> dict[str, str]:
             tenant = f"{thing.tenant}/" if thing.tenant else ""
             unstored[f"{KINDS[type(thing)]} {tenant}{thing.name}"] = error.message
     return unstored
+
+
+async def _without_dead_lease(home: Home, folder: Folder, volume: Volume) -> Volume:
+    """A create that failed leaves one, which other hosts could not tell from a live one."""
+    async with home.lock():
+        if folder.read_if_whole(Volume) == volume and not volumes.holder(home, volume):
+            volume = attrs.evolve(volume, lease=None, lease_slot=None, last_writer=volume.lease)
+            await blocking(lambda: folder.commit(volume, durable=True))
+    return volume
 
 
 async def _reconcile(link: Link, folder: Folder, thing: Shared, found: Found | None) -> None:
@@ -101,8 +112,8 @@ def _wins(thing: Shared, entry: Entry) -> bool:
     """Whether a change here replaces a version that it was not made from."""
     if isinstance(thing, Image) and entry.image:
         return thing.created_at > entry.image.created_at
-    if isinstance(thing, Volume) and entry.volume:  # It has come here with its writer.
-        return thing.lease is not None and thing.lease == entry.volume.lease
+    if isinstance(thing, Volume) and entry.volume:  # Its stored writer is or was here.
+        return entry.volume.lease in {thing.lease, thing.last_writer} - {None}
     return entry.thing is None
 
 
@@ -160,8 +171,12 @@ async def fetch(link: Link, entry: Entry) -> None:
         await _require_no_writer(link, thing.name, thing.lease, entry.host)
         thing = attrs.evolve(thing, lease=None, lease_slot=None)
     async with home.lock(f"fetch-{mirror.key[-32:]}"), home.staging() as staging:
-        if place_of(home, thing) is not None:
-            return
+        if (own := place_of(home, thing)) is not None:
+            image = own.read_if_whole(Image) if isinstance(thing, Image) else None
+            if image is None or image.recipe is None:
+                return
+            async with home.lock(f"image-{own.name}"):  # A user's takes a built-in one's place.
+                await home.discard(own)
         shown = Progress(task=f"Fetching the {KINDS[type(thing)]} {thing.name}", step="")
         await link.fetch(entry.files, staging, shown)
         await blocking(staging.write_mirror, mirror)

@@ -7,7 +7,7 @@ import attrs
 from .._bucket import entries
 from .._bucket.collection import Upload
 from .._bucket.entries import Entry, Found
-from .._machine import capacity, layers, snapshots
+from .._machine import capacity, layers, snapshots, volumes
 from .._machine.machine import Machine, Transition
 from .._model.errors import InvalidOption, StorageError, StoreUnavailable
 from .._model.events import Persisted, Progress
@@ -16,7 +16,7 @@ from .._model.records import Disk, Manifest, Snapshot, Stored
 from .._model.states import Phase, State
 from .._model.units import MiB
 from .._store.folders import Folder
-from .._store.home import blocking
+from .._store.home import Home, blocking
 from .._store.sandboxes import checkpoints_in
 from . import leases
 from .link import Link
@@ -44,11 +44,14 @@ async def persist(link: Link, registry: Registry, machine: Machine) -> Persisted
             hint="create it with persistent=True, or `fork` it so",
         )
     await link.join()
-    await _claim(machine, link.id)
     for _ in range(_TRIES):
+        await _claim(machine, store := link.id)
         async with link.uploading() as upload, link.home.staging() as staging:
             old = await link.run(entries.read, entries.sandbox_key(machine.id))
             if not leases.holds(_stored(machine), old and old.entry, link.host):
+                await link.join(check=True)
+                if link.id != store:  # A new store has lost it, and no other host has taken it.
+                    continue
                 await leases.give_up(registry, machine, old and old.entry)
                 raise machine.refusal()
             if done := await _try(link, upload, machine, staging, old):
@@ -84,7 +87,7 @@ async def _claim(machine: Machine, store: str) -> None:
 async def _try(
     link: Link, upload: Upload, machine: Machine, staging: Folder, old: Found | None
 ) -> Persisted | None:
-    version = await _capture(machine, staging, old and old.entry)
+    version = await _capture(link, machine, staging, old and old.entry)
     manifest, lease = version.manifest, _stored(machine).leases[-1]
     names = set(manifest.files()).union(*(each.files() for each in version.checkpoints))
     shown = Progress(sandbox=machine.id, task=f"Storing {manifest.name}", step="")
@@ -94,6 +97,7 @@ async def _try(
         files=files,
         sandbox=attrs.evolve(manifest, exposures=(), arrived_by=None, stored=None, evicted=False),
         own_checkpoints=version.checkpoints,
+        volume_tenants=await blocking(_volume_tenants, link.home, machine.manifest),
         lease=lease,
         guest=version.guest,
         state_at=version.at,
@@ -118,7 +122,7 @@ async def _try(
     return Persisted(sandbox=machine.id, stored_at=version.at, sent=sent)
 
 
-async def _capture(machine: Machine, staging: Folder, old: Entry | None) -> _Version:
+async def _capture(link: Link, machine: Machine, staging: Folder, old: Entry | None) -> _Version:
     async def while_still(t: Transition) -> _Version | None:
         _require_here(machine)
         if not (key := t.manifest.guest_key):
@@ -134,7 +138,12 @@ async def _capture(machine: Machine, staging: Folder, old: Entry | None) -> _Ver
         if machine.is_answering and machine.vm is not None:
             await machine.vm.flush()  # For a host that can only boot from the disk.
         began = time.time()
-        snapshot = await snapshots.capture(machine, staging, None)
+        if machine.state is State.PAUSED:
+            link.capturing.add(machine.id)
+        try:
+            snapshot = await snapshots.capture(machine, staging, None)
+        finally:
+            link.capturing.discard(machine.id)
         manifest = attrs.evolve(
             with_files_of(machine.manifest, snapshot), state=State.ASLEEP, reason="", flushed=None
         )
@@ -174,6 +183,11 @@ async def _freeze_disks(t: Transition, staging: Folder) -> tuple[Disk, ...]:
         attrs.evolve(disk, layers=(*disk.layers[:-1], copy))
         for disk, copy in zip(before.disks, copies, strict=True)
     )
+
+
+def _volume_tenants(home: Home, manifest: Manifest) -> dict[str, str]:
+    found = {str(disk.slot): volumes.leased_by(home, manifest, disk) for disk in manifest.disks}
+    return {slot: each[1].tenant for slot, each in found.items() if each and each[1].tenant}
 
 
 def _link_checkpoints(folder: Folder, staging: Folder) -> tuple[Snapshot, ...]:

@@ -17,6 +17,7 @@ from .._model.errors import (
     InvalidOption,
     NotFound,
     SandboxGone,
+    StorageError,
 )
 from .._model.events import Progress, Recovered
 from .._model.info import SandboxInfo
@@ -106,30 +107,43 @@ class Recovery:
     ) -> bool:
         """Return False if the entry has changed meanwhile."""
         link, entry = self._link, found.entry
-        manifest = await self._fitted(stored, boot=request.boot)
+        manifest = await self._fitted(stored, entry, boot=request.boot)
         await self._wait_for_lease(entry, stored.name, force=request.force)
         names = set(manifest.files()).union(*(each.files() for each in entry.own_checkpoints))
         shown = Progress(sandbox=stored.id, task=f"Recovering {stored.name}", step="")
         await link.fetch({name: entry.files[name] for name in names}, staging, shown)
         await self._wait_for_lease(entry, stored.name, force=request.force)
-        self._require_free_names(manifest)
+        self._require_free_names(manifest, entry)
         if entry.host != link.host:
             await link.run(hosts.notify, entry.host, stored.id)
         taken = attrs.evolve(entry, host=link.host, lease=new_id(), moved_to=None)
-        if await link.run(entries.write, entries.sandbox_key(stored.id), taken, found) is None:
-            return False
         manifest = attrs.evolve(manifest, owner=leases.NO_OWNER, epoch=new_id())
         # It is stored again at once, since its epoch is new. That sends next to nothing.
         held = Stored(store=link.id, leases=(taken.lease,), at=entry.state_at)
-        await self._publish(attrs.evolve(manifest, stored=held), entry, staging)
+        with trio.CancelScope(shield=True):
+            if await link.run(entries.write, entries.sandbox_key(stored.id), taken, found) is None:
+                return False
+            try:
+                await self._publish(attrs.evolve(manifest, stored=held), entry, staging)
+            except Exception:
+                if stored.id not in self._home.sandboxes:
+                    await self._give_back(stored.id, taken, entry)
+                raise
         return True
 
-    async def _fitted(self, stored: Manifest, *, boot: bool) -> Manifest:
+    async def _give_back(self, id: str, taken: Entry, before: Entry) -> None:
+        """Or else other hosts would take it that this one has the sandbox."""
+        with contextlib.suppress(StorageError):
+            now = await self._link.run(entries.read, key := entries.sandbox_key(id))
+            if now is not None and now.entry.lease == taken.lease:
+                await self._link.run(entries.write, key, before, now)
+
+    async def _fitted(self, stored: Manifest, entry: Entry, *, boot: bool) -> Manifest:
         """Return the manifest for this host, or raise if the sandbox cannot live here."""
         capacity.require_not_draining(self._home)
         if stored.expired(time.time()):
             raise SandboxGone(f"the sandbox {stored.name} is gone: its time to live ran out")
-        self._require_free_names(stored)
+        self._require_free_names(stored, entry)
         bridging.require_bridge(stored.network, self._link.context.host_network)
         if boot and stored.state.has_memory:
             reason = "it was recovered without its memory"
@@ -163,12 +177,12 @@ class Recovery:
                 return
             await trio.sleep(_LOOK_SECONDS)
 
-    def _require_free_names(self, manifest: Manifest) -> None:
+    def _require_free_names(self, manifest: Manifest, entry: Entry) -> None:
         is_here = manifest.id in self._home.sandboxes
         if is_here or self._registry.resolve_for(manifest.tenant, manifest.name):
             raise AlreadyExists(f"this host has a sandbox named {manifest.name!r} already")
-        for name in (disk.volume or "" for disk in manifest.disks if disk.leased):
-            folder = self._home.volumes.names.find(manifest.tenant, name)
+        for disk in (each for each in manifest.disks if each.leased):
+            folder = self._home.volumes.names.find(entry.tenant_of(disk), name := disk.volume or "")
             if folder and not mirroring.gives_way(self._link, folder, manifest.id):
                 raise AlreadyExists(f"this host has another volume named {name!r}")
 
@@ -183,7 +197,7 @@ class Recovery:
                 created_at=time.time(),
                 lease=manifest.id,
                 lease_slot=disk.slot,
-                tenant=manifest.tenant,
+                tenant=entry.tenant_of(disk),
             )
             volumes.append((volume, await link.run(entries.read, entries.key_of(volume))))
 
@@ -204,7 +218,7 @@ class Recovery:
                 if (old := home.volumes.names.find(volume.tenant, volume.name)) is not None:
                     home.remove(old)
                 home.add(
-                    volume, place := home.volumes.names.place(own.tenant, volume.name), staging
+                    volume, place := home.volumes.names.place(volume.tenant, volume.name), staging
                 )
                 # One that another has stored under this name meanwhile is not to be replaced.
                 if found and found.entry.volume and found.entry.volume.lease == own.id:
@@ -215,5 +229,5 @@ class Recovery:
 
         own = await blocking(stage)
         async with home.lock():
-            self._require_free_names(own)
+            self._require_free_names(own, entry)
             await blocking(publish, own)

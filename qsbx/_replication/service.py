@@ -16,6 +16,7 @@ from .._machine.context import Context, Replicas
 from .._machine.machine import Machine
 from .._model.errors import Error, SandboxGone, StorageError, StoreUnavailable
 from .._model.events import Arrived, Departed, Event, Persisted, Recovered, StateChanged
+from .._model.imaging import InspectImage
 from .._model.info import Removal
 from .._model.records import Manifest, Release
 from .._model.states import State
@@ -30,9 +31,11 @@ from .registry import Registry
 
 OPEN_SECONDS, CLOSE_SECONDS = 5, 120  # How long a host waits for its store.
 RETRY_SECONDS, MIRROR_SECONDS = 30, 60
-_TICK_SECONDS = 1.0
+_TICK_SECONDS, _EVICT_SECONDS = 1.0, 10
 _UPLOADS = 2  # In the background, at once.
 _NOTICE_SECONDS = 3600  # A notice whose lease has not been taken by then is dropped.
+
+_FOR_TENANTS = "the store cannot be used"  # Its address and its own words are the operator's.
 
 _log = logging.getLogger("qsbx")
 
@@ -41,13 +44,13 @@ class Replication(Replicas):
     def __init__(self, context: Context, registry: Registry, url: str, interval: float) -> None:
         self._link, self._registry, self._interval = Link(context, url), registry, interval
         self._context, self._home = context, context.home
-        self.recovery = Recovery(self._link, registry)
+        self.recovery, self._names = Recovery(self._link, registry), naming.Names(self._link)
         self._turns = weakref.WeakValueDictionary[str, trio.Lock]()
         self._due: dict[str, float] = {}  # When each sandbox is next to be stored.
         self._storing: set[str] = set()
         self._failures: dict[str, str] = {}
         self._unstored: dict[str, str] = {}
-        self._mirror_at = 0.0
+        self._mirror_at, self._searched, self._owned = 0.0, "", set[str]()
         self._background = contextlib.AsyncExitStack()
 
     async def open(self) -> None:
@@ -56,7 +59,7 @@ class Replication(Replicas):
             await self._renew()  # Before any call can wake a sandbox that another host has now.
         self._context.replicas.current = self
         for job in (
-            self._store_earlier_sleepers,
+            functools.partial(self._every, _TICK_SECONDS, self._find_unstored),
             functools.partial(self._every, hosts.RENEW_SECONDS, self._link.renew, always=True),
             functools.partial(self._every, hosts.RENEW_SECONDS, self._read_notices),
             functools.partial(self._every, _TICK_SECONDS, self._mirror_if_due),
@@ -84,13 +87,18 @@ class Replication(Replicas):
             return
         _log.warning("the store may lack this host's last changes; the home's next host sends them")
 
-    def problem_of(self, sandbox: str) -> str:
-        return self._link.problem or self._failures.get(sandbox, "")
+    def problem_of(self, manifest: Manifest) -> str:
+        problem = (self._link.problem or self._failures.get(manifest.id, "")) * manifest.persistent
+        return _FOR_TENANTS if problem and manifest.tenant else problem
 
     async def persist(self, machine: Machine) -> Persisted:
         async with self._turns.setdefault(machine.id, trio.Lock()):
-            with storage_errors():
-                done = await persisting.persist(self._link, self._registry, machine)
+            try:
+                with storage_errors():
+                    done = await persisting.persist(self._link, self._registry, machine)
+            finally:
+                if machine.state is State.RUNNING:
+                    self._plan(machine.id, at_once=False)
         self._failures.pop(machine.id, None)
         return done
 
@@ -102,7 +110,7 @@ class Replication(Replicas):
         except StorageError as error:
             problem, found = error.message, ()
         if tenant is not None:
-            problem = problem and "the store cannot be used"
+            problem = problem and _FOR_TENANTS
             return StoreInfo(url="", host=link.host, problem=problem, unstored={}, items=found)
         failed = ((self._registry.owned.get(id), why) for id, why in self._failures.items())
         unstored = {f"sandbox {each.info().full_name}": why for each, why in failed if each}
@@ -115,8 +123,11 @@ class Replication(Replicas):
         )
 
     async def bring_named(self, request: Request[Any], tenant: str | None) -> None:
-        for kind, key in naming.named_by(request):
-            await naming.bring(self._link, kind, key, tenant)
+        # Imports and builds look for images that they can do without.
+        is_optional = isinstance(request, InspectImage)
+        with contextlib.suppress(*[StoreUnavailable] * is_optional):
+            for kind, key in naming.named_by(request):
+                await self._names.bring(kind, key, tenant)
 
     async def collect(self) -> Removal:
         link = self._link
@@ -130,10 +141,12 @@ class Replication(Replicas):
         if self._link.problem or not eviction.is_short(self._link, size):
             return
         sleepers = filter(eviction.may_evict, list(self._registry.owned.values()))
-        for machine in sorted(sleepers, key=lambda each: each.info().stored_at or 0):
-            if eviction.is_short(self._link, size) and machine.id not in self._failures:
-                with self._failing_for(machine):
-                    await eviction.evict(self._link, machine)
+        # A create may be waiting for this, so the store gets one failure, and little time.
+        with trio.move_on_after(_EVICT_SECONDS), contextlib.suppress(StoreUnavailable):
+            for machine in sorted(sleepers, key=lambda each: each.info().stored_at or 0):
+                if eviction.is_short(self._link, size) and machine.id not in self._failures:
+                    with self._failing_for(machine, unless=StoreUnavailable):
+                        await eviction.evict(self._link, machine)
 
     async def fetch(self, manifest: Manifest, into: Folder) -> None:
         await eviction.fetch(self._link, manifest, into)
@@ -145,10 +158,17 @@ class Replication(Replicas):
                 store=stored.store, sandbox=machine.id, leases=stored.leases, moved_to=event.url
             )
             self._context.spawn(functools.partial(self._release, left))
+        elif event.sandbox in self._link.capturing:
+            pass
         elif isinstance(event, StateChanged | Arrived | Recovered):
+            if machine is not None and machine.manifest.stored is not None:
+                eviction.keep_chains_short(machine)
             self._plan(event.sandbox, at_once=not isinstance(event, StateChanged))
             if not isinstance(event, StateChanged) or event.state is State.DESTROYED:
                 self._mirror_at = 0
+
+    def note_change(self, sandbox: str) -> None:
+        self._plan(sandbox, at_once=False)
 
     def note_answered(self, request: Request[Any]) -> None:
         if request.scope in (Scope.MANAGE, Scope.ADMIN) and request.op not in ("persist", "put"):
@@ -168,16 +188,18 @@ class Replication(Replicas):
             if machine is None or machine.manifest.persistent:
                 self._due[id] = min(at, self._due.get(id, at))
 
-    async def _store_earlier_sleepers(self) -> None:
-        """Find those that the home's last host left unstored."""
-        while not self._link.id:
-            await trio.sleep(_TICK_SECONDS)
-        for _, manifest in self._home.sandboxes.items():
-            if self._needs_storing(manifest) and (
-                manifest.guest_key or manifest.id in self._registry.owned
-            ):
-                self._plan(manifest.id, at_once=True)
-            await trio.lowlevel.checkpoint()
+    async def _find_unstored(self) -> None:
+        """Plan for those that no event tells of: the adopted, and all when the store is new."""
+        if self._searched != self._link.id:
+            self._searched, self._owned = self._link.id, set()
+            for _, manifest in self._home.sandboxes.items():
+                if self._needs_storing(manifest) and manifest.guest_key:
+                    self._plan(manifest.id, at_once=True)
+                await trio.lowlevel.checkpoint()
+            self._mirror_at = 0
+        for id in self._registry.owned.keys() - self._owned:
+            self._plan(id, at_once=False)
+        self._owned = set(self._registry.owned)
 
     async def _keep_storing(self) -> None:
         slots = trio.Semaphore(_UPLOADS)
@@ -218,10 +240,14 @@ class Replication(Replicas):
             self._plan(machine.id, at_once=False)
 
     @contextlib.contextmanager
-    def _failing_for(self, machine: Machine) -> Iterator[None]:
+    def _failing_for(
+        self, machine: Machine, unless: type[Error] | tuple[()] = ()
+    ) -> Iterator[None]:
         try:
             with storage_errors():
                 yield
+        except unless:
+            raise
         except Error as error:
             if not machine.is_ending or not isinstance(error, SandboxGone):
                 if self._failures.get(machine.id) != error.message:
@@ -240,6 +266,8 @@ class Replication(Replicas):
             pass
         except Error as error:
             _log.warning("something could not be %s: %s", what, error.message)
+        except Exception:  # The next sandbox, or the next round, must still have its turn.
+            _log.exception("something could not be %s", what)
 
     async def _every(
         self, seconds: float, job: Callable[[], Awaitable[object]], *, always: bool = False
@@ -289,7 +317,7 @@ class Replication(Replicas):
                 raise
 
     async def _mirror(self) -> None:
-        """A destroyed sandbox leaves the store only once the volumes that it wrote are there."""
+        """A destroyed sandbox leaves the store after the volumes that it wrote are sent there."""
         link, home = self._link, self._home
         async with home.lock("store"):
             listed = await blocking(lambda: list(home.releases.items()))

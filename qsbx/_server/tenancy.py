@@ -52,7 +52,7 @@ def checked(quota: Quota, options: Options, *, new_deadline: bool) -> Options:
     return options
 
 
-def _require_permitted(quota: Quota, manifest: Manifest) -> None:
+def require_permitted(quota: Quota, manifest: Manifest) -> None:
     """Raise PermissionDenied if an arriving sandbox's network or ttl exceeds the limits."""
     network, expires_at = manifest.network, manifest.expires_at
     left = defaults.NEVER if expires_at is None else expires_at - time.time() - _CLOCK_SKEW_SECONDS
@@ -193,7 +193,7 @@ class Quotas:
         more = of_arrival(offer.manifest, offer.checkpoints)
         for quota in dict.fromkeys(quotas):
             try:
-                _require_permitted(quota, offer.manifest)
+                require_permitted(quota, offer.manifest)
             except PermissionDenied as denied:
                 message = f"the limits of the tenant {tenant} forbid it: {denied.message}"
                 refusals.append(PermissionDenied(message, hint=denied.hint))

@@ -163,6 +163,7 @@ class TenantFilter:
 
     async def _recover(self, tenant: str, request: Recover) -> object:
         found, stored = await self._store.required.recovery.find(request.key, tenant)
+        tenancy.require_permitted(self._quota, stored)
         cost = tenancy.of_arrival(stored, found.entry.own_checkpoints)
         cost *= stored.id not in self._home.sandboxes
         async with self._quotas.reserve(tenant, self._quota, cost):

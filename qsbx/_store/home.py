@@ -200,8 +200,15 @@ class Home:
 
     async def discard_everywhere(self, folder: Folder) -> int:
         """Like `discard`, for an image, checkpoint or volume that is to leave the store too."""
-        if (mirror := folder.read_mirror()) is not None:
-            await blocking(self.release, Release(store=mirror.store, mirror=mirror))
+        if (mirror := folder.read_mirror()) is None:
+            return await self.discard(folder)
+        release = Release(store=mirror.store, mirror=mirror)
+        try:
+            await blocking(self.release, release)
+        except OSError:  # As on a full disk, which the removal relieves.
+            freed = await self.discard(folder)
+            await blocking(self.release, release)
+            return freed
         return await self.discard(folder)
 
     def release(self, release: Release) -> None:

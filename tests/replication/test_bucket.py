@@ -138,6 +138,29 @@ def test_an_upload_that_was_given_up_on_cannot_commit(store, writer, monkeypatch
         commit()
 
 
+def test_a_recipe_whose_chunks_are_gone_is_not_taken_up(store, writer):
+    writer.send(data := noise(3 * MiB))
+    store.bucket.delete([min(store.bucket.list("chunks"))])
+    writer.write(data)
+    assert writer.read() == data
+
+
+def test_a_collection_that_another_overtakes_keeps_the_new_versions_chunks(
+    store, writer, monkeypatch
+):
+    def overtaken(bucket, key):
+        monkeypatch.setattr(collection, "_chunks_of", real)
+        writer.write(changed)
+        collect(bucket)
+        return real(bucket, key)
+
+    writer.write(data := noise(4 * MiB))
+    real, changed = collection._chunks_of, data[:-1] + b"x"
+    monkeypatch.setattr(collection, "_chunks_of", overtaken)
+    collect(store.bucket)
+    assert writer.read() == changed
+
+
 def test_collections_are_safe_beside_uploads_that_reuse_what_they_doom(store, tmp_path):
     def write(number):
         (folder := tmp_path / str(number)).mkdir()

@@ -1,6 +1,7 @@
 """Storing sandboxes and taking them back, with hosts in this process."""
 
 import contextlib
+import errno
 import functools
 import json
 
@@ -10,8 +11,9 @@ import zstandard
 
 import qsbx
 from qsbx._bucket import entries, recipes
-from qsbx._machine import hardware
+from qsbx._machine import hardware, layers
 from qsbx._replication import eviction, service
+from qsbx._store.home import Home
 from tests.replication import guests
 from tests.support import cli, homes, processes, serving
 from tests.support.commands import MiB, noise, output
@@ -165,6 +167,7 @@ async def test_a_host_opens_while_its_store_is_down_and_catches_up(store, home):
 async def test_a_host_that_lives_keeps_its_sandbox_unless_forced(home, other):
     async with qsbx.open_host(home) as host, qsbx.open_host(other) as second:
         await (sb := await guests.create(host)).persist()
+        await sb.checkpoint()
         await guests.set_number(sb, 1)
         with pytest.raises(qsbx.InUse, match="lives"):
             await second.recover("kept")
@@ -178,6 +181,8 @@ async def test_a_host_that_lives_keeps_its_sandbox_unless_forced(home, other):
             (kept,) = await host.list(labels={"qsbx.superseded": sb.id})
             async with await host.get(kept.id) as copy:
                 assert await guests.number(copy) == 1
+                await copy.restore(*await host.checkpoints.list(sandbox=kept.id))
+                assert await guests.number(copy) == 0
 
 
 async def test_of_two_hosts_that_recover_at_once_one_wins(home, other, scratch):
@@ -330,9 +335,18 @@ async def test_a_tenant_sees_and_recovers_only_its_own_within_its_quota(home, ot
     async with opening(home) as server, tenant("ann") as ann:
         sb = await guests.create(ann)
         await sb.checkpoint("ready")
+        await sb.commit("data")
         await sb.persist()
     async with opening(other) as server, tenant("ann") as ann, tenant("bob") as bob:
-        assert await stored(ann) == {("sandbox", "ann/kept"), ("checkpoint", "ann/ready")}
+        assert await stored(ann) == {
+            ("sandbox", "ann/kept"),
+            ("checkpoint", "ann/ready"),
+            ("image", "ann/data"),
+        }
+        assert (await ann.images.inspect("data")).tenant == "ann"
+        async with tenant("ann", max_ttl="1h") as brief:
+            with pytest.raises(qsbx.PermissionDenied, match="ttl"):
+                await brief.recover("kept")
         assert (await stored(bob), (await bob.store_info()).url) == (set(), "")
         for key in ("kept", "ann/kept", sb.id):
             with pytest.raises(qsbx.NotFound):
@@ -361,3 +375,67 @@ def test_the_commands_move_a_sandbox_through_the_store(cached_home):
         assert second.run("recover", "web") == "web\n"
         second.run("exec", "web", "--", "test", "-e", "made")
         assert json.loads(second.run("store", "--json"))["items"][0]["place"] == "here"
+
+
+async def test_a_paused_sandbox_is_stored_once(home):
+    async with qsbx.open_host(home) as host, await guests.create(host) as sb:
+        await sb.pause()
+        first = await until(sb, "stored_at")
+        await trio.sleep(5)  # Several of the host's rounds.
+        assert ((await sb.info()).state, (await sb.info()).stored_at) == ("paused", first)
+        assert len(await host.audit.read(sb.id, types="Persisted")) == 1
+
+
+async def test_an_adopted_sandbox_goes_on_being_stored(home):
+    async with serving.process(home, store="") as server:
+        async with qsbx.connect(server.urls[0]) as host:
+            await guests.create(host)
+        await server.kill()
+    async with qsbx.open_host(home, store_interval=1) as host:
+        await trio.sleep(2)  # Its look at the home comes first.
+        async with await host.get("kept") as sb:
+            await until(sb, "stored_at")
+            assert (await sb.info()).state == "running"
+
+
+async def test_an_emptied_store_is_filled_again(store, home):
+    async with qsbx.open_host(home) as host, await guests.create(host) as sb:
+        await host.volumes.create("work", size="16M")
+        await sb.persist()
+        await host.gc()
+        store.bucket.delete(list(store.bucket.list("")))
+        await sb.persist()
+        assert await guests.number(sb) == 0
+        await until_stored(host, ("sandbox", "kept"), ("volume", "work"))
+
+
+async def test_evictions_do_not_lengthen_a_chain_for_ever(home, monkeypatch):
+    monkeypatch.setattr(layers, "LONG_CHAIN", 5)
+    monkeypatch.setattr(layers, "_SHORT_CHAIN", 3)
+    monkeypatch.setattr(eviction, "KEEP_FREE", 1 << 60)
+    async with qsbx.open_host(home) as host, await guests.create(host) as sb:
+        for number in range(1, 7):
+            await guests.set_number(sb, number)
+            await sb.sleep()
+            await until(sb, "evicted")
+        assert len(Home(home).sandboxes.read(sb.id).disks[0].layers) <= 5
+        assert await guests.number(sb) == 6
+
+
+async def test_a_recovery_that_fails_late_gives_the_lease_back(store, home, other, monkeypatch):
+    def full(*_, **__):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    async with qsbx.open_server(home) as server:
+        token = await server.host.tokens.create(tenant="ann")
+        async with qsbx.connect(server.urls[0], token.secret) as ann:
+            await ann.volumes.create("work", size="32M")
+        sb = await guests.create(server.host, volumes={"/work": "ann/work"})
+    before = entries.read(store.bucket, key := entries.sandbox_key(sb.id)).entry
+    async with qsbx.open_host(other) as host:
+        with monkeypatch.context() as patch, pytest.raises(qsbx.Error, match="space"):
+            patch.setattr(layers, "with_new_tops", full)
+            await host.recover("kept")
+        assert entries.read(store.bucket, key).entry.lease == before.lease
+        await (await host.recover("kept")).destroy()
+        assert [each.full_name for each in await host.volumes.list()] == ["ann/work"]

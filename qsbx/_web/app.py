@@ -122,7 +122,9 @@ class App:
         headers = Headers(scope=scope)
         is_e2b = e2b.is_for_e2b(headers, scope["path"])
         secret, sandbox = (
-            e2b.credential(headers) if is_e2b else (_http.bearer(scope["headers"]), None)
+            e2b.credential(headers, scope["path"])
+            if is_e2b
+            else (_http.bearer(scope["headers"]), None)
         )
         caller = Caller(secret, None, scope["client"][0])
         also = [] if is_e2b else [sessions.SESSION]

@@ -80,6 +80,10 @@ async def test_ports_are_public_only_if_both_the_owner_and_the_sandbox_say_so(ho
             assert (reply.status_code, "--public-ports" in reply.text) == (403, True)
         seen = (await visit(control, made, made["trafficAccessToken"])).json()
         assert made["trafficAccessToken"] not in json.dumps(seen)
+        visitor = {"e2b-sandbox-id": sb.id, "e2b-traffic-access-token": made["trafficAccessToken"]}
+        for method, path, status in (("GET", "/contexts", 200), ("POST", "/execute", 401)):
+            url = control.base_url.join(path)
+            assert (await send(control, method, url, headers=visitor)).status_code == status
         assert seen["x-forwarded-host"] == f"8000-{sb.id}.{made['domain']}"
         await host.tokens.revoke(key.id)
         assert (await visit(control, made, made["trafficAccessToken"])).status_code == 403

@@ -15,6 +15,7 @@ from .signatures import Signatures
 from .wire import Refused, refusal_of, unsupported
 
 _PORTS = ("49983", "49999")  # Of files and processes, and of the interpreter.
+_CONTEXTS = re.compile("/contexts(/[a-z0-9]+(/restart)?)?")  # The SDKs send these no access token.
 _KEY = re.compile("e2b_([0-9a-f]{16})([0-9a-f]{48})")
 
 
@@ -22,9 +23,11 @@ def is_for_e2b(headers: Headers, path: str) -> bool:
     return "e2b-sandbox-id" in headers or "x-api-key" in headers or path == "/files"
 
 
-def credential(headers: Headers) -> tuple[str | None, str | None]:
-    """Return the secret, and the sandbox if it is one sandbox's."""
+def credential(headers: Headers, path: str) -> tuple[str | None, str | None]:
+    """Return the secret, and its subject if it is one sandbox's."""
     if (sandbox := headers.get("e2b-sandbox-id")) is not None:
+        if "x-access-token" not in headers and _CONTEXTS.fullmatch(path):
+            return headers.get("e2b-traffic-access-token"), f"{sandbox} ports"
         return headers.get("x-access-token"), sandbox
     key = headers.get("x-api-key")
     return key and (_KEY.sub(r"qsbx_\1_\2", key) if _KEY.fullmatch(key) else key), None

@@ -108,7 +108,8 @@ async def test_each_clone_has_its_own_lease_or_no_network(home, tmp_path):
                 assert len({*own, *(await output(child, ADDRESSES)).split()}) == 4
                 assert await echoes(stream, b"after")
             plain = await host.create(checkpoint=await sb.checkpoint())
-            assert "403" in (await plain.run(f"curl -fsS http://{address(1)}/")).stderr
+            assert (await plain.run(f"curl -fsS http://{address(1)}/")).exit_code == 7
+            assert await host.audit.read(plain.id, types="ConnectionDenied")
             await sb.reboot()
             assert (await output(sb, ADDRESSES)).split() == own
             with pytest.raises(qsbx.InvalidOption, match="made without"):

@@ -94,7 +94,7 @@ async def test_a_busy_guest_crosses_tls_there_and_back(home, other_home, tmp_pat
                     await sb.migrate(second)
                     await work.goes_on()
                     anew = await sb.run(f"curl -sf mirror.test:{download.port}")
-                    assert (anew.exit_code, download.connections) == (22, 1)
+                    assert (anew.exit_code, download.connections) == (7, 1)  # Refused.
                     await sb.migrate(first)
                     await work.goes_on()
     assert homes.leftovers(home) == homes.leftovers(other_home) == []

@@ -21,6 +21,7 @@ for variable in ("QSBX_SYSLOG", "QSBX_HOST", "QSBX_TOKEN", "QSBX_STORE"):
 
 # A shell's background job ignores it, and so would every program that a test starts.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)  # Likewise under nohup.
 
 _QUICK_WHEN_REMOTE = ("test_run", "test_spawn", "test_files", "test_trees", "test_watch")
 _FAILED = pytest.StashKey[bool]()

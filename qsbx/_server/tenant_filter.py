@@ -100,7 +100,7 @@ class TenantFilter:
         if tenant := self._token.tenant:
             with storage_errors():
                 await self._store.bring_named(request, tenant)
-            if isinstance(request, Recover):
+            if isinstance(request, Recover) and self._store.replication is not None:
                 return await self._recover(tenant, request)
             if isinstance(request, Metered):
                 return await self._call_within_quota(tenant, request)

@@ -5,6 +5,7 @@ import concurrent.futures
 import contextlib
 import functools
 import hashlib
+import os
 from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 
@@ -21,6 +22,7 @@ from .collection import Upload
 from .recipes import CHUNK, EXTENT, Extent, Recipe
 
 _THREADS = 8
+_NICENESS = 10  # Of the threads of an upload, so that guests and their calls go first.
 
 
 @attrs.define
@@ -34,7 +36,7 @@ class Tally:
 
 
 @contextlib.contextmanager
-def _workers(check: files.Check) -> Iterator[Callable[[Callable[[], None]], None]]:
+def _workers(check: files.Check, niceness: int = 0) -> Iterator[Callable[[Callable[[], None]], None]]:
     """Yield a function that starts a job once few are waiting. The block ends with the last."""
     waiting = collections.deque[concurrent.futures.Future[None]]()
 
@@ -48,7 +50,7 @@ def _workers(check: files.Check) -> Iterator[Callable[[Callable[[], None]], None
         wait_until(2 * _THREADS)
         waiting.append(pool.submit(job))
 
-    pool = concurrent.futures.ThreadPoolExecutor(_THREADS)
+    pool = concurrent.futures.ThreadPoolExecutor(_THREADS, initializer=os.nice, initargs=(niceness,))
     try:
         yield start
         wait_until(0)
@@ -123,7 +125,7 @@ def _send_chunks(
             extents.append([offset, length, number, at])
 
     by_pages = pages.changes_by_pages(path.name)
-    with _workers(tally.check) as start:
+    with _workers(tally.check, _NICENESS) as start:
         for offset, data in pages.of_file(path) if by_pages else files.blocks(path):
             tally.done, place = tally.done + len(data), None
             if by_pages:

@@ -36,7 +36,9 @@ class Tally:
 
 
 @contextlib.contextmanager
-def _workers(check: files.Check, niceness: int = 0) -> Iterator[Callable[[Callable[[], None]], None]]:
+def _workers(
+    check: files.Check, niceness: int = 0
+) -> Iterator[Callable[[Callable[[], None]], None]]:
     """Yield a function that starts a job once few are waiting. The block ends with the last."""
     waiting = collections.deque[concurrent.futures.Future[None]]()
 
@@ -50,7 +52,9 @@ def _workers(check: files.Check, niceness: int = 0) -> Iterator[Callable[[Callab
         wait_until(2 * _THREADS)
         waiting.append(pool.submit(job))
 
-    pool = concurrent.futures.ThreadPoolExecutor(_THREADS, initializer=os.nice, initargs=(niceness,))
+    pool = concurrent.futures.ThreadPoolExecutor(
+        _THREADS, initializer=os.nice, initargs=(niceness,)
+    )
     try:
         yield start
         wait_until(0)

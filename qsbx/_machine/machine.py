@@ -291,7 +291,7 @@ class Machine:
     async def _fetch(self, t: "Transition") -> None:
         with self.until_end(trio.CancelScope()):
             await self.context.replicas.current.fetch(self._manifest, self._folder)
-            await t.commit(evicted=False)
+            await t.commit(evicted=None)
         if self._manifest.evicted:
             raise self.refusal()
 

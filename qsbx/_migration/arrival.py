@@ -152,7 +152,7 @@ class Arrival:
             leaving=None,
             arrived_by=offer.move,
             stored=offer.manifest.stored and offer.manifest.stored.handed_over(offer.move),
-            evicted=False,
+            evicted=None,
         )
         if offer.manifest.state.has_process:  # QEMU is sent all of its RAM.
             self._manifest = self._manifest.without_memory()

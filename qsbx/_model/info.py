@@ -258,7 +258,7 @@ def sandbox_info(
         stored_at=manifest.stored.at if manifest.stored else None,
         is_stored=manifest.is_stored,
         store_problem=store_problem,
-        evicted=manifest.evicted,
+        evicted=bool(manifest.evicted),
         **kept(manifest),
     )
 

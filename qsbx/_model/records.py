@@ -349,7 +349,8 @@ class Manifest(Inherited):
         memory_digest: The base's digest in format 1, which has none in its name.
         flushed: Whether it is asleep with nothing in its memory that its volumes lack.
         leaving: A move that may have handed it over. Until that is known, it must not run here.
-        evicted: Whether some of its files are only in the replicated store.
+        evicted: Whether some of its files are only in the replicated store. Otherwise it is None,
+            which the first release takes in a move.
     """
 
     id: str = attrs.field(validator=_name)
@@ -371,7 +372,7 @@ class Manifest(Inherited):
     leaving: Leaving | None = None
     flushed: bool | None = None
     stored: Stored | None = None
-    evicted: bool = False
+    evicted: bool | None = None
 
     def __attrs_post_init__(self) -> None:
         _check_slots(self.disks)

@@ -95,7 +95,7 @@ async def _try(
     entry = Entry(
         host=link.host,
         files=files,
-        sandbox=attrs.evolve(manifest, exposures=(), arrived_by=None, stored=None, evicted=False),
+        sandbox=attrs.evolve(manifest, exposures=(), arrived_by=None, stored=None, evicted=None),
         own_checkpoints=version.checkpoints,
         volume_tenants=await blocking(_volume_tenants, link.home, machine.manifest),
         lease=lease,

@@ -6,9 +6,11 @@ const crypto = require("node:crypto");
 const fs = require("node:fs");
 
 // Node gives a child sockets, on which /dev/stdout cannot be opened. These are pipes.
+// A trap for INT that returned would never run again, so it sets another that leaves each function.
 const START = `exec 18> >(trap '' INT; exec cat) 19> >(trap '' INT; exec cat >&2)
 exec >&18 2>&19
-trap 'return 130 2>/dev/null' INT
+set -o functrace
+trap 'trap "[[ \\\${BASH_SOURCE-} ]] && return 130 2>/dev/null || :" DEBUG' INT
 `;
 
 /**
@@ -46,6 +48,7 @@ function startBash(file) {
     fs.writeFileSync(file, code);
     const ends = settlers.map((_, index) => new Promise((settle) => (settlers[index] = settle)));
     const say = `builtin printf '\\0%s%3d' ${id} $?`;
+    bash.stdin.write("trap - DEBUG\n");
     bash.stdin.write(`builtin source ${file} </dev/null; { ${say} >&18; ${say} >&19; } 2>/dev/null\n`);
     return (await Promise.all(ends))[0];
   };

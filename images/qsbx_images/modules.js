@@ -10,7 +10,9 @@ const fromSystem = createRequire(__filename);
 /** @param {string} code */
 function withoutTypes(code) {
   const ts = fromSystem("typescript");
-  const compilerOptions = { target: "esnext", module: "esnext", verbatimModuleSyntax: true };
+  // A later cell may use an import. TypeScript 4 and 5 each have their own word for keeping it.
+  const keep = { preserveValueImports: true, verbatimModuleSyntax: true };
+  const compilerOptions = { target: "esnext", module: "esnext", ...keep };
   const made = ts.transpileModule(code, { compilerOptions, reportDiagnostics: true });
   for (const { file, messageText } of made.diagnostics)
     if (file) throw new SyntaxError(ts.flattenDiagnosticMessageText(messageText, "\n"));

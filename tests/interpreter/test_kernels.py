@@ -153,7 +153,7 @@ async def test_bash_keeps_its_state_through_a_failure_and_an_interrupt(sb):
         result = await bash.run("cd /tmp; x=1; cat; printf 'a\\0'; echo b >/dev/stderr; (exit 3)")
         assert (result.stdout, result.stderr, result.error.value) == ("a\0", "b\n", "3")
         assert (await bash.run("(")).error.name == "ExitStatus"
-        for endless in ("sleep 600; x=2", "while :; do :; done"):
+        for endless in ("f() { sleep 600; }; f; x=2", "while :; do :; done"):
             assert (await bash.run(endless, timeout=1)).timed_out
         assert (await bash.run("seq 100000")).stdout.split() == [*map(str, range(1, 100001))]
         result = await bash.run("echo $x $PWD")

@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Callable, Sequence
 
 import trio
 
-from . import _listening, _tasks
+from . import _extras, _listening, _tasks
 from ._api.host import Host
 from ._api.local import require_linux
 from ._model.address import Endpoint, parse_endpoint
@@ -160,9 +160,7 @@ def _http_endpoint(url: str | None, in_clear: bool) -> Endpoint | None:
         if in_clear:
             raise InvalidOption("insecure_http needs an address in http")
         return None
-    from ._web.side import require_extra
-
-    require_extra()
+    _extras.require("http", "the HTTP API")
     try:
         return parse_endpoint(url, "http", ("http", "https"), in_clear=in_clear)
     except InvalidOption as error:

@@ -32,8 +32,11 @@ class Sessions:
     def __init__(self, home: Home) -> None:
         self._home, self._salt = home, ""
 
-    def end_with_this_process(self) -> None:
-        """For an address that another user may take next, and so be sent them by open pages."""
+    def bind_to_this_process(self) -> None:
+        """Make sessions worthless once this process ends.
+
+        Another user may listen on its port next, and pages that are still open would send theirs.
+        """
         self._salt = secrets.token_hex(16)
 
     async def begin(self, token: str, kind: str = SESSION) -> str:

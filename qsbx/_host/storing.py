@@ -1,12 +1,12 @@
 """The host's replicated store, if it has one. Its code is imported only then."""
 
-import importlib.util
 import os
 import re
 from typing import TYPE_CHECKING, Any
 
 import attrs
 
+from .. import _extras
 from .._machine.context import Context
 from .._model.checks import check_text
 from .._model.errors import InvalidOption, quoted
@@ -39,8 +39,7 @@ def read_store(url: str | None, interval: Duration) -> StoreSettings | None:
         shown = "the store's URL" if "@" in text else f"store={quoted(given)}"
         hint = "write s3://BUCKET/PREFIX; the endpoint and credentials go in the AWS_* variables"
         raise InvalidOption(f"{shown} is not a bucket and a prefix", hint=hint)
-    if not all(map(importlib.util.find_spec, ("obstore", "zstandard"))):
-        raise InvalidOption("a store needs an extra", hint="pip install '/path/to/qsbx[store]'")
+    _extras.require("store", "a replicated store")
     return StoreSettings(text, seconds)
 
 

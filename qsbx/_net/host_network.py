@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import attrs
 import trio
 
+from .. import _extras
 from .._model import traffic
 from .._model.errors import ConnectionRefused, Error, InvalidOption, PermissionDenied
 from .._model.guest import GuestRequest
@@ -55,11 +56,9 @@ class HostNetwork:
 
     @functools.cached_property
     def authority(self) -> "Authority":
-        try:
-            from .authority import Authority
-        except ImportError:
-            hint = "pip install cryptography, or install qsbx with its `secrets` extra"
-            raise InvalidOption("secrets need the package cryptography", hint=hint) from None
+        _extras.require("secrets", "a secret")
+        from .authority import Authority
+
         return Authority(self._authority_file)
 
     def authority_pem(self) -> str:

@@ -5,14 +5,14 @@ The extra `http` is imported only then.
 
 import contextlib
 import functools
-import importlib.util
+import importlib
 import math
 import ssl
 from typing import TYPE_CHECKING
 
 import trio
 
-from .. import _listening, _tasks
+from .. import _extras, _listening, _tasks
 from .._api.host import Host
 from .._host.dispatch import Dispatcher
 from .._model.address import Endpoint
@@ -23,12 +23,6 @@ if TYPE_CHECKING:
     from .app import App
 
 _IN_USE_SECONDS = 3600  # After a request, since a page in the background makes none.
-
-
-def require_extra() -> None:
-    if not all(map(importlib.util.find_spec, ("fastapi", "hypercorn", "python_multipart"))):
-        hint = "pip install '/path/to/qsbx[http]'"
-        raise InvalidOption("the HTTP API and the console need an extra", hint=hint)
 
 
 class HttpSide:
@@ -63,9 +57,9 @@ class HttpSide:
     async def find(self, may_open: bool) -> str:
         async with self._opening:
             if self.url is None and may_open:
-                require_extra()
+                _extras.require("http", "the console")
                 await trio.to_thread.run_sync(importlib.import_module, ".app", __package__)
-                self._host.services.sessions.end_with_this_process()
+                self._host.services.sessions.bind_to_this_process()
                 bound = self._stack.enter_context(_listening.listen(Endpoint("http", "127.0.0.1")))
                 await self.serve(*bound, None)
         if self.url is None:

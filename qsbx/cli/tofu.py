@@ -1,10 +1,9 @@
 """`qsbx tofu install`."""
 
 import argparse
-import importlib.util
 from pathlib import Path
 
-import qsbx
+from qsbx import _extras
 from qsbx.tofu._install import SOURCE, install
 
 from .output import note, one_line
@@ -29,9 +28,6 @@ def register(commands: Commands) -> None:
 
 
 async def _install(args: argparse.Namespace) -> None:
-    if importlib.util.find_spec("tf") is None:
-        raise qsbx.InvalidOption(
-            "the provider needs the extra `tofu`", hint="pip install '/path/to/qsbx[tofu]'"
-        )
+    _extras.require("tofu", "the provider")
     print(one_line(str(install(Path(args.dir).expanduser()))))
     note(f'in required_providers, write: qsbx = {{ source = "{SOURCE}" }}')

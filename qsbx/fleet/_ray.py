@@ -4,7 +4,6 @@ There is no task, actor or object, so nothing is pickled. Every call blocks: use
 """
 
 import contextlib
-import importlib.util
 import ipaddress
 import json
 import logging
@@ -18,7 +17,7 @@ import attrs
 import trio
 
 import qsbx
-from qsbx import _tasks
+from qsbx import _extras, _tasks
 
 T = TypeVar("T")
 
@@ -106,9 +105,7 @@ async def connected(address: str, node_ip: str | None) -> AsyncIterator[None]:
         ipaddress.ip_address(node_ip or "::1")
     except ValueError:
         raise qsbx.InvalidOption(f"the node's address {node_ip!r} is no IP address") from None
-    if importlib.util.find_spec("ray") is None:
-        hint = "pip install '/path/to/qsbx[ray]'"
-        raise qsbx.InvalidOption("a fleet needs the extra `ray`", hint=hint)
+    _extras.require("ray", "a fleet")
     began = await call(_init, place, address, node_ip)
     try:
         await trio.lowlevel.checkpoint()

@@ -4,19 +4,21 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from deepagents.backends.protocol import (
-    ExecuteResponse,
-    FileDownloadResponse,
-    FileUploadResponse,
-    WriteResult,
-)
-from deepagents.backends.sandbox import BaseSandbox
-
 import qsbx
 import qsbx.aio
 import qsbx.sync
+from qsbx import _extras
 
 from ._output import transcript, with_note
+
+with _extras.importing("deepagents"):
+    from deepagents.backends.protocol import (
+        ExecuteResponse,
+        FileDownloadResponse,
+        FileUploadResponse,
+        WriteResult,
+    )
+    from deepagents.backends.sandbox import BaseSandbox
 
 __all__ = ["QsbxSandbox"]
 

@@ -100,8 +100,8 @@ async def test_a_secret_that_cannot_work_is_refused(host, monkeypatch):
             await host.create(allow=allow, secrets=secrets)
     with pytest.raises(qsbx.InvalidOption, match="both env and secrets"):
         await host.create(allow="*", secrets=secrets, env={"KEY": "x"})
-    monkeypatch.setitem(sys.modules, "qsbx._net.authority", None)
-    with pytest.raises(qsbx.InvalidOption, match="pip install cryptography"):
+    monkeypatch.setitem(sys.modules, "cryptography", None)
+    with pytest.raises(qsbx.InvalidOption, match=r"pip install 'qsbx\[secrets\]'"):
         await host.create(allow="*", secrets=secrets)
     assert await host.list() == []
 
@@ -134,7 +134,7 @@ async def test_a_new_owner_fails_closed_until_it_is_given_the_secret(
         sb = await host.create(**with_secret(authority), name="kept", persistent=True)
         placeholder = await output(sb, "echo $KEY")
     with monkeypatch.context() as without_cryptography:
-        without_cryptography.setitem(sys.modules, "qsbx._net.authority", None)
+        without_cryptography.setitem(sys.modules, "cryptography", None)
         async with qsbx.open_host(home) as host:
             assert "alert internal error" in await send(await host.get("kept"), url)
     async with qsbx.open_host(home) as host, await host.get("kept") as sb:

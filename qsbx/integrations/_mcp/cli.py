@@ -4,6 +4,7 @@ import argparse
 from collections.abc import AsyncIterator
 
 import qsbx
+from qsbx import _extras
 from qsbx._text import without_bom
 from qsbx.cli import options, stdio
 from qsbx.cli.hosts import open_host
@@ -37,9 +38,8 @@ async def _serve(args: argparse.Namespace) -> None:
     try:
         from . import server, session
     except ImportError as error:
-        raise qsbx.InvalidOption(
-            f"this needs version 2 of the MCP SDK: {error}", hint="pip install '/path/to/qsbx[mcp]'"
-        ) from None
+        problem = f"this needs the extra `mcp`, with version 2 of its SDK: {error}"
+        raise qsbx.InvalidOption(problem, hint=_extras.install_command("mcp")) from None
 
     async with open_host(args) as host:
         state = session.Session(host, args.max_sandboxes, args.max_checkpoints)

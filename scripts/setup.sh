@@ -37,6 +37,8 @@ if [ "${1:-}" = slow ]; then
     need go golang-go # The network's tests try a Go program and pg_isready in a guest.
     need pg_isready postgresql-client
     need chromium chromium
+    need qemu-system-aarch64 qemu-system-arm
+    need qemu-aarch64 qemu-user
 fi
 case ${1:-} in slow | node) need npm npm ;; esac
 [ -e /usr/share/keyrings/debian-archive-keyring.gpg ] || missing="$missing debian-archive-keyring"

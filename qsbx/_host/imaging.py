@@ -1,6 +1,5 @@
 """Making images: of a sandbox's disk, of OCI layers, or as another name for one."""
 
-import platform
 import time
 
 import attrs
@@ -15,7 +14,7 @@ from .._model.errors import InvalidOption, NotFound, NotRunning
 from .._model.info import ImageInfo, image_info
 from .._model.records import Disk, Image, ImageLayer, Runtime
 from .._model.usage import of_images
-from .._qemu import probe
+from .._qemu import architectures, probe
 from .._store.folders import Folder
 from .._store.home import blocking
 from . import assembly
@@ -45,7 +44,7 @@ class Imaging:
             seen = await blocking(self._home.images.seen_by, request.tenant)
             present = assembly.find_parent(seen, ids).present
         level = probe.x86_level("tcg" if probe.kvm_problem() else "kvm")
-        own = r.Platform(arch=platform.machine(), level=level)
+        own = r.Platform(arch=architectures.native().name, level=level)
         return r.ImagePlan(present=present, platform=own, tenant=request.tenant)
 
     async def tag(self, request: r.TagImage) -> ImageInfo:
@@ -82,10 +81,8 @@ class Imaging:
     async def assemble(self, request: r.AssembleImage) -> ImageInfo:
         name = catalogue.own_name(request.name)
         catalogue.require_digest(name, (*request.digests, request.id or ""))
-        if request.arch != platform.machine():
-            raise InvalidOption(
-                f"the image is for {request.arch}, and this host is {platform.machine()}"
-            )
+        if request.arch != (native := architectures.native().name):
+            raise InvalidOption(f"the image is for {request.arch}, and this host is {native}")
         await probe.find()
 
         with progress(self._context.emit, f"Making the image {name}") as report:

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import platform
 import time
 from collections.abc import Iterator, Sequence
 
@@ -16,6 +15,7 @@ from .._model.events import Emit, Progress
 from .._model.imaging import MAX_DIGESTS
 from .._model.options import DEFAULT_IMAGE
 from .._model.records import Defaults, Image, Runtime
+from .._qemu import architectures
 from .._store import files
 from .._store.folders import Folder, Record
 from .._store.home import Home, blocking
@@ -163,7 +163,7 @@ class Catalogue:
             await blocking(files.copy_without_zeros, source, target)
             image = Image(
                 name=name,
-                arch=platform.machine(),
+                arch=architectures.native().name,
                 size=staging.size("disk"),
                 disk=await blocking(staging.seal, "disk", "raw"),
                 recipe=_recipe_key(recipe),

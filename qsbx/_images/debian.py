@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import platform
 import shlex
 from pathlib import Path
 
@@ -10,6 +9,7 @@ import qsbx_images
 from qsbx_images import Recipe
 
 from .._model.units import MiB
+from .._qemu import architectures
 from .._store import files
 from . import tools
 from .tools import Report
@@ -29,7 +29,7 @@ _MKE2FS = (
 
 
 def arch() -> str:
-    return {"x86_64": "amd64", "aarch64": "arm64"}.get(platform.machine(), platform.machine())
+    return architectures.native().debian
 
 
 def cache_key(*inputs: object) -> str:
@@ -48,7 +48,7 @@ async def extract(packages: list[str], tree: Path, report: Report) -> None:
         [
             *("mmdebstrap", "--mode=chrootless", "--variant=extract"),
             *("--skip=check/chrootless", "--format=directory", f"--keyring={tools.KEYRING}"),
-            f"--include={','.join(packages)}",
+            *(f"--architectures={arch()}", f"--include={','.join(packages)}"),
             *(qsbx_images.SUITE, str(tree), *_mirrors()),
         ],
         # Its warning that this mode endangers the host is about the scripts, which do not run.

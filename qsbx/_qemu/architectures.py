@@ -15,6 +15,7 @@ _X86_64_V3 = f"{_X86_64_V2},+xsave,+xsaveopt,+avx,+avx2,+bmi1,+bmi2,+f16c,+fma,+
 @attrs.frozen(kw_only=True)
 class Architecture:
     name: str
+    debian: str
     package: str
     machine: str
     machine_options: dict[str, str]  # By accelerator. KVM has only the host's interrupt controller.
@@ -31,6 +32,7 @@ class Architecture:
 ARCHITECTURES = {
     "x86_64": Architecture(
         name="x86_64",
+        debian="amd64",
         package="qemu-system-x86",
         machine="q35",
         machine_options=dict.fromkeys(
@@ -44,6 +46,7 @@ ARCHITECTURES = {
     ),
     "aarch64": Architecture(
         name="aarch64",
+        debian="arm64",
         package="qemu-system-arm",
         machine="virt",
         machine_options={"kvm": "gic-version=host", "tcg": "gic-version=3"},

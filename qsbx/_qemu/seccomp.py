@@ -3,10 +3,10 @@
 import ctypes
 import errno
 import os
+import platform
 import struct
 
 from .._linux import syscall
-from . import architectures
 
 _AUDIT_ARCH = {"x86_64": 0xC000003E, "aarch64": 0xC00000B7}
 _Numbers = tuple[int, int | None]  # On x86-64, and on aarch64 if that has the call.
@@ -108,7 +108,7 @@ def _program(*rules: bytes) -> bytes:
     return b"".join(
         [
             _step(_LOAD, _ARCH_AT),
-            _step(_IF_EQUAL, _AUDIT_ARCH[architectures.native().name], 1, 0),
+            _step(_IF_EQUAL, _AUDIT_ARCH[platform.machine()], 1, 0),
             _step(_RETURN, _FAIL | errno.ENOSYS),
             _step(_LOAD, _NUMBER_AT),
             *rules,
@@ -150,7 +150,7 @@ def _fail_if(
 
 def _number(call: _Numbers) -> int:
     """Return a call's number on this architecture, or -1."""
-    number = call[list(_AUDIT_ARCH).index(architectures.native().name)]
+    number = call[list(_AUDIT_ARCH).index(platform.machine())]
     return -1 if number is None else number
 
 

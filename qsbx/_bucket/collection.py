@@ -56,7 +56,7 @@ class Upload:
 
     def find_file(self, digest: str) -> str | None:
         """Return the key of a stored file that may be taken up."""
-        found = self.bucket.list(f"files/{digest}").keys() - self._doomed
+        found = recipes.stored(self.bucket, f"files/{digest}") - self._doomed
         return max(found, key=_generation_of, default=None)
 
     def file_key(self, digest: str) -> str:
@@ -88,9 +88,9 @@ def collect(bucket: Bucket, directory: Directory, check: Check) -> Removal:
 
     _remove_old_marks(bucket, directory)
     last, etag = _read_plan(bucket)
-    stored, used = bucket.list("files").keys(), in_use()
+    stored, used = recipes.stored(bucket), in_use()
     # An earlier collection may yet be removing what it doomed.
-    doomed = {key for key in (stored - used) | (stored & set(last.doomed)) if key.count("/") == 2}
+    doomed = (stored - used) | (stored & set(last.doomed))
     plan = _Plan(last.generation + 1, tuple(sorted(doomed)), time.time())
     if not bucket.swap(_KEY, packing.pack(plan), etag):
         return Removal(kept=("the store's unused files, which another host is collecting",))
@@ -114,7 +114,7 @@ def _needed_chunks(bucket: Bucket) -> set[str] | None:
     needed, read = set[str](), set[str]()
     with concurrent.futures.ThreadPoolExecutor(8) as pool:
         for round in range(_LISTINGS):
-            keys = bucket.list("files").keys() - read
+            keys = recipes.stored(bucket) - read
             found = list(pool.map(functools.partial(_chunks_of, bucket), keys))
             needed.update(*filter(None, found))
             read |= keys

@@ -55,6 +55,11 @@ class Recipe:
         return sum(each[1] for each in EXTENT.iter_unpack(self.packed))
 
 
+def stored(bucket: Bucket, prefix: str = "files") -> set[str]:
+    """Return the keys of files. A file browser, for one, leaves other objects among them."""
+    return set(filter(_KEY.fullmatch, bucket.list(prefix)))
+
+
 def digest_in(key: str) -> str:
     if (found := _KEY.fullmatch(key)) is None:
         raise StorageError(f"the store names {key[:100]!r} as a file")

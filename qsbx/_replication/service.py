@@ -88,7 +88,9 @@ class Replication(Replicas):
         _log.warning("the store may lack this host's last changes; the home's next host sends them")
 
     def problem_of(self, manifest: Manifest) -> str:
-        problem = (self._link.problem or self._failures.get(manifest.id, "")) * manifest.persistent
+        if not manifest.persistent:
+            return ""
+        problem = self._link.problem or self._failures.get(manifest.id, "")
         return _FOR_TENANTS if problem and manifest.tenant else problem
 
     async def persist(self, machine: Machine) -> Persisted:
@@ -123,11 +125,14 @@ class Replication(Replicas):
         )
 
     async def bring_named(self, request: Request[Any], tenant: str | None) -> None:
-        # Imports and builds look for images that they can do without.
-        is_optional = isinstance(request, InspectImage)
-        with contextlib.suppress(*[StoreUnavailable] * is_optional):
+        """Fetch what a request names and only the store has."""
+        try:
             for kind, key in naming.named_by(request):
                 await self._names.bring(kind, key, tenant)
+        except StoreUnavailable:
+            # Imports and builds look for images that they can do without.
+            if not isinstance(request, InspectImage):
+                raise
 
     async def collect(self) -> Removal:
         link = self._link

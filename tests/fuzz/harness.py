@@ -1,6 +1,7 @@
 """Running a property in both tiers, and calling a parser under watch."""
 
 import os
+import time
 import tracemalloc
 
 import hypothesis
@@ -11,6 +12,7 @@ import qsbx
 LONG_FACTOR = 7
 MAX_MEMORY = 32 << 20  # No input here has more than a few hundred KiB.
 MAX_MESSAGE = 4000
+MAX_CPU_SECONDS = 10  # Thousands of times the usual. Only work that blows up takes this.
 
 REFUSED = object()
 
@@ -37,6 +39,7 @@ def fuzz(examples, *strategies):
 
 def attempt(error, parse, *args, memory=MAX_MEMORY):
     """Return what `parse` gives, or REFUSED if it raises `error` with a message fit to show."""
+    began = time.thread_time()
     tracemalloc.start()
     try:
         return parse(*args)
@@ -49,6 +52,7 @@ def attempt(error, parse, *args, memory=MAX_MEMORY):
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         assert peak < memory
+        assert time.thread_time() - began < MAX_CPU_SECONDS
 
 
 def assert_harmless(text):

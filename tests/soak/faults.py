@@ -1,4 +1,4 @@
-"""The faults. Each strikes only processes that run in the soak's own home, or its own disk."""
+"""The faults. Each strikes only the soak's own processes, disk or store."""
 
 import contextlib
 import os
@@ -7,14 +7,16 @@ import signal
 
 import trio
 
+import qsbx
 from qsbx._machine import capacity
 from tests.support import disks, processes, serving
 
-from .scene import MAX_RUNNING
+from .scene import SERVER_OPTIONS
 
 KILLED_QEMU, KILLED_WATCHDOG, KILLED_OWNER = "killed QEMU", "killed watchdog", "killed owner"
 LOW_DISK, FULL_DISK = "low disk", "full disk"
-KINDS = (KILLED_QEMU, KILLED_WATCHDOG, KILLED_OWNER, LOW_DISK, FULL_DISK)
+CUT_STORE, SILENT_STORE = "store cut off", "silent store"
+KINDS = (KILLED_QEMU, KILLED_WATCHDOG, KILLED_OWNER, LOW_DISK, FULL_DISK, CUT_STORE, SILENT_STORE)
 
 
 class Faults:
@@ -25,7 +27,7 @@ class Faults:
 
     async def start_server(self):
         await self._stack.aclose()
-        starting = serving.process(self._scene.home, max_running=MAX_RUNNING)
+        starting = serving.process(self._scene.home, **SERVER_OPTIONS)
         self._scene.server = await self._stack.enter_async_context(starting)
 
     async def strike_until(self, deadline):
@@ -46,6 +48,8 @@ class Faults:
         """Return whether there was anything to strike."""
         if kind == KILLED_OWNER:
             return await self._kill_owner()
+        if kind in (CUT_STORE, SILENT_STORE):
+            return await self._lose_store(kind)
         if kind in (LOW_DISK, FULL_DISK):
             return await self._fill(
                 kind, capacity.DISK_FLOOR - (16 << 20) if kind == LOW_DISK else 0
@@ -76,6 +80,25 @@ class Faults:
             await scene.server.kill()
             await self.start_server()
         return any(subject.elsewhere for subject in scene.subjects)
+
+    async def _lose_store(self, kind):
+        """Local work must go on, so this excuses only a call that says that it needs the store."""
+        scene = self._scene
+
+        async def is_back():
+            async with qsbx.connect(scene.server.urls[0]) as server:
+                return not any([(await h.store_info()).problem for h in (scene.host, server)])
+
+        with scene.fault(kind, lambda _: False):
+            scene.outages += 1
+            scene.way.cut() if kind == CUT_STORE else scene.way.silence()
+            try:
+                await trio.sleep(scene.random.uniform(1, 25))
+            finally:
+                scene.way.mend()
+            await processes.eventually(is_back, 120)
+            scene.outages += 1
+        return True
 
     async def _fill(self, kind, left):
         """Take the room away as another program's file would, but at once and with no memory."""

@@ -90,6 +90,7 @@ class Subject:
     alternative: Contents | None = None
     doomed: bool = False
     elsewhere: bool = False
+    persistent: bool = False
     stopped: bool = False
     checkpoint: tuple[qsbx.Checkpoint, Contents] | None = None
     faults: list[str] = attrs.Factory(list)

@@ -13,14 +13,27 @@ from .model import Subject
 
 POPULATION = 20
 MAX_RUNNING = 5  # For each of the two owners.
+OWNER_OPTIONS = {"max_running": MAX_RUNNING, "store_interval": "20s"}
+SERVER_OPTIONS = {**OWNER_OPTIONS, "http": "http://127.0.0.1:0"}
 _OVERDUE_SECONDS = 60
 
 
 class Scene:
-    """Two owners of one home: `host`, in this process, and `server`, which gets killed."""
+    """Two owners of one home: `host`, in this process, and `server`, which gets killed.
 
-    def __init__(self, home, host, seed):
+    Attributes:
+        way: Theirs to the store.
+        other: A host of another home, whose way to the store is never broken.
+        outages: How often the store has gone, and come back.
+        local: A folder outside the home's disk.
+        echo_port: Of a server on loopback that guests may reach.
+        token: For the server's HTTP API.
+    """
+
+    def __init__(self, home, host, seed, *, way, other, local, echo_port, token):
         self.home, self.host, self.server = home, host, None
+        self.way, self.other, self.outages = way, other, 0
+        self.local, self.echo_port, self.token = local, echo_port, token
         (self.owner,) = (folder.name for folder in (home / "owners").iterdir())
         self.random = random.Random(seed)
         self.subjects = []

@@ -36,24 +36,26 @@ async def perform(scene, operation, subject):
             await _recover(scene, subject)
             return
         scene.note(subject.name, operation.__name__)
+        outages = scene.outages
         try:
             await operation(scene, subject)
         except qsbx.Error as error:
-            _excuse(scene, subject, error)
+            _excuse(scene, subject, error, outages)
             await _recover(scene, subject)
         else:
             scene.counts[operation.__name__] += 1
 
 
 async def finish(scene, subject):
-    """Check a subject for the last time, and destroy it."""
+    """Check a subject for the last time, as the store has it if it is there, and destroy it."""
     if subject.faults:
         with _holding(scene, subject):
             await _recover(scene, subject)
     if subject in scene.subjects:
         if subject.stopped:
             await perform(scene, operations.start, subject)
-        await perform(scene, operations.destroy, subject)
+        ending = operations.recover_elsewhere if subject.persistent else operations.destroy
+        await perform(scene, ending, subject)
 
 
 def _is_due(scene, subject):
@@ -76,9 +78,13 @@ def _holding(scene, subject):
         del scene.held_since[subject.name]
 
 
-def _excuse(scene, subject, error):
+def _excuse(scene, subject, error, outages_before):
     scene.note(subject.name, f"{type(error).__name__}: {error.message}")
-    if not subject.faults or isinstance(error, _NEVER_EXCUSED):
+    if isinstance(error, qsbx.StoreUnavailable):
+        if outages_before == scene.outages and not scene.outages % 2:
+            raise error
+        subject.faults.append(faults.CUT_STORE)
+    elif not subject.faults or isinstance(error, _NEVER_EXCUSED):
         raise error
     scene.counts["calls that a fault failed"] += 1
 
@@ -88,15 +94,15 @@ async def _recover(scene, subject):
     failed_after = None
     while True:
         await scene.wait_calm()
-        seen = len(subject.faults)
+        seen, outages = len(subject.faults), scene.outages
         scene.note(subject.name, "recover")
         try:
             await _examine(scene, subject)
         except qsbx.Error as error:
             # The owner may not have noticed the last fault until this call, but by now it has.
-            if failed_after == len(subject.faults):
+            if failed_after == len(subject.faults) and outages == scene.outages:
                 raise
-            _excuse(scene, subject, error)
+            _excuse(scene, subject, error, outages)
             failed_after = seen
         else:
             if len(subject.faults) == seen:
@@ -114,6 +120,7 @@ async def _examine(scene, subject):
             return
         subject.doomed = False
     info = await subject.sb.info()
+    subject.persistent = info.persistent
     subject.elsewhere = guests.manifest(scene.home, subject.sb)["owner"] != scene.owner
     candidates = [subject.contents, *filter(None, [subject.alternative])]
     if _may_have_crashed(subject, info):

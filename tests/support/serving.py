@@ -14,12 +14,12 @@ import qsbx
 from qsbx import _tasks
 
 _PROGRAM = """
-import signal, sys, trio, qsbx
+import os, signal, sys, trio, qsbx
 
 async def main():
     with trio.open_signal_receiver(signal.SIGTERM) as signals:
         async with qsbx.open_server(sys.argv[1], **{options!r}) as server:
-            print(*server.urls, flush=True)
+            os.write(1, " ".join([str(server.http_url), *server.urls]).encode())  # In one piece.
             await anext(signals)
 
 trio.run(main)
@@ -50,7 +50,7 @@ async def process(home, *, prefix=(), setup="", **options):
         try:
             urls = (await server.stdout.receive_some()).decode().split()
             assert urls, "the server did not start"
-            yield Running(server, urls)
+            yield Running(server, *urls)
         finally:
             with trio.CancelScope(shield=True):
                 server.terminate()
@@ -58,8 +58,8 @@ async def process(home, *, prefix=(), setup="", **options):
 
 
 class Running:
-    def __init__(self, process, urls):
-        self.process, self.urls = process, urls
+    def __init__(self, process, http_url, *urls):
+        self.process, self.http_url, self.urls = process, http_url, list(urls)
 
     async def kill(self):
         self.process.kill()

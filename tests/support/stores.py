@@ -69,10 +69,13 @@ def trial(folder):
 class Way:
     """A way to the store on a namespace's loopback, which a test can break."""
 
+    ports = set()  # noqa: RUF012  Of all that this process has had.
+
     def __init__(self, place, address="127.0.0.1"):
         self._place, self._address, self._port, self._process = place, address, 0, None
         self.mend()
         self.url = f"http://{address}:{self._port}"
+        self.ports.add(self._port)
 
     def mend(self):
         self.cut()

@@ -1,0 +1,3 @@
+from tests.replication.conftest import minio, store
+
+__all__ = ["minio", "store"]

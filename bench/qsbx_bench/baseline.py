@@ -1,4 +1,8 @@
-"""Measuring the baseline, another installed qsbx, through a script in its own environment."""
+"""Measuring the baseline, another installed qsbx, through a script in its own environment.
+
+It takes a sample after each of ours, with the same pause, shape and accelerator, in a temporary
+home. If it cannot use the measured home's image it builds one, which is not timed.
+"""
 
 import contextlib
 from collections.abc import AsyncIterator

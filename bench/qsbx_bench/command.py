@@ -2,9 +2,11 @@
 
 import argparse
 import contextlib
+import inspect
 import json
 import os
 import sys
+import textwrap
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -60,6 +62,7 @@ def register(commands: Commands) -> None:
     options.add_shape_flags(parser)
     add_json_flag(parser)
     add("-o", "--output", metavar="FILE", help="also write the JSON to this file")
+    add("--list", action="store_true", help="describe each scenario's method instead")
     add("--histograms", action="store_true", help="draw each histogram in full")
     add("--compare", nargs=2, metavar=("OLD", "NEW"), help="compare two JSON files instead")
 
@@ -76,6 +79,12 @@ async def _bench(args: argparse.Namespace) -> int:
     given = {name: value for name, value in given.items() if value is not None}
     shape = {name: value for name, value in options.shape(args).items() if value is not None}
     others = [flag for flag in ("peer", "baseline") if getattr(args, flag) is not None]
+    if args.list:
+        for name in _chosen(args.scenarios or ["all"]):
+            print(
+                name, textwrap.indent(inspect.getdoc(SCENARIOS[name]) or "", "    "), "", sep="\n"
+            )
+        return 0
     if args.compare:
         if args.scenarios or given or shape or others or args.output or args.histograms:
             raise qsbx.InvalidOption("--compare measures nothing, and takes no flag but --json")

@@ -1,4 +1,8 @@
-"""Measuring the peer, quicksand, through a script in its own environment. It is not imported."""
+"""Measuring the peer, quicksand, through a script in its own environment. It is not imported.
+
+Its guest is its own Alpine image, with our CPUs, memory and accelerator, and no network. Its create
+is a boot, its wake a `revert`, which keeps its QEMU, and its commands all run through /bin/sh.
+"""
 
 import contextlib
 import tempfile

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -24,6 +25,11 @@ TINY += ["--concurrency", "1,2", "--forks", 2, "--sleepers", 12, "--tree-files",
 
 def names(report):
     return {row["name"] for row in report["results"]}
+
+
+def test_each_scenario_has_its_method_listed():
+    listed = subprocess.check_output([sys.executable, "-m", "qsbx", "bench", "--list"], text=True)
+    assert re.findall(r"(?m)^(\w+)\n    \S", listed) == list(SCENARIOS)
 
 
 def test_a_run_prints_its_tables_and_writes_its_json(home, tmp_path):

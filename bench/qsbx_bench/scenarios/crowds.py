@@ -17,6 +17,7 @@ _MARGIN = 1.2
 
 
 async def concurrency(bench: Bench) -> None:
+    """1, 2, 4 and 8 creates, commands and wakes at once: each one's time, and the rate of all."""
     for _ in range(bench.settings.few_samples):
         for count in bench.settings.concurrency:
             await _sample_at_once(bench, count)
@@ -64,7 +65,11 @@ class _Population:
 
 
 async def scale(bench: Bench) -> None:
-    """One host is small, then large, then small again, so that drift affects both sizes."""
+    """`list`, `create` and `wake` with 10 running and 100 asleep, and with ten times as many.
+
+    One host is small, then large, then small again, so that drift affects both sizes. If the guests
+    would not fit the disk and memory, it fails and names a --scale that would.
+    """
     bench.require_local()
     (small, large), samples = bench.settings.crowds, bench.settings.samples
     await _require_room(bench, large)

@@ -19,6 +19,11 @@ _SETTLE_SECONDS = 3
 
 
 async def idle(bench: Bench) -> None:
+    """The CPU time and memory of clones that have run one command.
+
+    The time is that of QEMUs, watchdogs and the host over 5 seconds, divided among the clones. The
+    memory is how far their total PSS falls when one is destroyed. Standbys have rows of their own.
+    """
     bench.require_local()
     clones = []
     for _ in range(bench.settings.clones):
@@ -63,7 +68,10 @@ async def _sample_memory(bench: Bench, clones: list[qsbx.Sandbox]) -> None:
 
 
 async def density(bench: Bench) -> None:
-    """The parent goes before the count, so that the forks alone bear all that they share."""
+    """The PSS of 100 forks of 512 MiB, which have each run a command. They reserve 50 GiB of disk.
+
+    The parent goes before the count, so that the forks alone bear all that they share.
+    """
     bench.require_local()
     count = bench.settings.forks
     parent = await bench.create(memory=FORK_MEMORY, idle="12h")
@@ -100,7 +108,11 @@ def _heap() -> int:
 
 
 async def asleep(bench: Bench) -> None:
-    """The heap is traced, since one sandbox is far below the noise in a process's resident size."""
+    """The processes, disk and host's heap of sandboxes that have run one command and sleep.
+
+    The disk leaves out files that something else has a link to. The heap is traced, since one
+    sandbox is far below the noise in a process's resident size.
+    """
     bench.require_local()
     sleepers: list[qsbx.Sandbox] = []
     folders: list[Path] = []

@@ -19,6 +19,11 @@ _MEAN_SIZE = 16 << 10
 
 
 async def imports(bench: Bench) -> None:
+    """From `import_` of a `docker save` archive to the first result in a sandbox of it.
+
+    It has half of --tree-files files, of 16 KiB on average. Then the same for an image that differs
+    in its last layer.
+    """
     await bench.open_baseline()
     sb = await bench.create()
     arch = (await bench.host.images.inspect(bench.setup.image)).arch

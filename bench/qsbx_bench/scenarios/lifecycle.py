@@ -10,6 +10,7 @@ from ..floor import Floor
 
 
 async def boot(bench: Bench) -> None:
+    """`start` on a stopped sandbox."""
     sb = await bench.create()
     for _ in range(bench.settings.boots):
         await sb.stop()
@@ -32,6 +33,7 @@ async def _sample_create(bench: Bench) -> None:
 
 
 async def create(bench: Bench) -> None:
+    """`create`, on to the first command's result, then `destroy`. Then creates back to back."""
     await bench.open_baseline()
     for number in range(bench.settings.samples):
         if number % 5 == 0:
@@ -45,6 +47,7 @@ async def create(bench: Bench) -> None:
 
 
 async def pool(bench: Bench) -> None:
+    """The same from a full pool of one, in turn with a command in a warm sandbox."""
     try:
         open_pool = bench.host.pool
     except qsbx.InvalidOption as error:  # A fleet has none.
@@ -60,6 +63,7 @@ async def pool(bench: Bench) -> None:
 
 
 async def command(bench: Bench) -> None:
+    """Commands in a warm sandbox, with and without a shell."""
     sb, name = await bench.create(), "warm command through a shell"
     in_shell = functools.partial(sb.run, "true", check=True)
     await true(sb)
@@ -73,7 +77,10 @@ async def command(bench: Bench) -> None:
 
 
 async def cli(bench: Bench) -> None:
-    """Each side has a server in the measuring process, in a temporary home."""
+    """A whole process of `python -m qsbx exec NAME true`, against a server that has the sandbox.
+
+    Each side has a server in the measuring process, in a temporary home.
+    """
     bench.require_local()
     await bench.open_baseline(as_server=True)
     measured = await system.home_of(await bench.create())
@@ -118,6 +125,10 @@ async def _new_sleeper(bench: Bench) -> qsbx.Sandbox:
 
 
 async def wake(bench: Bench) -> None:
+    """From no process to the agent's answer, on to the first result, then `sleep`.
+
+    The floor's wake is sampled in turn, from `Popen` to its echo's reply.
+    """
     sb = await _new_sleeper(bench)
     await bench.open_baseline()
     async with bench.floor(awake=False) as floor:
@@ -136,7 +147,10 @@ async def wake(bench: Bench) -> None:
 
 
 async def share(bench: Bench) -> None:
-    """The host's share of a create and of a wake, in turn with what a bare QEMU takes."""
+    """Creates and wakes, less the phases from the guest's first instruction on.
+
+    The floor's start and load is sampled in turn, from `Popen` to QEMU's RESUME event.
+    """
     sb = await _new_sleeper(bench)
     async with bench.floor(awake=False) as floor:
         for _ in range(bench.settings.samples):
@@ -147,6 +161,7 @@ async def share(bench: Bench) -> None:
 
 
 async def confinement(bench: Bench) -> None:
+    """Wakes of two sandboxes, one of them in a second host that has `confinement="off"`."""
     bench.require_local()
     confined = await bench.create()
     home = await system.home_of(confined)
@@ -162,6 +177,7 @@ async def confinement(bench: Bench) -> None:
 
 
 async def pause(bench: Bench) -> None:
+    """`pause`, then the command that resumes the guest, in turn with a warm command."""
     sb = await bench.create()
     await true(sb)
     for _ in range(bench.settings.samples):

@@ -14,7 +14,11 @@ _BETWEEN_SYNCS_SECONDS = 0.02  # With nothing to write, a loop with no gap would
 
 
 async def cold(bench: Bench) -> None:
-    """Each has its own sandbox, since a cold wake brings back only the pages that it touches."""
+    """Wakes of two sandboxes, of which one has its own files evicted from the page cache first.
+
+    `mincore` confirms that. The image and QEMU stay cached. Each has its own sandbox, since a cold
+    wake brings back only the pages that it touches.
+    """
     bench.require_local()
     warm, evicted = await bench.create(), await bench.create()
     folder = await system.folder_of(evicted)
@@ -36,6 +40,11 @@ def _evict(folder: Path) -> None:
 
 
 async def heavy(bench: Bench) -> None:
+    """A guest writes --heavy-mib of data and sleeps, in turn with a plain write of as much.
+
+    Neither is synced, and the filesystem is synced before each. Then that guest wakes and sleeps,
+    in turn with an idle one of its size.
+    """
     mib = bench.settings.heavy_mib
     full = await hog.start(bench, mib)
     await _sample_large_sleeps(bench, full)
@@ -73,7 +82,10 @@ async def _sample_large_sleeps(bench: Bench, full: hog.Hog) -> None:
 
 
 async def writeback(bench: Bench) -> None:
-    """If a file holds a guest's memory, a sync makes the guest's next write to each page fault."""
+    """A guest rewrites 256 MiB: undisturbed, after a `syncfs`, and with one every 20 ms.
+
+    If a file holds a guest's memory, a sync makes the guest's next write to each page fault.
+    """
     bench.require_local()
     full = await hog.start(bench, bench.settings.rewrite_mib)
     home, name = await system.home_of(full.sandbox), f"rewrite {bench.settings.rewrite_mib} MiB"

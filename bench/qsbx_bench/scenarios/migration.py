@@ -33,7 +33,10 @@ async def _second_server() -> AsyncIterator[qsbx.Host]:
 
 
 async def migrate(bench: Bench) -> None:
-    """A client trades numbered lines with `cat` throughout, and notes its longest wait."""
+    """Moves to and from a second server over a Unix socket, with the image at both ends.
+
+    A client trades numbered lines with `cat` throughout, and notes its longest wait.
+    """
     bench.require_this_machine()
     numbers = itertools.count()
 

@@ -15,6 +15,8 @@ with socket.create_server(("127.0.0.1", 8000)) as server:
 
 
 async def connect(bench: Bench) -> None:
+    """A lookup, connection and reply from the guest to the host's loopback, and a connection in."""
+
     async def inward() -> None:
         async with await sb.open_connection(8000) as stream:
             require(await stream.receive_some() == b".", "no greeting from the guest")
@@ -33,10 +35,12 @@ async def connect(bench: Bench) -> None:
 
 
 async def download(bench: Bench) -> None:
+    """One TCP connection from a server on the host's loopback, timed in the guest."""
     await _transfer(bench, "download", "in")
 
 
 async def upload(bench: Bench) -> None:
+    """The same, to that server."""
     await _transfer(bench, "upload", "out")
 
 

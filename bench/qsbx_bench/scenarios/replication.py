@@ -114,7 +114,12 @@ async def _sample(bench: Bench, measured: Path, url: str, plain: _Plain) -> None
 
 
 async def replicate(bench: Bench) -> None:
-    """Each sample has two temporary homes, and a new prefix under $QSBX_STORE."""
+    """The first `persist` of a guest that has written noise, and its recovery into an empty home.
+
+    The floor is obstore copying those files, less their zeros, as one object. Then comes a
+    `persist` after 10 MiB more, and commands during a larger one. Each sample has two temporary
+    homes, and a new prefix under $QSBX_STORE, which is removed.
+    """
     bench.require_local()
     if not bench.store:
         raise Unavailable("it needs QSBX_STORE")

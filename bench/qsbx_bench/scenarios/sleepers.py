@@ -22,7 +22,12 @@ _TICK_SECONDS = 0.001
 
 
 async def sleepers(bench: Bench) -> None:
-    """The two hosts are never open together: one's periodic work would slow the other's calls."""
+    """`get`, `list` of one, `create` and `wake`, in homes with 10 sleepers and with 10,000.
+
+    Each has one real sleeper, and the rest are copies of its folder, since creating them would take
+    an hour. Half of the small home's samples come before the large one's, and half after. The two
+    hosts are never open together: one's periodic work would slow the other's calls.
+    """
     bench.require_local()
     many, samples = bench.settings.sleepers, bench.settings.samples
     measured = await system.home_of(sb := await bench.create())

@@ -11,7 +11,11 @@ _MANY_FORKS = 10
 
 
 async def checkpoint(bench: Bench) -> None:
-    """Each guest keeps its first checkpoint, and changes little between the later ones."""
+    """`checkpoint`, a clone of it and `restore`, of an idle guest and one with 600 MiB in use.
+
+    Each keeps its first checkpoint, which has its own row, and writes a small file before each
+    later one. The guest's pause is as the host reports it.
+    """
     mib = bench.settings.checkpoint_mib
     full = (await hog.start(bench, mib)).sandbox
     await true(idle := await bench.create(memory=hog.memory_for(bench, mib)))
@@ -62,6 +66,8 @@ async def _running_in(sb: qsbx.Sandbox) -> int:
 
 
 async def fork(bench: Bench) -> None:
+    """One fork to its first result, and ten forks to the last of their results."""
+
     async def one() -> list[qsbx.Sandbox]:
         children = await bench.timed("fork", bench.fork, parent, 1)
         await true(children[0])

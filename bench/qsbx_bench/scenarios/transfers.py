@@ -28,6 +28,11 @@ async def sample_floor(bench: Bench, floor: Floor | None, directions: Sequence[s
 
 
 async def transfer(bench: Bench) -> None:
+    """`files.write`, which syncs the file, and `files.read_stream`. SHA-256 checks the round trip.
+
+    The floor is the image's `dd`, with blocks of 1 MiB, between the port and a file that it syncs
+    or has cached.
+    """
     await bench.open_baseline()
     mib, sb = bench.settings.transfer_mib, await bench.create()
     await steps.large_file(sb, _WARM_UP_MIB)
@@ -43,6 +48,7 @@ async def transfer(bench: Bench) -> None:
 
 
 async def streams(bench: Bench) -> None:
+    """A command's stdin into `dd`, and its stdout out of one."""
     await bench.open_baseline()
     mib, sb = bench.settings.transfer_mib, await bench.create()
     await steps.streams(sb, _WARM_UP_MIB)
@@ -52,7 +58,7 @@ async def streams(bench: Bench) -> None:
 
 
 async def busy(bench: Bench) -> None:
-    """Commands run one after another, with a pause between, for as long as a file moves."""
+    """Commands 50 ms apart: alone, and while a file goes in or out."""
     sb, data = await bench.create(), os.urandom(MiB) * min(bench.settings.transfer_mib, 256)
 
     async def sample(name: str) -> None:
@@ -75,6 +81,10 @@ async def busy(bench: Bench) -> None:
 
 
 async def tree(bench: Bench) -> None:
+    """`upload` and `download` of --tree-files small files; then both again, with one changed.
+
+    The floor is the same guest's GNU tar to and from its memory, and a `find` that stats each file.
+    """
     await bench.open_baseline()
     sb = await bench.create()
     with tempfile.TemporaryDirectory(prefix="qsbx-bench-", dir="/var/tmp") as folder:

@@ -83,7 +83,10 @@ async def _sample(
 
 
 async def web(bench: Bench) -> None:
-    """The server is in the measuring process, in a temporary home."""
+    """`true`, and 64 MiB in and out, through /v1, E2B's routes and the native client.
+
+    The server is in the measuring process, in a temporary home. It needs the extra `http`.
+    """
     bench.require_local()
     if importlib.util.find_spec("hypercorn") is None:
         raise Unavailable("it needs the extra `http`")

@@ -16,6 +16,10 @@ _EDITED = "0/0/file0.py"
 
 
 async def sync(bench: Bench) -> None:
+    """From writing one of --tree-files synced files until a watch in the guest reports it.
+
+    A warm command is sampled in turn, and each follows a rest of 0.1 s.
+    """
     sb = await bench.create()
     with tempfile.TemporaryDirectory(prefix="qsbx-bench-", dir="/var/tmp") as folder:
         await trio.to_thread.run_sync(steps.make_tree, Path(folder), bench.settings.tree_files)
@@ -40,6 +44,7 @@ async def sync(bench: Bench) -> None:
 
 
 async def cell(bench: Bench) -> None:
+    """`1 + 1` in the interpreters of `data`, if that is built, in turn with a warm command."""
     if "data" not in [image.name for image in await bench.host.images.list()]:
         raise Unavailable("it needs `qsbx image build data`")
     sb = await bench.create(image="data")

@@ -1,12 +1,17 @@
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal $(if $(K),-k "$(K)")
 
-.PHONY: demo test test-slow test-kvm test-qemu-10 lint setup setup-integrations
+.PHONY: demo bench test test-slow test-kvm test-qemu-10 lint generate setup-integrations
 
 demo:
 	@scripts/setup.sh demo
 	@scripts/build-image.sh
 	@$(BIN)/python examples/sleep_and_wake.py
+
+bench: setup
+	@QSBX_HOME=.cache/bench/home scripts/build-image.sh
+	@QSBX_HOME=.cache/bench/home scripts/build-image.sh data
+	@QSBX_HOME=.cache/bench/home $(BIN)/python scripts/bench.py
 
 test: setup
 	@QSBX_HOME=.cache/home scripts/build-image.sh
@@ -35,6 +40,11 @@ lint: setup-integrations
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	npm run --silent lint
+
+generate: setup-integrations
+	$(BIN)/python scripts/generate_facades.py
+	$(BIN)/python scripts/generate_reference.py
+	$(BIN)/python -m tests.support.surface
 
 setup:
 	@scripts/setup.sh

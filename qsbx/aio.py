@@ -484,7 +484,10 @@ class Audit(Facade[_Audit]):
         denied: bool = False,
         last: int | None = None,
     ) -> AbstractAsyncContextManager[AsyncIterator[AuditEntry]]:
-        """Stream what `read` would return, and then each new entry. `last=0` skips the past."""
+        """Stream what `read` would return, and then each new entry. `last=0` skips the past.
+
+        It polls the files five times a second, and so sees every process that shares the home.
+        """
         return _portal.Context(
             lambda value: _portal.Items(lambda value: value, Reads(value)),
             self._handle.follow,
@@ -508,7 +511,10 @@ class Audit(Facade[_Audit]):
 
 
 class Checkpoints(Facade[_Checkpoints]):
-    """A host's checkpoints."""
+    """A host's checkpoints.
+
+    A key is tried as an id and then as a name, so no name may have the form of an id.
+    """
 
     async def list(self, *, sandbox: str | None = None) -> builtins.list[Checkpoint]:
         """List the checkpoints, or those of one sandbox by its name or id, oldest first."""
@@ -608,6 +614,9 @@ class Files(Facade[_Files]):
 
     Relative paths start at the sandbox's workdir. What fails in the guest raises the built-in
     OSError for it; nothing else does.
+
+    A path is text, bytes or a path object. A name that is not UTF-8 is spelled as by `os.fsdecode`.
+    Only regular files are read or written: a FIFO, socket or device is refused with EINVAL.
     """
 
     async def write(
@@ -618,6 +627,10 @@ class Files(Facade[_Files]):
         `data` is bytes, text, a binary file, or an iterable or async iterable of bytes or text.
         An existing file is replaced in one step and keeps its owner and, without `mode`, its mode.
         If this fails or is cancelled, it keeps its old contents.
+
+        A symbolic link is followed, and other hard links keep the old contents. A file that cannot
+        be replaced, such as one in /proc, a bind mount or one in a folder that the user may not
+        change, is overwritten in place once all the data has arrived.
         """
         await _portal.call(self._handle.write, path, data, mode=mode, user=user)
 
@@ -687,6 +700,12 @@ class Files(Facade[_Files]):
         Modes, times and links are kept, and only files that differ travel. A file goes inside a
         `destination` that ends in "/". If this fails or is cancelled, each file is old or new.
 
+        Files that either side has touched since the last copy are compared by their contents. The
+        one change that can be missed is made to the destination during a copy, and keeps a file's
+        size and time. A `destination` that exists keeps its mode. Without `delete`, a link is
+        followed where the tree has a folder, as /bin is one in most images. An unreadable file
+        fails the call.
+
         Args:
             exclude: Patterns as in `.gitignore`. What they match is neither copied nor deleted.
             delete: Whether to remove what `destination` has and `source` lacks.
@@ -737,6 +756,8 @@ class Files(Facade[_Files]):
 
         Waiting for one lets the sandbox sleep. If changes are lost, as when the reader is far
         behind, one of the kind "missed" says so. After a restore or reboot it raises StaleHandle.
+
+        What a new folder already holds is reported too, perhaps twice.
         """
         return _portal.Context(
             lambda value: _portal.Items(lambda value: value, Reads(value)),
@@ -853,6 +874,9 @@ class Host(Facade[_Host]):
 
         Any create in this host that agrees with `options`, and has no volumes, bridge or
         checkpoint, takes one if one is ready. Spares give way when the host runs out of room.
+
+        A spare is in no list, has run none of your commands, and serves one sandbox. On a server a
+        pool serves every client, and closes at a restart.
         """
         return _portal.Context(Pool, self._handle.pool, count, **options)
 
@@ -917,6 +941,9 @@ class Host(Facade[_Host]):
     ) -> Drained:
         """Refuse new sandboxes until `undrain`, and spread all that are here over `targets`.
 
+        The result lists what could not move, and what is still stored here. Connections that
+        another program relays, for a sandbox that it embedded in this home, are not counted.
+
         Args:
             timeout: For each move, as in `Sandbox.migrate`.
             wait: How long to wait afterwards for the connections that this host relays to end.
@@ -951,6 +978,10 @@ class Images(Facade[_Images]):
     """A host's images. A tenant has its own, and can also use the operator's.
 
     Where a call takes `tenant`, that is for the operator to name a tenant's image.
+
+    An image is found by its name, with or without "docker.io/", "library/" and ":latest"; by
+    "NAME@sha256:..."; by 12 or more digits of its id; or, if only one fits, as "task-1.0" for
+    "team/task:1.0". Only an export can replace `base` or `full`, and a tenant cannot import one.
     """
 
     async def list(self) -> builtins.list[ImageInfo]:
@@ -983,6 +1014,10 @@ class Images(Facade[_Images]):
         """Make an image by running `docker build` on a local folder, inside a `full` sandbox.
 
         FROM takes this host's image of that name if there is one, and otherwise a registry's.
+
+        So do COPY --from and RUN --mount. NAME.dockerignore beside a Dockerfile called NAME holds,
+        or else the folder's .dockerignore. The audit log has the names of build arguments, and not
+        their values.
 
         Args:
             dockerfile: By default, `Dockerfile` in `context`.
@@ -1027,6 +1062,11 @@ class Images(Facade[_Images]):
     ) -> ImageInfo:
         """Add an image, after checking its digests, in place of any that has its name.
 
+        Of several platforms, the best that this host's guests can run is taken. An archive may be
+        gzipped, and layers gzip or, with the program `zstd`, zstd. A registry needs skopeo 1.6 or
+        later, on the caller's machine. An imported export is never rebuilt, and shares no OCI
+        layers.
+
         Args:
             source: An export, a `docker save` or OCI archive, the folder of an OCI layout, or a
                 string such as "docker://registry.example.com/team/app:1.2".
@@ -1062,6 +1102,10 @@ class InputStream(Facade[_InputStream]):
 
 class Interpreter(Facade[_Interpreter]):
     """A Jupyter kernel in a sandbox. Its state lasts until it is killed or the guest reboots.
+
+    Kernels are looked for in JUPYTER_PATH, the environments on PATH, the user's home and then the
+    system. Each is among the sandbox's processes as "interpreter-NAME". `input()` fails at once. In
+    Bash, a cell whose last command fails has the error ExitStatus.
 
     Attributes:
         name: What finds it again, in this sandbox and in its forks.
@@ -1253,10 +1297,14 @@ class Sandbox(Facade[_Sandbox]):
         Args:
             command: A string runs under bash, or sh where there is none; a list runs as it is.
             stdin: Bytes, text, a binary file, or an iterable or async iterable of bytes or text.
-            timeout: Counted in the guest, so not while it sleeps.
+            env: Added to the image's and the sandbox's variables.
+            cwd: May be relative to the workdir. One that cannot be used raises InvalidOption.
+            user: A name or a number, with an optional ":group". A number that the image does not
+                list is in group 0, as in Docker.
+            timeout: Counted in the guest, so not while it sleeps. The host enforces it too.
             check: Raise CommandFailed unless the command exits with status 0 in time.
             merge_stderr: Send stderr to stdout, in the order of writing.
-            login: Run under a login shell, which reads the user's profile.
+            login: Run under a login shell, whose profile can add to `PATH` but not take from it.
             max_output: How much of each stream to keep: its start and its end, half each.
             on_stdout: Given each piece of stdout as bytes, whatever `max_output` is. It may be
                 async, and the command waits for a slow one.
@@ -1293,6 +1341,9 @@ class Sandbox(Facade[_Sandbox]):
         stdin: bool = True,
     ) -> Process:
         """Start a command and return at once. If this call is cancelled, the command is killed.
+
+        On a terminal all output comes on stdout, `TERM` is xterm-256color and `LANG` is C.UTF-8
+        unless they are set.
 
         Args:
             pty: Give it a terminal of (rows, columns), or with True of 24 by 80.
@@ -1380,6 +1431,12 @@ class Sandbox(Facade[_Sandbox]):
 
         `.git`, and what `.gitignore` files name, is left out on both sides.
 
+        A file keeps its time, and hard links become separate files. An error that ends the sync
+        does not interrupt the block: `flush`, `next_conflict` and the block's end raise it. On a
+        network filesystem, or with no inotify watches left, the local folder is looked through
+        every second. The guest keeps a record of the last sync in /var/lib/qsbx/sync. With none,
+        every file that differs is a conflict.
+
         Args:
             exclude: More patterns as in `.gitignore`, which overrule those of the files.
             write_back: Whether the guest's changes, deletions too, are made to `source`.
@@ -1401,6 +1458,9 @@ class Sandbox(Facade[_Sandbox]):
 
         Raise NotReady, with the job's exit and last output, as soon as the entrypoint or the job
         that was to be the server has died, or else after `timeout`.
+
+        That job is the entrypoint, or else the newest that was spawned. A server may listen a
+        moment before it serves, which is what `health` is for.
         """
         await _portal.call(self._handle.wait_for_port, port, timeout)
 
@@ -1432,6 +1492,10 @@ class Sandbox(Facade[_Sandbox]):
 
         A request wakes the sandbox. The URL works until `ttl` runs out or `unexpose` ends it.
 
+        The gateway takes the credential out of all that it passes on, adds X-Forwarded-Host and
+        X-Forwarded-Proto, refuses service workers, and takes `Domain` off the guest's cookies. The
+        URL outlives a restart of its server and a restore.
+
         Args:
             embed: The origins, such as "https://app.example.com", that may show it in a frame.
         """
@@ -1450,7 +1514,11 @@ class Sandbox(Facade[_Sandbox]):
         return await _portal.call(self._handle.info)
 
     async def stats(self) -> Stats:
-        """Measure what it uses, without waking it or keeping it awake."""
+        """Measure what it uses, without waking it or keeping it awake.
+
+        While a guest gives free memory back to the host, `memory_used` reads up to 128 MiB too
+        high.
+        """
         return await _portal.call(self._handle.stats)
 
     async def peek(self) -> Peek | None:
@@ -1466,7 +1534,11 @@ class Sandbox(Facade[_Sandbox]):
         await _portal.call(self._handle.pause)
 
     async def sleep(self) -> None:
-        """Save it and end its process. A call in flight wakes it again at once, and goes on."""
+        """Save it and end its process. A call in flight wakes it again at once, and goes on.
+
+        A call that arrives before the sleep has ended calls it off: this returns, and the sandbox
+        runs on.
+        """
         await _portal.call(self._handle.sleep)
 
     async def wake(self) -> None:
@@ -1494,6 +1566,10 @@ class Sandbox(Facade[_Sandbox]):
 
         A list or mapping replaces the old one whole. Connections that the new settings forbid are
         closed before this returns.
+
+        A disk can only grow. If a running guest cannot take a larger disk or new `ca_certs`, this
+        raises InvalidOption and nothing is changed. Only later commands see a new secret's
+        variable.
         """
         await _portal.call(self._handle.update, **options)
 
@@ -1501,6 +1577,10 @@ class Sandbox(Facade[_Sandbox]):
         """Save its memory and disks as they are at one instant, and let it run on.
 
         A named checkpoint is kept until it is removed; an unnamed one goes with the sandbox.
+
+        If the guest has changed much memory, that is merged into a base while it is stopped, and it
+        gets a new QEMU. One that is paused or asleep ends as it was, though it may run for a
+        moment.
         """
         return await _portal.call(self._handle.checkpoint, name)
 
@@ -1517,6 +1597,9 @@ class Sandbox(Facade[_Sandbox]):
 
         The image has no memory, volumes or network settings, and replaces any of the same name.
         A stopped sandbox stays stopped.
+
+        It stores only what the sandbox changed, and its sandboxes have a disk that is at least as
+        large as this one's.
         """
         return await _portal.call(self._handle.commit, image_name)
 
@@ -1524,6 +1607,10 @@ class Sandbox(Facade[_Sandbox]):
         """Make `count` independent copies with its processes running: all of them, or none.
 
         They inherit its settings and its deadline. Several with a `name` get "-1", "-2" and so on.
+
+        All need room at once, and a parent that has a process counts too. On a bridge each gets a
+        new hardware address, so the fork of a sandbox with a fixed address needs a `bridge` of its
+        own.
         """
         return [Sandbox(each) for each in await _portal.call(self._handle.fork, count, **overrides)]
 
@@ -1534,6 +1621,10 @@ class Sandbox(Facade[_Sandbox]):
 
         If this raises OutcomeUnknown, it is held still until the two hosts can talk again. After
         any other error, or if cancelled before the handover, it is where it was.
+
+        During the move, commands and files work as usual, and other changes wait. One that is
+        paused arrives asleep. One that is not persistent still ends with the client that made it,
+        or after two minutes if that has not followed.
 
         Args:
             other_host: From `connect`, at a URL that this sandbox's host and clients can reach.
@@ -1588,6 +1679,9 @@ class Shell(Facade[_Shell]):
     A command that ends the shell, by `exit`, `exec`, `set -e`, a timeout or a cancellation, costs
     none of that state: a new bash takes over. Only the job table, traps, open descriptors, and the
     changes made by a command that was killed, are lost.
+
+    A syntax error is status 2. If the directory has gone, a new bash starts in /. A redirection of
+    stdout or stderr by `exec` lasts for that command only.
     """
 
     async def run(
@@ -1656,6 +1750,9 @@ class Tokens(Facade[_Tokens]):
         allow: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] = (),
     ) -> NewToken:
         """Make a token. The limits and `allow` are for a tenant's, and `Quota` describes them.
+
+        To the operator, a bare name means its own thing, or else that of the one tenant which has
+        the name. In `create` it means only its own, so that no tenant can supply what it runs.
 
         Args:
             scopes: Of "read", "exec", "manage" and "admin". Each brings those before it. By

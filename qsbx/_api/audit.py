@@ -59,7 +59,10 @@ class Audit:
         denied: bool = False,
         last: int | None = None,
     ) -> AsyncIterator[AsyncIterator[AuditEntry]]:
-        """Stream what `read` would return, and then each new entry. `last=0` skips the past."""
+        """Stream what `read` would return, and then each new entry. `last=0` skips the past.
+
+        It polls the files five times a second, and so sees every process that shares the home.
+        """
         request = _request(sandbox, types, since, denied, last, follow=True)
         async with self._transport.open_stream(request) as entries:
             yield entries

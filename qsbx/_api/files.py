@@ -27,6 +27,9 @@ class Files:
 
     Relative paths start at the sandbox's workdir. What fails in the guest raises the built-in
     OSError for it; nothing else does.
+
+    A path is text, bytes or a path object. A name that is not UTF-8 is spelled as by `os.fsdecode`.
+    Only regular files are read or written: a FIFO, socket or device is refused with EINVAL.
     """
 
     def __init__(self, link: Link) -> None:
@@ -40,6 +43,10 @@ class Files:
         `data` is bytes, text, a binary file, or an iterable or async iterable of bytes or text.
         An existing file is replaced in one step and keeps its owner and, without `mode`, its mode.
         If this fails or is cancelled, it keeps its old contents.
+
+        A symbolic link is followed, and other hard links keep the old contents. A file that cannot
+        be replaced, such as one in /proc, a bind mount or one in a folder that the user may not
+        change, is overwritten in place once all the data has arrived.
         """
         check_range("mode", mode, 0, 0o7777)
         await contents.write(self._link, self._at(path, user), Chunks(data), mode)
@@ -110,6 +117,12 @@ class Files:
         Modes, times and links are kept, and only files that differ travel. A file goes inside a
         `destination` that ends in "/". If this fails or is cancelled, each file is old or new.
 
+        Files that either side has touched since the last copy are compared by their contents. The
+        one change that can be missed is made to the destination during a copy, and keeps a file's
+        size and time. A `destination` that exists keeps its mode. Without `delete`, a link is
+        followed where the tree has a folder, as /bin is one in most images. An unreadable file
+        fails the call.
+
         Args:
             exclude: Patterns as in `.gitignore`. What they match is neither copied nor deleted.
             delete: Whether to remove what `destination` has and `source` lacks.
@@ -163,6 +176,8 @@ class Files:
 
         Waiting for one lets the sandbox sleep. If changes are lost, as when the reader is far
         behind, one of the kind "missed" says so. After a restore or reboot it raises StaleHandle.
+
+        What a new folder already holds is reported too, perhaps twice.
         """
         folder, recursive = self._at(path, user), check_flag("recursive", recursive)
         local.require_linux("watch", "the HTTP API has one too")

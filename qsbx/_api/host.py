@@ -54,6 +54,9 @@ class Host:
 
         Any create in this host that agrees with `options`, and has no volumes, bridge or
         checkpoint, takes one if one is ready. Spares give way when the host runs out of room.
+
+        A spare is in no list, has run none of your commands, and serves one sandbox. On a server a
+        pool serves every client, and closes at a restart.
         """
         checked = read_options(options, PoolOptions.__annotations__)
         request = requests.KeepPool(id=new_id(), count=count, options=checked)
@@ -135,6 +138,9 @@ class Host:
         wait: Duration | None = "10m",
     ) -> Drained:
         """Refuse new sandboxes until `undrain`, and spread all that are here over `targets`.
+
+        The result lists what could not move, and what is still stored here. Connections that
+        another program relays, for a sandbox that it embedded in this home, are not counted.
 
         Args:
             timeout: For each move, as in `Sandbox.migrate`.

@@ -32,6 +32,10 @@ def parse_language(language: object) -> str:
 class Interpreter:
     """A Jupyter kernel in a sandbox. Its state lasts until it is killed or the guest reboots.
 
+    Kernels are looked for in JUPYTER_PATH, the environments on PATH, the user's home and then the
+    system. Each is among the sandbox's processes as "interpreter-NAME". `input()` fails at once. In
+    Bash, a cell whose last command fails has the error ExitStatus.
+
     Attributes:
         name: What finds it again, in this sandbox and in its forks.
     """

@@ -83,10 +83,14 @@ class Sandbox:
         Args:
             command: A string runs under bash, or sh where there is none; a list runs as it is.
             stdin: Bytes, text, a binary file, or an iterable or async iterable of bytes or text.
-            timeout: Counted in the guest, so not while it sleeps.
+            env: Added to the image's and the sandbox's variables.
+            cwd: May be relative to the workdir. One that cannot be used raises InvalidOption.
+            user: A name or a number, with an optional ":group". A number that the image does not
+                list is in group 0, as in Docker.
+            timeout: Counted in the guest, so not while it sleeps. The host enforces it too.
             check: Raise CommandFailed unless the command exits with status 0 in time.
             merge_stderr: Send stderr to stdout, in the order of writing.
-            login: Run under a login shell, which reads the user's profile.
+            login: Run under a login shell, whose profile can add to `PATH` but not take from it.
             max_output: How much of each stream to keep: its start and its end, half each.
             on_stdout: Given each piece of stdout as bytes, whatever `max_output` is. It may be
                 async, and the command waits for a slow one.
@@ -119,6 +123,9 @@ class Sandbox:
         stdin: bool = True,
     ) -> Process:
         """Start a command and return at once. If this call is cancelled, the command is killed.
+
+        On a terminal all output comes on stdout, `TERM` is xterm-256color and `LANG` is C.UTF-8
+        unless they are set.
 
         Args:
             pty: Give it a terminal of (rows, columns), or with True of 24 by 80.
@@ -239,6 +246,12 @@ class Sandbox:
 
         `.git`, and what `.gitignore` files name, is left out on both sides.
 
+        A file keeps its time, and hard links become separate files. An error that ends the sync
+        does not interrupt the block: `flush`, `next_conflict` and the block's end raise it. On a
+        network filesystem, or with no inotify watches left, the local folder is looked through
+        every second. The guest keeps a record of the last sync in /var/lib/qsbx/sync. With none,
+        every file that differs is a conflict.
+
         Args:
             exclude: More patterns as in `.gitignore`, which overrule those of the files.
             write_back: Whether the guest's changes, deletions too, are made to `source`.
@@ -261,6 +274,9 @@ class Sandbox:
 
         Raise NotReady, with the job's exit and last output, as soon as the entrypoint or the job
         that was to be the server has died, or else after `timeout`.
+
+        That job is the entrypoint, or else the newest that was spawned. A server may listen a
+        moment before it serves, which is what `health` is for.
         """
         await services.wait_for_port(self._link, port, timeout)
 
@@ -293,6 +309,10 @@ class Sandbox:
 
         A request wakes the sandbox. The URL works until `ttl` runs out or `unexpose` ends it.
 
+        The gateway takes the credential out of all that it passes on, adds X-Forwarded-Host and
+        X-Forwarded-Proto, refuses service workers, and takes `Domain` off the guest's cookies. The
+        URL outlives a restart of its server and a restore.
+
         Args:
             embed: The origins, such as "https://app.example.com", that may show it in a frame.
         """
@@ -315,7 +335,11 @@ class Sandbox:
         return await self._link.call(requests.Info(sandbox=self.id))
 
     async def stats(self) -> Stats:
-        """Measure what it uses, without waking it or keeping it awake."""
+        """Measure what it uses, without waking it or keeping it awake.
+
+        While a guest gives free memory back to the host, `memory_used` reads up to 128 MiB too
+        high.
+        """
         return await self._link.call(watching.ReadStats(sandbox=self.id))
 
     async def peek(self) -> Peek | None:
@@ -331,7 +355,11 @@ class Sandbox:
         await self._link.call(requests.Pause(sandbox=self.id))
 
     async def sleep(self) -> None:
-        """Save it and end its process. A call in flight wakes it again at once, and goes on."""
+        """Save it and end its process. A call in flight wakes it again at once, and goes on.
+
+        A call that arrives before the sleep has ended calls it off: this returns, and the sandbox
+        runs on.
+        """
         await self._link.call(requests.Sleep(sandbox=self.id))
 
     async def wake(self) -> None:
@@ -359,6 +387,10 @@ class Sandbox:
 
         A list or mapping replaces the old one whole. Connections that the new settings forbid are
         closed before this returns.
+
+        A disk can only grow. If a running guest cannot take a larger disk or new `ca_certs`, this
+        raises InvalidOption and nothing is changed. Only later commands see a new secret's
+        variable.
         """
         checked = read_options(options, UpdateOptions.__annotations__)
         await self._link.call(requests.Update(sandbox=self.id, options=checked))
@@ -367,6 +399,10 @@ class Sandbox:
         """Save its memory and disks as they are at one instant, and let it run on.
 
         A named checkpoint is kept until it is removed; an unnamed one goes with the sandbox.
+
+        If the guest has changed much memory, that is merged into a base while it is stopped, and it
+        gets a new QEMU. One that is paused or asleep ends as it was, though it may run for a
+        moment.
         """
         return await self._link.call(requests.TakeCheckpoint(sandbox=self.id, name=name))
 
@@ -384,6 +420,9 @@ class Sandbox:
 
         The image has no memory, volumes or network settings, and replaces any of the same name.
         A stopped sandbox stays stopped.
+
+        It stores only what the sandbox changed, and its sandboxes have a disk that is at least as
+        large as this one's.
         """
         name = references.parse_image_name(image_name)
         return await self._link.call(imaging.CommitImage(sandbox=self.id, name=name))
@@ -392,6 +431,10 @@ class Sandbox:
         """Make `count` independent copies with its processes running: all of them, or none.
 
         They inherit its settings and its deadline. Several with a `name` get "-1", "-2" and so on.
+
+        All need room at once, and a parent that has a process counts too. On a bridge each gets a
+        new hardware address, so the fork of a sandbox with a fixed address needs a `bridge` of its
+        own.
         """
         options = read_options(overrides, ForkOptions.__annotations__)
         made = await self._link.call(requests.Fork(sandbox=self.id, count=count, options=options))
@@ -404,6 +447,10 @@ class Sandbox:
 
         If this raises OutcomeUnknown, it is held still until the two hosts can talk again. After
         any other error, or if cancelled before the handover, it is where it was.
+
+        During the move, commands and files work as usual, and other changes wait. One that is
+        paused arrives asleep. One that is not persistent still ends with the client that made it,
+        or after two minutes if that has not followed.
 
         Args:
             other_host: From `connect`, at a URL that this sandbox's host and clients can reach.

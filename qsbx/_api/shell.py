@@ -17,6 +17,9 @@ class Shell:
     A command that ends the shell, by `exit`, `exec`, `set -e`, a timeout or a cancellation, costs
     none of that state: a new bash takes over. Only the job table, traps, open descriptors, and the
     changes made by a command that was killed, are lost.
+
+    A syntax error is status 2. If the directory has gone, a new bash starts in /. A redirection of
+    stdout or stderr by `exec` lasts for that command only.
     """
 
     def __init__(self, link: Link, epoch: str, id: str) -> None:

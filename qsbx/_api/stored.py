@@ -30,6 +30,10 @@ class Images:
     """A host's images. A tenant has its own, and can also use the operator's.
 
     Where a call takes `tenant`, that is for the operator to name a tenant's image.
+
+    An image is found by its name, with or without "docker.io/", "library/" and ":latest"; by
+    "NAME@sha256:..."; by 12 or more digits of its id; or, if only one fits, as "task-1.0" for
+    "team/task:1.0". Only an export can replace `base` or `full`, and a tenant cannot import one.
     """
 
     def __init__(self, transport: Transport) -> None:
@@ -69,6 +73,10 @@ class Images:
         """Make an image by running `docker build` on a local folder, inside a `full` sandbox.
 
         FROM takes this host's image of that name if there is one, and otherwise a registry's.
+
+        So do COPY --from and RUN --mount. NAME.dockerignore beside a Dockerfile called NAME holds,
+        or else the folder's .dockerignore. The audit log has the names of build arguments, and not
+        their values.
 
         Args:
             dockerfile: By default, `Dockerfile` in `context`.
@@ -118,6 +126,11 @@ class Images:
     ) -> ImageInfo:
         """Add an image, after checking its digests, in place of any that has its name.
 
+        Of several platforms, the best that this host's guests can run is taken. An archive may be
+        gzipped, and layers gzip or, with the program `zstd`, zstd. A registry needs skopeo 1.6 or
+        later, on the caller's machine. An imported export is never rebuilt, and shares no OCI
+        layers.
+
         Args:
             source: An export, a `docker save` or OCI archive, the folder of an OCI layout, or a
                 string such as "docker://registry.example.com/team/app:1.2".
@@ -131,7 +144,10 @@ class Images:
 
 
 class Checkpoints:
-    """A host's checkpoints."""
+    """A host's checkpoints.
+
+    A key is tried as an id and then as a name, so no name may have the form of an id.
+    """
 
     def __init__(self, transport: Transport) -> None:
         self._transport = transport

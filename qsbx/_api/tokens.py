@@ -42,6 +42,9 @@ class Tokens:
     ) -> NewToken:
         """Make a token. The limits and `allow` are for a tenant's, and `Quota` describes them.
 
+        To the operator, a bare name means its own thing, or else that of the one tenant which has
+        the name. In `create` it means only its own, so that no tenant can supply what it runs.
+
         Args:
             scopes: Of "read", "exec", "manage" and "admin". Each brings those before it. By
                 default "exec" for one sandbox, and otherwise "manage".

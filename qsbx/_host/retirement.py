@@ -3,6 +3,10 @@
 They are needed while their sandbox or a fork of it is in this home, or while clients can be sent on
 to the host that it went to. Whether it has ended there is for that host to say, which may have to
 ask the next. Everything is read from the home, so it does not matter which process saw the end.
+
+A retired token is not listed, and its calls raise SandboxGone, but a source that never heard the
+outcome of its move can still ask for it. Tokens stay while the next host cannot be reached, or is
+too old to know the question, until `gc` removes the record of the move.
 """
 
 import contextlib

@@ -2,6 +2,13 @@
 
 From just before the handover until its outcome is known, the manifest says `leaving`, and the guest
 does not run here. Only the destination knows that outcome, so only its answer clears the mark.
+
+Both hosts sync their records if the sandbox is persistent or has writable volumes. Any other ends
+with its host, so the source's record is only in memory, and the destination syncs its own just
+after the guest runs. If that loses power in between, unheard, the guest goes on at the source.
+
+The downtime is the sum of the phases "send the rest", "check memory" (an emulator before 9.0 can
+miss a write), "record", "hand over" and "resume".
 """
 
 import contextlib

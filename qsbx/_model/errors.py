@@ -109,7 +109,7 @@ class NotRunning(Error):
 
 
 class SandboxGone(Error):
-    """The sandbox was destroyed, or its host closed."""
+    """The sandbox was destroyed or has expired, or its host closed."""
 
 
 class MigrationFailed(Error):

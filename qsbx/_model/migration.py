@@ -1,4 +1,15 @@
-"""Requests about moving a sandbox to another host. docs/migration.md has the whole exchange."""
+"""Requests about moving a sandbox to another host.
+
+The caller sends `invite` to the destination and `migrate` to the source. The source sends `offer`,
+`put`, `prepare_arrival` and `take_over`, and `settle` if it hears no answer to that. QEMU's two
+streams cross the same port, each as an HTTP upgrade to `qsbx-tunnel`.
+
+A client learns of a move from the stream `moves`, or from the error `Migrated` or
+`MigratedMeanwhile`. It asks the old host to `locate` the sandbox, connects with the same client id,
+sends `tie`, and repeats its calls. The old host gets the client's stand-in with `delegate`. Later
+the source sends `is_alive` to learn of the sandbox's end, and `withdraw` to pass on a revocation or
+call off a move.
+"""
 
 import attrs
 

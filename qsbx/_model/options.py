@@ -126,7 +126,43 @@ class PoolOptions(ShapeOptions, total=False):
 
 
 class SandboxOptions(ForkOptions, PoolOptions, total=False):
-    """The options of `Host.create`. docs/sandboxes.md describes each."""
+    """The options of `Host.create`.
+
+    Sizes are texts with a binary unit, such as "512M". Times are seconds, a `timedelta`, a text
+    such as "1h30m", or None for never.
+
+    Attributes:
+        image: By default "base".
+        checkpoint: Start from this, which fixes the image, CPUs and memory.
+        name: Its hostname, of letters, digits and `_.-`. By default its id.
+        cpus: By default 1.
+        memory: By default "1G". Only changed pages take room.
+        disk: By default "10G", or the image's size. Only what is written takes room.
+        accel: "auto"; "kvm", which refuses to emulate; or "tcg", which always does.
+        cpu_model: One of `qemu-system-x86_64 -cpu help`, in place of the host's.
+        nested: Let the guest run KVM itself.
+        user: For commands and files. By default the image's.
+        workdir: Likewise. A missing one is made.
+        env: Added to the image's.
+        entrypoint: True for the image's, or a command, to run at each boot.
+        user_data: For cloud-init, as text or a path.
+        labels: Texts to list it by.
+        persistent: Outlive the process that made it.
+        ttl: Destroy it after this long. By default 24 hours, or never if persistent.
+        idle: Sleep after this long unused. By default 5 minutes.
+        pause_after: Pause after this long unused.
+        volumes: By path, a volume's name or a `Mount`.
+        allow: Network rules, as a list, a text or a file's path. By default none.
+        extra_hosts: Names to pin to addresses.
+        secrets: By variable, a `Secret`.
+        ca_certs: More authorities to trust, as PEM text or paths.
+        private_network: Its members reach each other by name.
+        bridge: A name or a `Bridge`, for an unfiltered network card.
+        max_connections: Open outgoing ones. At the default, those at rest do not count.
+        max_lookups: In a second.
+        bandwidth: Of outgoing connections in a second, such as "5M".
+        ssh_keys: More public keys to admit, as texts or paths.
+    """
 
     checkpoint: Any
     volumes: Mapping[str, str | Mount]

@@ -12,6 +12,9 @@ import attrs
 class Exit:
     """How a command ended.
 
+    A missing program gives 127, and one that cannot be executed 126. One that itself exits with 124
+    has not timed out.
+
     Attributes:
         exit_code: Its status, which is 128+N after signal N.
         signal: The signal that ended it, or None.
@@ -116,6 +119,9 @@ class ProcessInfo:
 @attrs.frozen(kw_only=True)
 class HealthReport:
     """One run of an image's HEALTHCHECK.
+
+    It is too early if the check has never passed, and the entrypoint is younger than the start
+    period and all the retries.
 
     Attributes:
         status: "healthy", "unhealthy", or "starting" for a failure that is too early to count.

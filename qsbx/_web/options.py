@@ -1,4 +1,4 @@
-"""A sandbox's options as JSON. The library checks their values, and docs/sandboxes.md has each."""
+"""A sandbox's options as JSON. The library checks their values, and docs/reference.md has each."""
 
 from collections.abc import Mapping
 from typing import Any, Literal

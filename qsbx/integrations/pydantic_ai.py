@@ -38,7 +38,11 @@ _MAX_LINKS = 40  # As in Linux.
 
 
 class QsbxWorkspace(AbstractCapability[Any]):
-    """Gives each run a new sandbox with `options`, or the one that its history names."""
+    """Gives each run a new sandbox with `options`, or the one that its history names.
+
+    A ref holds a sandbox's id, never its name. One that is gone, stopped or failed raises
+    WorkspaceUnavailableError. `~` is the guest user's home. This runs on asyncio.
+    """
 
     def __init__(
         self, host: qsbx.aio.Host | qsbx.sync.Host, **options: Unpack[qsbx.SandboxOptions]

@@ -27,26 +27,21 @@ _EXCERPT = "it is a sketch of examples/agent_loop.py, which tests/integrations r
 
 NOT_RUN = {
     ("README.md", "trio.run(main)"): "tests/cli/test_commands.py runs it",
-    ("audit.md", "audit.follow("): _ENDLESS,
-    ("audit.md", "syslog="): _INTERNET,
     ("commands.md", "async for data in p.stderr"): _ENDLESS,
     ("docker.md", "wait_for_port"): "it needs an image of PostgreSQL; tests/images runs the like",
     ("embedding.md", "start_soon(solve"): _EXCERPT,
     ("embedding.md", "model.next_step"): _EXCERPT,
     ("fleet.md", "open_fleet"): "it needs Ray; tests/fleet runs it",
     ("images.md", "pip install"): _INTERNET,
-    ("images.md", "docker://"): _INTERNET,
-    ("images.md", "build_dockerfile"): "it needs the full image and a registry",
     ("integrations.md", "QsbxWorkspace"): _MODEL,
     ("integrations.md", "QsbxConfig"): _MODEL,
     ("integrations.md", "QsbxSandbox"): _MODEL,
     ("interpreter.md", "sb.interpreter("): "it needs the image data; tests/interpreter runs it",
     ("migration.md", "qsbx.connect("): _INTERNET,
-    ("migration.md", "bridges="): "it needs a bridge on the host",
+    ("network.md", "bridges="): "it needs a bridge on the host",
     ("network.md", "curl https://"): _INTERNET,
     ("network.md", "proxy="): _INTERNET,
-    ("provisioning.md", "user_data="): "it needs the full image and Debian's packages",
-    ("replication.md", "sb.persist()"): "it needs a store; tests/replication runs the like",
+    ("images.md", "user_data="): "it needs the full image and Debian's packages",
     ("sandboxes.md", "host.events()"): _ENDLESS,
     ("secrets.md", "qsbx.Secret("): _INTERNET,
     ("server-protocol.md", "run_once"): "tests/server/test_protocol.py runs it",
@@ -90,6 +85,14 @@ AROUND = {
         """,
         "assert (text, Path('dist/app').read_text()) == (\"print('hi')\\n\", 'built')",
     ),
+    ("quickstart.md", "sb.restore("): (
+        "said = []; print = said.append",
+        "assert said == ['safe']",
+    ),
+    ("audit.md", "audit.read("): (
+        "await (await host.create(name='web')).run('true')",
+        "assert entry.data['operation'] == 'run'",
+    ),
     ("sync.md", "sb.sync("): (
         'Path("project").mkdir()',
         "assert Path('project/answer.txt').read_text() == '42\\n'",
@@ -103,14 +106,14 @@ AROUND = {
     ),
     ("sandboxes.md", "open_sandbox("): ("", "assert same.id == sb.id"),
     ("sandboxes.md", "host.pool("): ("", "await sb.run('true', check=True)"),
-    ("sandboxes.md", "sb.fork("): (
+    ("checkpoints.md", "sb.fork("): (
         "",
         """
         assert c.name == "try-3"
         assert {"ready", "copy"} <= {each.name for each in await host.checkpoints.list()}
         """,
     ),
-    ("sandboxes.md", "qsbx.Mount("): (
+    ("checkpoints.md", "qsbx.Mount("): (
         """
         for name in ("models", "work"):
             await host.volumes.create(name, size="16M")

@@ -48,7 +48,12 @@ class QsbxOptions(EnvironmentOptions):  # type: ignore[misc]
 
 
 class Qsbx(ComposeServiceOpsMixin, BaseEnvironment):  # type: ignore[misc]
-    """A task with one container is a sandbox of its image. Several run in a sandbox's Docker."""
+    """A task with one container is a sandbox of its image. Several run in a sandbox's Docker.
+
+    Built images are kept as harbor/task:HASH, and Compose's builds are not cached. A guest gets 256
+    MiB more than `memory_mb` for its system, or 768 with Compose. Builds and pulls have the public
+    network, and by default 2 CPUs, 4 GiB and a disk of 40 GiB.
+    """
 
     options_model = QsbxOptions
     _sandbox: qsbx.aio.Sandbox | None = None

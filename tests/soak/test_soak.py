@@ -3,6 +3,7 @@
 The seed fixes the choices, but not how the workers and the faults interleave.
 """
 
+import collections
 import contextlib
 import functools
 import os
@@ -65,7 +66,7 @@ def descriptors():
     for name in os.listdir("/proc/self/fd"):
         with contextlib.suppress(OSError):
             found.append(describe(int(name)))
-    return sorted(filter(None, found))
+    return collections.Counter(filter(None, found))
 
 
 def tasks(task=None):
@@ -141,7 +142,8 @@ async def open_scene(home, store, local):
         way = store.new_way()
         host = await enter(qsbx.open_host(home, **OWNER_OPTIONS))
         async with serving.process(home):  # Its lock file stays, as does the template.
-            await (await host.create(**guests.SMALL)).destroy()
+            for each in (host, other):
+                await (await each.create(**guests.SMALL)).destroy()
         token, port = await host.tokens.create(scopes="admin"), await enter(echo_server())
         yield Scene(
             home, host, SEED, way=way, other=other, local=local, echo_port=port, token=token.secret

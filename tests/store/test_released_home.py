@@ -2,6 +2,9 @@
 
 import json
 import random
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -249,3 +252,13 @@ async def test_its_guests_move_to_this_release(home):
             async with await server.host.get(name) as sb:
                 await sb.sleep()
                 assert await guests.count(sb)
+
+
+def test_its_examples_that_have_changed_since_still_run_as_they_were(home):
+    """The others are today's, which have their own tests."""
+    ours = Path(__file__).parents[2] / "examples"
+    theirs = sorted((released.source() / "examples").glob("*.py"))
+    changed = [path for path in theirs if path.read_bytes() != (ours / path.name).read_bytes()]
+    assert changed
+    for path in changed:
+        assert subprocess.check_output([sys.executable, path])

@@ -4,6 +4,7 @@ Installing or uploading is slow in an emulated guest. So all but the source is p
 here, once, and that volume also keeps the bytecode and the templates from one run to the next.
 """
 
+import contextlib
 import hashlib
 import io
 import os
@@ -28,7 +29,16 @@ _ROOT = Path(__file__).parents[2]
 _PROJECT = tomllib.loads((_ROOT / "pyproject.toml").read_text())
 _PACKAGES = ["qemu-system-x86", "qemu-utils", "e2fsprogs", "bubblewrap"]
 _CHECKERS = ("import-linter", "msgpack-types", "mypy", "ruff")
-_SOURCES = ("pyproject.toml", "qsbx", "guest-agent", "images", "bench", "scripts", "tests")
+_SOURCES = (
+    "pyproject.toml",
+    "qsbx",
+    "guest-agent",
+    "images",
+    "bench",
+    "scripts",
+    "tests",
+    "deploy",
+)
 _VOLUME_SIZE = 32 << 30  # Sparse. Guests are admitted against their whole memory.
 _PREFIX = "kvm-tests-"
 
@@ -48,21 +58,27 @@ tar -C /kit/source -x
 """
 
 
+# The mirror is part of what tells whether an image is up to date.
+MIRROR = {name: os.environ[name] for name in {"QSBX_DEBIAN_MIRROR"} & os.environ.keys()}
+
+
+@contextlib.asynccontextmanager
+async def open_sandbox(home=homes.CACHED_HOME, image="base"):
+    async with qsbx.open_host(home) as host:
+        options = {"user": "root", "volumes": {"/kit": await _volume(host, home)}, "idle": None}
+        _show(b"Starting the sandbox\n")
+        shape = {"image": image, "accel": "tcg", "nested": True, "memory": "4G"}
+        async with await host.create(**options, **shape) as sb:
+            await sb.run(_SET_UP, stdin=_source(), check=True)
+            yield sb
+
+
 async def run(command):
     """Run `command` at the top of the source tree in there, and return its exit status."""
-    async with qsbx.open_host(homes.CACHED_HOME) as host:
-        volumes = {"/kit": await _volume(host)}
-        _show(b"Starting the sandbox\n")
-        shape = {"accel": "tcg", "nested": True, "memory": "4G"}
-        async with await host.create(user="root", volumes=volumes, idle=None, **shape) as sb:
-            await sb.run(_SET_UP, stdin=_source(), check=True)
-            # The mirror is part of what tells whether an image is up to date.
-            env = {name: os.environ[name] for name in {"QSBX_DEBIAN_MIRROR"} & os.environ.keys()}
-            env |= {"QSBX_TEST_CACHE": "/kit/cache", "PYTHONUNBUFFERED": "1"}
-            done = await sb.run(
-                command, cwd="/kit/source", env=env, merge_stderr=True, on_stdout=_show
-            )
-            return done.exit_code
+    env = {**MIRROR, "QSBX_TEST_CACHE": "/kit/cache", "PYTHONUNBUFFERED": "1"}
+    async with open_sandbox() as sb:
+        done = await sb.run(command, cwd="/kit/source", env=env, merge_stderr=True, on_stdout=_show)
+        return done.exit_code
 
 
 def _show(piece):
@@ -86,7 +102,7 @@ def _requirements():
     return [each for each in listed if re.split("[<>=~]", each)[0] not in _CHECKERS]
 
 
-async def _volume(host):
+async def _volume(host, home):
     """Return the name of an up-to-date volume, having removed any other."""
     stock = [homes.CACHED_HOME / "images/base", *sorted(homes.CACHED_HOME.glob("runtimes/*"))]
     inputs = (_PACKAGES, _requirements(), [(f / folders.RECORD).read_bytes() for f in stock])
@@ -99,7 +115,7 @@ async def _volume(host):
         work = homes.scratch(_PREFIX)
         try:
             await _gather(work / "tree", stock)
-            await _publish(work / "tree", work / "volume", name)
+            await _publish(work / "tree", work / "volume", home / "volumes" / name)
         finally:
             shutil.rmtree(work)
     return name
@@ -116,11 +132,11 @@ async def _gather(tree, stock):
     await tools.run([*pip, f"--python-version={version}", "-t", tree / "python", *_requirements()])
 
 
-async def _publish(tree, draft, name):
+async def _publish(tree, draft, place):
     draft.mkdir(0o700)
     files.write_new(disk := draft / "disk", size=_VOLUME_SIZE)
     mke2fs = ["mke2fs", "-q", "-t", "ext4", "-N", "100000", "-J", "size=64", "-d", tree, disk]
     await tools.run(["fakeroot", *mke2fs])
     layers = (await trio.to_thread.run_sync(files.seal, disk, "raw"),)
-    volume = Volume(name=name, size=_VOLUME_SIZE, layers=layers, created_at=time.time())
-    folders.Folder(draft).publish(volume, folders.Folder(homes.CACHED_HOME / "volumes" / name))
+    volume = Volume(name=place.name, size=_VOLUME_SIZE, layers=layers, created_at=time.time())
+    folders.Folder(draft).publish(volume, folders.Folder(place))

@@ -17,8 +17,7 @@ OF_IMAGE = {
     "fetching the base system": "",
     "installing the base system": "I: extracting archives",
     "fetching packages": "I: installing remaining packages",
-    "unpacking packages": "Fetched ",
-    "configuring packages": "Setting up ",
+    "installing packages": "Fetched ",
     "packing the filesystem": "I: creating tarball",
 }
 OF_RUNTIME = {
@@ -34,6 +33,7 @@ _PACKAGE = re.compile(r"(?:Unpacking|Setting up|Get:\d+ \S+ \S+ \S+) ([\w.+-]+)"
 def following(home: Home, emit: Emit, task: str, steps: Mapping[str, str]) -> Iterator[Report]:
     """Yield the function that takes the build's lines."""
     log, titles, index, shown = collections.deque[str](maxlen=_MAX_LINES), list(steps), 0, ""
+    named = [0] * len(titles)  # How many lines of each step were about a package.
 
     def report(line: str) -> None:
         nonlocal index, shown
@@ -41,9 +41,13 @@ def following(home: Home, emit: Emit, task: str, steps: Mapping[str, str]) -> It
         if titles[index + 1 :] and line.startswith(steps[titles[index + 1]]):
             index += 1
         package = f": {found[1]}" if (found := _PACKAGE.match(line)) else ""
+        named[index] += bool(package)
+        # Each package that one step fetches, the next unpacks and then sets up.
+        due = 2 * named[index - 1] if steps[titles[index]] == "Fetched " else 0
+        fraction = (index + (min(named[index] / due, 1) if due else 0)) / len(titles)
         step = f"step {index + 1} of {len(titles)}, {titles[index]}"
         if package or not shown.startswith(step):
-            emit(Progress(task=task, step=(shown := step + package), fraction=index / len(titles)))
+            emit(Progress(task=task, step=(shown := step + package), fraction=fraction))
 
     try:
         yield report

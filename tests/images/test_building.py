@@ -10,7 +10,7 @@ import pytest
 
 import qsbx
 import qsbx_images
-from qsbx._images import catalogue, initrd, tools
+from qsbx._images import catalogue, initrd, steps, tools
 from tests.support import cli, homes
 
 ROOT = Path(__file__).parents[2]
@@ -26,6 +26,20 @@ async def tasks_during(host, work):
             if isinstance(event, qsbx.Progress):
                 tasks.add(event.task)
         return tasks
+
+
+def test_a_builds_bar_moves_with_its_packages_though_apt_sets_some_up_early():
+    log = ["I: running apt-get update", "I: extracting archives", "Setting up dash (1) ..."]
+    log += ["I: installing remaining packages inside the chroot"]
+    log += [f"Get:1 http://example.com trixie/main amd64 {name} amd64 1" for name in "ab"]
+    log += ["Fetched 2 kB", "Unpacking a", "Setting up a", "Unpacking b", "Setting up b"]
+    events = []
+    with steps.following(None, events.append, "it", steps.OF_IMAGE) as report:
+        for line in [*log, "I: creating tarball"]:
+            report(line)
+    installing = [(e.step[-1], round(e.fraction, 2)) for e in events if "installing pa" in e.step]
+    assert installing[1:] == [("a", 0.65), ("a", 0.7), ("b", 0.75), ("b", 0.8)]
+    assert events[-2].step == "step 5 of 5, packing the filesystem" and events[-1].done
 
 
 async def test_an_image_and_its_template_are_made_once(host):

@@ -133,7 +133,7 @@ class SandboxOptions(ForkOptions, PoolOptions, total=False):
 
     Attributes:
         image: By default "base".
-        checkpoint: Start from this, which fixes the image, CPUs and memory.
+        checkpoint: Start from this, which fixes the image, the hardware and any entrypoint.
         name: Its hostname, of letters, digits and `_.-`. By default its id.
         cpus: By default 1.
         memory: By default "1G". Only changed pages take room.

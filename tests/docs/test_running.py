@@ -50,7 +50,7 @@ NOT_RUN = {
 
 # What is run before a block and after it, with its names and in its folder.
 AROUND = {
-    ("commands.md", "make test"): (
+    ("commands.md", "unittest"): (
         "await sb.files.mkdir('project')",
         "assert r.stdout == '2\\n'",
     ),

@@ -195,11 +195,16 @@ def owned_memory(pid: int) -> int:
 
 def host_cpu() -> str:
     """Return a digest of this CPU's model, and its flags: what a KVM guest comes to depend on."""
-    wanted = (b"vendor_id", b"cpu family", b"model\t", b"CPU implementer", b"CPU part", b"Features")
-    lines = [line for line in _cpuinfo().splitlines() if line.startswith(wanted)]
-    listed = b" ".join(re.findall(rb"^flags\s*:(.*)", _cpuinfo(), re.MULTILINE)).decode().split()
+    listed = b" ".join(re.findall(rb"(?m)^(?:flags|Features)\s*:(.*)", _cpuinfo())).decode().split()
     flags = sorted(flag for flag in listed if not _NOT_INSTRUCTIONS.fullmatch(flag))
-    return " ".join([hashlib.sha256(b"\n".join(lines)).hexdigest()[:16], *flags])
+    # On aarch64, BogoMIPS is the timer's frequency, which a guest reads only as it boots.
+    return " ".join([_model_digest(b"BogoMIPS"), *flags])
+
+
+def _model_digest(extra: bytes) -> str:
+    wanted = (b"vendor_id", b"cpu family", b"model\t", b"CPU implementer", b"CPU part", extra)
+    lines = [line for line in _cpuinfo().splitlines() if line.startswith(wanted)]
+    return hashlib.sha256(b"\n".join(lines)).hexdigest()[:16]
 
 
 def x86_level(accel: str) -> int:
@@ -211,7 +216,7 @@ def x86_level(accel: str) -> int:
 def cpu_difference(saved_on: str) -> str | None:
     """Return why a guest that ran on the CPU `saved_on` cannot go on here, or None if it can."""
     (model, *needed), (own_model, *offered) = saved_on.split(" "), host_cpu().split(" ")
-    if model != own_model:
+    if model not in (own_model, _model_digest(b"Features")):  # The second is format 1's.
         return "it was saved on another model of CPU"
     if lacking := sorted(set(needed) - set(offered)):
         return f"it was saved on a CPU with {', '.join(lacking[:20])}, which this one lacks"

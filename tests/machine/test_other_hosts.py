@@ -1,6 +1,7 @@
 """What differs on hosts other than this one, which are played by what they would report."""
 
 import errno
+import hashlib
 import os
 from pathlib import Path
 
@@ -44,6 +45,23 @@ async def test_memory_that_was_saved_with_no_flags_is_resumed_on_its_model(saved
     old = attrs.evolve(await saved_on(b"avx2"), host_cpu=FIRST_FINGERPRINT)
     assert await hardware.why_not_resumable(old) is None
     assert "another model" in await hardware.why_not_resumable(attrs.evolve(old, host_cpu="0" * 16))
+
+
+def test_an_arm_guest_needs_its_timers_frequency_and_features_but_bears_more(monkeypatch):
+    def on(speed, features):
+        text = f"BogoMIPS\t: {speed}\nFeatures\t: {features}\nCPU part\t: 0xd0c"
+        monkeypatch.setattr(probe, "_cpuinfo", text.encode)
+        return probe.host_cpu()
+
+    saved = on(50, "fp sve")
+    format_1 = hashlib.sha256(b"Features\t: fp sve\nCPU part\t: 0xd0c").hexdigest()[:16]
+    assert probe.cpu_difference(format_1) is None
+    on(50, "fp sve sve2")
+    assert probe.cpu_difference(saved) is None
+    on(50, "fp")
+    assert "with sve" in probe.cpu_difference(saved)
+    on(243, "fp sve")
+    assert "another model" in probe.cpu_difference(saved)
 
 
 @pytest.mark.parametrize(("accel", "version"), [("kvm", "host"), ("tcg", "3")])

@@ -15,6 +15,7 @@ from .._model.errors import InvalidOption, StoreUnavailable
 
 _CONNECT_SECONDS, _SMALL_SECONDS, _BULK_SECONDS = 3, 15, 120
 _SMALL = 64 << 10
+_CONFLICTS = 5
 
 
 class Listed(NamedTuple):
@@ -65,15 +66,18 @@ class Bucket:
     def swap(self, key: str, data: bytes, etag: str | None) -> bool:
         """Write an object if it still has `etag`, or with None if there is none.
 
-        A write whose reply was lost is tried again and refused, so a refusal is checked by reading.
+        A refusal is checked by reading. It may be of a repeat, after a reply was lost, and S3 also
+        refuses a new object while another request for its key is under way.
         """
         mode: Any = "create" if etag is None else {"e_tag": etag}
         refusals = (exceptions.PreconditionError, exceptions.AlreadyExistsError)
-        with self._errors(), contextlib.suppress(*refusals):
-            obstore.put(self._client_for(data), key, data, mode=mode, use_multipart=False)
-            return True
-        found = self.get(key, is_large=len(data) > _SMALL)
-        return found is not None and found[0] == data
+        for _ in range(_CONFLICTS):
+            with self._errors(), contextlib.suppress(*refusals):
+                obstore.put(self._client_for(data), key, data, mode=mode, use_multipart=False)
+                return True
+            if (found := self.get(key, is_large=len(data) > _SMALL)) or etag is not None:
+                return found is not None and found[0] == data
+        raise StoreUnavailable(f"the store {self.url} neither has {key} nor takes it")
 
     def list(self, prefix: str) -> dict[str, Listed]:
         with self._errors():

@@ -31,7 +31,7 @@ _log = logging.getLogger("qsbx")
 
 
 class Link:
-    """The attributes `id`, the store's, and `host`, this home's, are set by `join`."""
+    """`host` is this home's id, once `reach` is called, and `id` the store's, once that answers."""
 
     def __init__(self, context: Context, url: str) -> None:
         self.context, self.home = context, context.home
@@ -55,7 +55,6 @@ class Link:
         """With `check`, also if the store has been emptied or replaced since the last time."""
         async with self._joining:
             if not self.id or (check and await self.run(joining.identity) != self.id):
-                self.host = await blocking(self.home.identity)
                 id = await self.run(joining.join)
                 await self.run(hosts.renew, self.host, self.home.owner)
                 self.id = id
@@ -73,6 +72,7 @@ class Link:
 
     async def reach(self, seconds: float) -> None:
         """Like `renew`, but give up soon if the store is silent."""
+        self.host = await blocking(self.home.identity)
         with trio.move_on_after(seconds) as waiting, contextlib.suppress(StoreUnavailable):
             await self.run(joining.identity)
         if waiting.cancelled_caught:

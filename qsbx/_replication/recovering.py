@@ -121,9 +121,10 @@ class Recovery:
         # It is stored again at once, since its epoch is new. That sends next to nothing.
         held = Stored(store=link.id, leases=(taken.lease,), at=entry.state_at)
         with trio.CancelScope(shield=True):
-            if await link.run(entries.write, entries.sandbox_key(stored.id), taken, found) is None:
-                return False
             try:
+                # A write that fails may have lost only its reply.
+                if not await link.run(entries.write, entries.sandbox_key(stored.id), taken, found):
+                    return False
                 await self._publish(attrs.evolve(manifest, stored=held), entry, staging)
             except Exception:
                 if stored.id not in self._home.sandboxes:

@@ -56,7 +56,10 @@ class Replication(Replicas):
     async def open(self) -> None:
         """Raise if the store is unfit. One that is down is tried again in the background."""
         with contextlib.suppress(StoreUnavailable):
-            await self._renew()  # Before any call can wake a sandbox that another host has now.
+            await self._link.reach(OPEN_SECONDS)
+            # Before any call can wake a sandbox that another host has now.
+            with self._reported("replicated"):
+                await self._read_notices()
         self._context.replicas.current = self
         for job in (
             functools.partial(self._every, _TICK_SECONDS, self._find_unstored),
@@ -106,9 +109,9 @@ class Replication(Replicas):
 
     async def describe(self, tenant: str | None) -> StoreInfo:
         link = self._link
-        problem, items = link.problem, ()
+        problem = link.problem
         try:
-            found = items if problem else await listing.items(link, tenant)
+            found = () if problem else await listing.items(link, tenant)
         except StorageError as error:
             problem, found = error.message, ()
         if tenant is not None:
@@ -190,8 +193,10 @@ class Replication(Replicas):
             machine = self._registry.owned.get(id)
             runs = machine is not None and machine.state in (State.RUNNING, State.CREATING)
             at = trio.current_time() + (self._interval if runs and not at_once else 0)
-            if machine is None or machine.manifest.persistent:
+            if machine.manifest.persistent if machine else id in self._home.sandboxes:
                 self._due[id] = min(at, self._due.get(id, at))
+            else:
+                self._due.pop(id, None)
 
     async def _find_unstored(self) -> None:
         """Plan for those that no event tells of: the adopted, and all when the store is new."""
@@ -228,7 +233,7 @@ class Replication(Replicas):
                 ):
                     if self._link.id and not self._link.problem and id not in self._storing:
                         await slots.acquire()
-                        del self._due[id]
+                        self._due.pop(id, None)
                         self._storing.add(id)
                         nursery.start_soon(store, id)
                 self._failures = {
@@ -285,11 +290,6 @@ class Replication(Replicas):
             elif self._link.id and not self._link.problem:
                 with contextlib.suppress(Moved, SandboxGone), self._reported("replicated"):
                     await job()
-
-    async def _renew(self) -> None:
-        await self._link.reach(OPEN_SECONDS)
-        with self._reported("replicated"):
-            await self._read_notices()
 
     async def _read_notices(self) -> None:
         """Give up each sandbox that another host has recovered."""

@@ -4,6 +4,7 @@ import concurrent.futures
 import os
 import random
 
+import obstore
 import pytest
 import zstandard
 
@@ -111,6 +112,23 @@ def test_a_recipe_of_another_file_is_found_out(writer):
     writer.bucket.put(second, writer.bucket.get(first)[0])
     with pytest.raises(qsbx.StorageError, match="was stored with"):
         writer.read()
+
+
+def test_a_new_object_that_meets_a_conflict_is_written_again(store, monkeypatch):
+    """S3 answers 409 then, which the client reports as it does an object that exists."""
+    put, conflicts = obstore.put, [None] * 2
+
+    def conflicting(*args, **options):
+        if conflicts:
+            raise obstore.exceptions.AlreadyExistsError(conflicts.pop())
+        return put(*args, **options)
+
+    monkeypatch.setattr(obstore, "put", conflicting)
+    assert store.bucket.swap("new", b"ours", None) and store.bucket.get("new")[0] == b"ours"
+    assert not store.bucket.swap("new", b"theirs", None)
+    conflicts += [None] * 100
+    with pytest.raises(qsbx.StoreUnavailable):
+        store.bucket.swap("other", b"", None)
 
 
 def test_a_collection_frees_only_what_nothing_refers_to(store, writer):

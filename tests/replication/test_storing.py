@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import functools
+import gc
 import json
 
 import pytest
@@ -162,6 +163,18 @@ async def test_a_host_opens_while_its_store_is_down_and_catches_up(store, home):
     store.way.mend()
     async with qsbx.open_host(home) as host:
         await until_stored(host)
+
+
+async def test_a_host_with_a_silent_store_knows_its_id_and_plans_nothing_for_the_gone(store, home):
+    store.way.silence()
+    async with qsbx.open_host(home) as host:
+        assert (await host.store_info()).host == (home / "id").read_text().strip()
+        services = (each for each in gc.get_objects() if type(each) is service.Replication)
+        (ours,) = (each for each in services if each._home.path == home)
+        for persistent in (False, True):
+            await (await host.create(persistent=persistent)).destroy()
+        assert ours._due == {}
+        store.way.mend()
 
 
 async def test_a_host_that_lives_keeps_its_sandbox_unless_forced(home, other):
@@ -426,6 +439,10 @@ async def test_a_recovery_that_fails_late_gives_the_lease_back(store, home, othe
     def full(*_, **__):
         raise OSError(errno.ENOSPC, "No space left on device")
 
+    def losing_its_reply(*args, write=entries.write):
+        write(*args)
+        raise qsbx.StoreUnavailable("the connection was reset")
+
     async with qsbx.open_server(home) as server:
         token = await server.host.tokens.create(tenant="ann")
         async with qsbx.connect(server.urls[0], token.secret) as ann:
@@ -435,6 +452,10 @@ async def test_a_recovery_that_fails_late_gives_the_lease_back(store, home, othe
     async with qsbx.open_host(other) as host:
         with monkeypatch.context() as patch, pytest.raises(qsbx.Error, match="space"):
             patch.setattr(layers, "with_new_tops", full)
+            await host.recover("kept")
+        assert entries.read(store.bucket, key).entry.lease == before.lease
+        with monkeypatch.context() as patch, pytest.raises(qsbx.StoreUnavailable):
+            patch.setattr(entries, "write", losing_its_reply)
             await host.recover("kept")
         assert entries.read(store.bucket, key).entry.lease == before.lease
         await (await host.recover("kept")).destroy()

@@ -9,6 +9,7 @@ import attrs
 import trio
 
 import qsbx
+from qsbx_images import RECIPES
 
 from . import _ray
 from ._members import Member, Members
@@ -16,7 +17,6 @@ from ._members import Member, Members
 Stored = TypeVar("Stored", qsbx.Checkpoint, qsbx.VolumeInfo)
 
 _DEFAULTS: dict[str, Any] = {"image": "base", "cpus": 1, "memory": 1 << 30}
-_BUILT_IN = ("base", "data", "full")  # Any node can build these.
 T = TypeVar("T")
 
 _FIRST_POLL, _LONGEST_POLL = 0.005, 0.5
@@ -89,7 +89,7 @@ async def requirements_of(members: Members, checked: dict[str, Any]) -> Requirem
         cpus, memory = max(each.cpus for each in sizes), max(each.memory for each in sizes)
     else:
         preferred = await _holders(members, everyone, _lists_image, image := options["image"])
-        if image not in _BUILT_IN:  # Which `inspect` would build, as it would fetch a stored one.
+        if image not in RECIPES:  # Which `inspect` would build, as it would fetch a stored one.
             item = await stored("image", image, preferred)
             rest = [m for m in everyone if m not in preferred and not (item and m in fetchers)]
             preferred += await _holders(members, rest, _finds_image, image)

@@ -55,12 +55,24 @@ async def wait_for(members: Members, key: str) -> tuple[Member, qsbx.Sandbox] | 
                 return None
             if item.place == "elsewhere" and waited > _ALIVE_SECONDS:
                 return None
-        why = await _ray.call(_ray.get, f"unrecovered/{item.id}")
+        why = await _ray.call(_ray.get, _failure_key(item))
         if why or waited > WAIT_SECONDS:
             raise qsbx.HostUnreachable(
                 f"the node of {item.name} has died, and no other has it yet", hint=why or ""
             )
         await trio.sleep(_POLL_SECONDS)
+
+
+def _failure_key(item: qsbx.StoredItem) -> str:
+    """Where Ray has the reason that it was not recovered. That holds for one node's death."""
+    return f"unrecovered/{item.host}/{item.id}"
+
+
+def _forget_failures() -> None:
+    dead = _dead_homes()
+    for key in _ray.keys("unrecovered/"):
+        if key.partition("/")[0] not in dead:
+            _ray.delete(f"unrecovered/{key}")
 
 
 def _dead_homes() -> list[str]:
@@ -78,6 +90,8 @@ async def keep_recovering(url: str) -> None:
             await trio.sleep(_POLL_SECONDS)
             with contextlib.suppress(qsbx.HostUnreachable):  # `join` reports that.
                 dead = await _ray.call(_dead_homes)
+                if tried.keys() - dead:
+                    await _ray.call(_forget_failures)
                 tried = {home: at for home, at in tried.items() if home in dead}
                 now = trio.current_time()
                 if due := [h for h in dead if now - tried.get(h, -math.inf) > RETRY_SECONDS]:
@@ -96,16 +110,15 @@ async def _recover_all(members: Members, homes: list[str]) -> None:
                     await recover(members, item, 0)
             except qsbx.Error as error:
                 _log.warning("%s", qsbx.printable(f"{item.name} is not recovered: {error.message}"))
-                await _ray.call(_ray.put, f"unrecovered/{item.id}", error.message)
+                await _ray.call(_ray.put, _failure_key(item), error.message)
             else:
-                await _ray.call(_ray.delete, f"unrecovered/{item.id}")
+                await _ray.call(_ray.delete, _failure_key(item))
 
     if (store := await members.store_info()) is None or store.problem:
         return
     turns, sandboxes = trio.Semaphore(_AT_ONCE), [x for x in store.items if x.kind == "sandbox"]
     lost = [each for each in sandboxes if each.host in homes]
-    for id in set(await _ray.call(_ray.keys, "unrecovered/")) - {each.id for each in sandboxes}:
-        await _ray.call(_ray.delete, f"unrecovered/{id}")
+    await _ray.call(_forget_failures)
     for home in set(homes) - {each.host for each in lost}:
         if home in await _ray.call(_dead_homes):
             await _ray.call(_ray.delete, f"home/{home}")

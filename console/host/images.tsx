@@ -1,8 +1,9 @@
-import { useState } from "preact/hooks";
+import { useEffect, useState } from "preact/hooks";
 
 import { call, Failure, noteChange, type Schemas } from "../api";
 import { printable, size } from "../format";
 import { useAll, useEvents } from "../load";
+import { useSignal, visible } from "../signal";
 import { ask, confirm, Field, tell, Upload } from "../ui/forms";
 import { paged } from "../ui/paging";
 import { Empty, Heading, Loaded, Table, When } from "../ui/parts";
@@ -17,6 +18,9 @@ export const BUILT_IN = ["base", "data", "full"];
 /** Returns a view of the host's long work, such as builds and boots. */
 export function useProgress() {
   const [tasks, setTasks] = useState(new Map<string, Progress>());
+  // A hidden page hears no events. Work that still goes on shows again at its next.
+  const isVisible = useSignal(visible);
+  useEffect(() => setTasks(new Map()), [isVisible]);
   useEvents(({ type, data }) => {
     if (type !== "Progress") return;
     const progress = data as Progress;

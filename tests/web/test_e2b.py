@@ -58,6 +58,7 @@ async def test_the_internet_is_what_the_token_allows(server, control_of):
     async with control_of() as owner, control_of(tenant="ann", allow=["*.a.test"]) as ann:
         assert await allowed(await create(owner, allow_internet_access=True)) == ()
         assert await allowed(await create(ann, allow_internet_access=False)) == ()
+        assert await allowed(await create(ann, network={"allowInternetAccess": False})) == ()
         made = await create(ann)
         assert await allowed(made) == ("*.a.test",)
         for network, status in (

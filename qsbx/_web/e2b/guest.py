@@ -11,6 +11,8 @@ from typing import Annotated, Any
 import attrs
 from fastapi import Depends, Request
 
+from qsbx_images import RECIPES
+
 from ..._api.host import Host
 from ..._api.sandbox import Sandbox
 from ..._model.errors import NotFound
@@ -22,7 +24,6 @@ from .lifetime import Lifetime
 from .wire import Refused, gone, timestamp
 
 _USER, _HOME = "user", "/home/user"
-_OUR_IMAGES = ("base", "data", "full")
 # It takes the number of the image's own user, so the two share their files.
 _ADD_USER = f"""set -e
 [ -d {_HOME} ] && exit
@@ -37,7 +38,7 @@ _FORMATS = {"dir": stat.S_IFDIR, "symlink": stat.S_IFLNK, "fifo": stat.S_IFIFO}
 
 
 def _has_user(info: SandboxInfo) -> bool:
-    return info.image in _OUR_IMAGES and Lifetime.of(info).template is not None
+    return info.image in RECIPES and Lifetime.of(info).template is not None
 
 
 async def add_user(sb: Sandbox, info: SandboxInfo) -> None:

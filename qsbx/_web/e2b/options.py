@@ -77,9 +77,10 @@ class NewSandbox(Message):
             public=self.network.allow_public_traffic,
             host_mask=self.network.mask_request_host,
         )
-        network = self.network.model_copy(
-            update={"allow_internet_access": self.allow_internet_access}
-        )
+        network = self.network
+        if self.allow_internet_access is not None and network.allow_internet_access is not False:
+            given = {"allow_internet_access": self.allow_internet_access}
+            network = network.model_copy(update=given)
         options = lifetime.running_for(self.timeout).options(labelled(self.metadata), token)
         options |= {"env": self.env_vars, "allow": network.allow(token), "persistent": True}
         if self.cpu_count is not None:

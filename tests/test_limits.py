@@ -187,7 +187,7 @@ FIGURES = {
     "Patterns in all `.gitignore` files; in one that comes home": [
         *of("_api/syncing/ignoring", "MAX_IGNORED_LINES"),
         *of("_api/patterns", "MAX_PATTERNS"),
-        *of("_api/syncing/guard", "_MAX_CHECKED"),
+        *of("agent/wire", "FIRST_CHUNK"),
     ],
     "Listed conflicts": of("_api/syncing/conflicts", "MAX_CONFLICTS"),
     "Tries at a file that keeps changing": of("_api/syncing/merging", "MAX_TRIES"),

@@ -6,6 +6,8 @@ import re
 import stat
 import time
 
+from qsbx_agent.wire import FIRST_CHUNK
+
 from ..._model.units import GiB, format_size
 from ..trees.sides import Entry
 from . import git
@@ -13,7 +15,7 @@ from .ignoring import Ignored, is_git
 
 MIN_FREE, MIN_FREE_INODES = GiB, 10_000
 _BLOCK = 4096
-_MAX_CHECKED = 256 << 10
+_MAX_CHECKED = FIRST_CHUNK  # A larger file is streamed, so its contents cannot be judged.
 _ASK_GIT_AGAIN_SECONDS = 2
 _HEAD = re.compile(rb"\s*(ref:|[0-9a-fA-F]{40})")
 _RUN_BY_GIT = "the host's git would run it, or take settings from it"

@@ -135,12 +135,12 @@ def new_user(*, stocked=True):
         if pid := user.server_pid():
             os.kill(pid, signal.SIGTERM)
             until(lambda: not processes.is_alive(pid))
-        leaked = processes.vms_in(user.folder)
-        for pid in leaked + processes.watchdogs_in(user.folder):
+        leaked = {pid: processes.describe(pid) for pid in processes.vms_in(user.folder)}
+        for pid in [*leaked, *processes.watchdogs_in(user.folder)]:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)
         log = user.home / "server.log"
         said = log.read_text() if log.exists() else ""
         shutil.rmtree(user.folder)
-    assert not leaked
+    assert not leaked, (leaked, said)
     assert "Traceback" not in said, said

@@ -38,6 +38,14 @@ def base_of(pid):
     return None
 
 
+def describe(pid):
+    """For a failure's report: where a process is, and whether it is only slow to die."""
+    with contextlib.suppress(OSError):
+        status = Path(f"/proc/{pid}/status").read_text()
+        return _workdir(pid), re.findall(r"(?m)^(?:Name|State|PPid|ShdPnd):\s*(.*)", status)
+    return "gone by now"
+
+
 def is_alive(pid):
     return bool(_read(pid))
 

@@ -9,7 +9,7 @@ import trio
 from qsbx._qemu import probe
 from tests.support import processes
 
-_EVERY_SECONDS, _COLLECT_SECONDS = 10, 120
+_EVERY_SECONDS, _COLLECT_SECONDS = 20, 60
 MiB = 1 << 20
 
 # By how much each may be larger in the last third than in the second: a factor, and then an amount.
@@ -56,7 +56,8 @@ class Gauges:
         """Hosts do this by themselves only every few hours."""
         while trio.current_time() + _COLLECT_SECONDS < deadline:
             await trio.sleep(_COLLECT_SECONDS)
-            self._scene.counts["collections"] += bool((await self._scene.other.gc()).removed)
+            done = await self._scene.other.gc()
+            self._scene.counts["collections put off" if done.kept else "collections"] += 1
 
     def thirds(self):
         """Return each gauge's median in each third of the soak."""

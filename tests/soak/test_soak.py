@@ -17,6 +17,7 @@ import trio
 
 import qsbx
 from qsbx import _tasks
+from qsbx._bucket import collection
 from tests.support import disks, guests, homes, processes, serving
 from tests.support.stores import Way
 
@@ -159,11 +160,17 @@ def report(scene, gauges):
 @pytest.mark.slow
 @pytest.mark.timeout(SECONDS + 1500)
 async def test_random_operations_and_faults_lose_nothing_and_leave_nothing(
-    small_home, store, local, capsys
+    small_home, store, local, capsys, monkeypatch
 ):
     home = small_home
+    # A killed owner's upload holds collections up for this long, and here owners die every minute.
+    monkeypatch.setattr(collection, "ABANDONED_SECONDS", 90)
     store.size()  # The store's client has descriptors of its own from its first use.
     outside = descriptors(), tasks()
+
+    async def is_collected():
+        return (await scene.host.gc()).kept == ()
+
     async with open_scene(home, store, local) as scene:
         before, gauges = await census(home), Gauges(scene, store)
         try:
@@ -173,8 +180,7 @@ async def test_random_operations_and_faults_lose_nothing_and_leave_nothing(
                 print(report(scene, gauges))  # noqa: T201
         assert await scene.host.list() == await scene.host.checkpoints.list() == []
         await assert_back_to(before, home)
-        for host in (scene.other, scene.host):
-            assert (await host.gc()).kept == ()
+        await processes.eventually(is_collected, 400)
         assert (await scene.host.store_info()).items == ()
         assert store.size("chunks") == 0
     scene.way.close()

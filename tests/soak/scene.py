@@ -4,6 +4,7 @@ import collections
 import contextlib
 import itertools
 import json
+import os
 import random
 import time
 
@@ -64,7 +65,7 @@ class Scene:
         self.journal.append((time.time(), name, text))
 
     def evidence(self, subject):
-        """Return what was last done to a subject, its changes of state, and the end of its logs."""
+        """Return what was last done to a subject, its changes of state, its files and its logs."""
         story = [(at, text) for at, name, text in self.journal if name in ("*", subject.name)]
         id = subject.sb.id if subject.sb else "none"
         for segment in self.home.glob(f"audit/{id}/*.jsonl"):
@@ -77,7 +78,12 @@ class Scene:
             log.read_text(errors="replace")[-8000:]
             for log in self.home.glob(f"sandboxes/{id}/*.log")
         ]
-        return "\n".join([subject.name, *lines, *logs])
+        stored = [
+            text
+            for record in self.home.glob(f"sandboxes/{id}/record.json")
+            for text in (record.read_text(), " ".join(sorted(os.listdir(record.parent))))
+        ]
+        return "\n".join([subject.name, *lines, *stored, *logs])
 
     def add(self, **fields):
         """Return a new subject, which is busy."""

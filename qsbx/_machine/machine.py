@@ -392,14 +392,17 @@ class Transition:
         self._set_manifest(new)
 
     async def remove_files_of(self, old: Manifest) -> None:
-        """Remove those of an earlier manifest that the present one does not name."""
+        """Remove those of an earlier manifest that the present one does not name.
+
+        No other is touched, since the work may have made files that no manifest names yet.
+        """
         folder = self._machine._folder
         dropped = set(old.files()).difference(self.manifest.files())
         if dropped <= {old.saved, old.changes}:  # Which are small.
             for name in dropped:
                 folder.remove(name)
         else:
-            await blocking(folder.prune, self.manifest)
+            await blocking(lambda: [folder.remove(name) for name in dropped])
 
     async def note(self, base: Manifest | None = None, /, **changes: Any) -> None:
         """Commit what has already happened. It holds in memory even if the disk is full."""

@@ -193,7 +193,6 @@ async def _flush_for_sleep(t: Transition, saving: Saving) -> bool:
 
 
 async def _store_and_end(t: Transition, saving: Saving, watch: Stopwatch, **changes: Any) -> None:
-    before = t.manifest
     async with frozen(t) as vm:
         watch.lap("stop the guest")
         asleep = await saving.finish(watch.lap)
@@ -202,7 +201,7 @@ async def _store_and_end(t: Transition, saving: Saving, watch: Stopwatch, **chan
     watch.lap("record")
     t.machine.context.standbys.prepare(t.machine.folder, t.manifest, at_once=True)
     await t.drop_vm()
-    await t.remove_files_of(before)
+    await blocking(t.machine.folder.prune, t.manifest)
     watch.lap("end QEMU")
 
 

@@ -41,6 +41,22 @@ async def test_clones_share_one_base_and_a_sleeper_stores_only_its_changes(home,
     assert (await first.stats()).stored < 15 * 10**6
 
 
+@pytest.mark.parametrize("persistent", [False, pytest.param(True, marks=pytest.mark.slow)])
+async def test_a_guest_that_passes_the_limit_as_it_goes_to_sleep_is_saved_whole(
+    host, monkeypatch, persistent
+):
+    sb = await host.create(persistent=persistent, **guests.SMALL)
+    with monkeypatch.context() as patch:
+        patch.setattr(memory, "should_merge", lambda *_, **__: True)
+        await sb.sleep()  # Now its base is its own.
+    expected, answers = await fill(sb, "kept", mib=1), iter([False, True])
+    with monkeypatch.context() as patch:
+        patch.setattr(memory, "should_merge", lambda *_, **__: next(answers))
+        await sb.sleep()
+    assert list(answers) == []
+    assert await digest(sb) == expected
+
+
 @pytest.mark.slow
 async def test_freed_memory_goes_back_to_the_host_and_leaves_the_base_whole(home, host):
     sb = await host.create()

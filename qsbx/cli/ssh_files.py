@@ -71,10 +71,13 @@ def replace(path: Path, data: bytes) -> None:
 
 def include(config: Path, included: Path, *, wanted: bool) -> None:
     """Add or remove the one line. It goes first: there it is in no `Host` block, and wins."""
-    line = os.fsencode(f'Include "{included}"')
+    literal = os.fsencode(f'Include "{included}"')
+    # Newer OpenSSH expands "%" here, and older does not take "%%". Both match it with a pattern.
+    line = literal.replace(b"%", b"[$-&]")
     before = config.read_bytes() if config.exists() else b""
     lines = without_bom(before).splitlines(keepends=True)
-    after = b"".join([line + b"\n"] * wanted + [x for x in lines if x.strip() != line])
+    others = [each for each in lines if each.strip() not in (line, literal)]
+    after = b"".join([line + b"\n"] * wanted + others)
     if after != before:
         replace(config, after)
 

@@ -89,7 +89,9 @@ async def test_a_connect_waits_for_the_server_and_its_outcome_wakes_the_guest(
 
     monkeypatch.setattr(uplink, "dial", slow_dial)
     sb = await host.create(**pinned("a.test"))
-    assert (await sb.run(["curl", "--connect-timeout", "1", "a.test:1"])).exit_code == 28
+    waiting = await sb.spawn(["curl", "a.test:1"])
+    await eventually(lambda: dialling)
+    await waiting.kill()
     (failed,) = await eventually(lambda: seen.of(qsbx.ConnectionFailed))
     assert (failed.reason, dialling) == ("the program gave up waiting", [])
 

@@ -1,7 +1,7 @@
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal $(if $(K),-k "$(K)")
 
-.PHONY: demo bench test test-slow test-kvm test-qemu-10 lint generate setup-integrations
+.PHONY: demo bench test test-slow test-kvm test-qemu-10 lint generate setup setup-integrations
 
 demo:
 	@scripts/setup.sh demo

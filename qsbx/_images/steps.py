@@ -11,13 +11,14 @@ from .._store.home import Home
 from .tools import Report
 
 _MAX_LINES = 100_000  # Of the log. The first go.
+_INSTALLING = "installing packages"
 
 # Each step, and how the line that begins it starts.
 OF_IMAGE = {
     "fetching the base system": "",
     "installing the base system": "I: extracting archives",
     "fetching packages": "I: installing remaining packages",
-    "installing packages": "Fetched ",
+    _INSTALLING: "Fetched ",
     "packing the filesystem": "I: creating tarball",
 }
 OF_RUNTIME = {
@@ -43,7 +44,7 @@ def following(home: Home, emit: Emit, task: str, steps: Mapping[str, str]) -> It
         package = f": {found[1]}" if (found := _PACKAGE.match(line)) else ""
         named[index] += bool(package)
         # Each package that one step fetches, the next unpacks and then sets up.
-        due = 2 * named[index - 1] if steps[titles[index]] == "Fetched " else 0
+        due = 2 * named[index - 1] if titles[index] == _INSTALLING else 0
         fraction = (index + (min(named[index] / due, 1) if due else 0)) / len(titles)
         step = f"step {index + 1} of {len(titles)}, {titles[index]}"
         if package or not shown.startswith(step):

@@ -193,7 +193,9 @@ class Replication(Replicas):
             machine = self._registry.owned.get(id)
             runs = machine is not None and machine.state in (State.RUNNING, State.CREATING)
             at = trio.current_time() + (self._interval if runs and not at_once else 0)
-            if machine.manifest.persistent if machine else id in self._home.sandboxes:
+            # One that this process does not own is looked at when its turn comes.
+            is_wanted = machine.manifest.persistent if machine else id in self._home.sandboxes
+            if is_wanted:
                 self._due[id] = min(at, self._due.get(id, at))
             else:
                 self._due.pop(id, None)

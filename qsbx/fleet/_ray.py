@@ -112,7 +112,7 @@ async def connected(address: str, node_ip: str | None) -> AsyncIterator[None]:
         yield
     finally:
         if began:
-            await call(_ray().shutdown)
+            await call(_shutdown)
 
 
 def _parse(address: str) -> tuple[str, int]:
@@ -139,7 +139,14 @@ def _init(place: tuple[str, int], address: str, node_ip: str | None) -> bool:
     except (OSError, RuntimeError, ValueError) as error:
         hint = "this machine must be a node of the cluster, and have its token"
         raise qsbx.HostUnreachable(f"cannot use Ray at {address}: {error}", hint=hint) from None
+    # Despite `log_to_driver`, Ray would report a node's death on stdout, amid a command's output.
+    _ray()._private.worker._worker_logs_enabled = False
     return True
+
+
+def _shutdown() -> None:
+    _ray().shutdown()
+    _ray()._private.worker._worker_logs_enabled = True
 
 
 @contextlib.contextmanager

@@ -140,6 +140,12 @@ class Cluster:
             kill_tree(process.pid)
         await self.sites[number].server.kill()
 
+    async def power_on(self, number):
+        self.places[1].run(f"ip link set port{number} up")
+        await self.sites[number].start()
+        self.start_ray(number)
+        self.join(number)
+
 
 @contextlib.asynccontextmanager
 async def open_cluster(home, *, has_store=False):

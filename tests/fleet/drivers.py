@@ -206,6 +206,31 @@ async def recovery():
         await reserved(1, of=2)
 
 
+async def two_deaths():
+    async def told_and_seen(state):
+        async def is_seen():
+            return {node.url: node.state for node in await fleet.nodes()}[old] == state
+
+        await tell_test(old)
+        await eventually(is_seen, 120)
+
+    async with open_fleet(ADDRESS) as fleet:
+        sb = await guests.create(fleet)
+        await guests.set_number(sb, 1)
+        await sb.persist()
+        old = await fleet.locate(sb.id)
+        async with await fleet.create(cpus=2, **SMALL):  # It fills the other node.
+            await told_and_seen("dead")
+            with pytest.raises(qsbx.HostUnreachable, match="no other has it yet") as caught:
+                await sb.run("true")
+            assert "no room" in caught.value.hint
+            await told_and_seen("open")
+            assert (await guests.number(sb), await fleet.locate(sb.id)) == (1, old)
+        await told_and_seen("dead")
+        assert await guests.number(sb) == 1
+        assert await fleet.locate(sb.id) != old
+
+
 async def other_callers():
     def blocking():
         with qsbx.fleet.sync.open_fleet(ADDRESS) as fleet:

@@ -36,10 +36,7 @@ async def test_a_sandbox_outlives_its_driver_a_drain_and_the_death_of_its_old_no
         driver.communicate("\n")
         assert driver.returncode == 0
 
-        cluster.places[1].run(f"ip link set port{number} up")
-        await cluster.sites[number].start()
-        cluster.start_ray(number)
-        cluster.join(number)
+        await cluster.power_on(number)
         assert cluster.qsbx("fleet", "nodes").count(" open ") == 2
 
 
@@ -59,6 +56,17 @@ async def test_a_dead_nodes_sandboxes_answer_from_another(home):
             (copy,) = await host.list()
             assert copy.name.startswith("kept-superseded-")
         assert cluster.scenario("other_callers").wait() == 0
+
+
+async def test_a_recovery_that_found_no_room_does_not_spoil_the_next(home):
+    async with open_cluster(home, has_store=True) as cluster:
+        driver = cluster.scenario("two_deaths")
+        for switch in (cluster.power_off, cluster.power_on, cluster.power_off):
+            await switch(number := {A: 2, B: 3}[driver.stdout.readline().strip()])
+            print(file=driver.stdin, flush=True)
+        assert (driver.stdout.read(), driver.wait()) == ("", 0)  # Ray's own news is kept off it.
+        await cluster.power_on(number)
+        cluster.qsbx("rm", *cluster.qsbx("ls", "-q").split())
 
 
 async def test_the_commands_see_the_whole_fleet(home):

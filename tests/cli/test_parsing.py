@@ -230,7 +230,10 @@ def test_systemd_accepts_the_unit(tmp_path):
     unit = (ROOT / "deploy/qsbx.service").read_text()
     installed = unit.replace("/opt/qsbx/bin", str(Path(sys.executable).parent))
     (file := tmp_path / "qsbx.service").write_text(installed)
-    done = subprocess.run(["systemd-analyze", "verify", file], capture_output=True, text=True)
+    # It makes /run/systemd if that is missing, as in a container, which only root could.
+    own_run = ["bwrap", "--dev-bind", "/", "/", "--tmpfs", "/run"]
+    argv = [*own_run, "systemd-analyze", "verify", file]
+    done = subprocess.run(argv, capture_output=True, text=True)
     assert (done.returncode, "qsbx.service" in done.stderr) == (0, False), done.stderr
 
 

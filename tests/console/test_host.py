@@ -56,6 +56,11 @@ def test_images_are_imported_removed_and_built_with_progress(site, expect, tmp_p
     answer(page, "Build")
     expect(page.get_by_role("status")).to_contain_text(re.compile(r"Building the image base\s*\S"))
 
+    # A page in the background would never hear that the work is done.
+    page.evaluate("Object.defineProperty(document, 'hidden', {value: true})")
+    page.evaluate("document.dispatchEvent(new Event('visibilitychange'))")
+    expect(page.get_by_role("progressbar")).to_have_count(0)
+
 
 @pytest.mark.timeout(600)
 def test_the_stores_state_and_recovery(store, home, scratch, expect):  # noqa: F811

@@ -82,22 +82,19 @@ class Faults:
         return any(subject.elsewhere for subject in scene.subjects)
 
     async def _lose_store(self, kind):
-        """Local work must go on, so this excuses only a call that says that it needs the store."""
         scene = self._scene
 
         async def is_back():
             async with qsbx.connect(scene.server.urls[0]) as server:
                 return not any([(await h.store_info()).problem for h in (scene.host, server)])
 
-        with scene.fault(kind, lambda _: False):
-            scene.outages += 1
+        with scene.outage(kind):
             scene.way.cut() if kind == CUT_STORE else scene.way.silence()
             try:
                 await trio.sleep(scene.random.uniform(1, 25))
             finally:
                 scene.way.mend()
             await processes.eventually(is_back, 120)
-            scene.outages += 1
         return True
 
     async def _fill(self, kind, left):

@@ -25,7 +25,7 @@ class Scene:
     Attributes:
         way: Theirs to the store.
         other: A host of another home, whose way to the store is never broken.
-        outages: How often the store has gone, and come back.
+        store_changes: How often the store has gone or come back.
         local: A folder outside the home's disk.
         echo_port: Of a server on loopback that guests may reach.
         token: For the server's HTTP API.
@@ -33,7 +33,7 @@ class Scene:
 
     def __init__(self, home, host, seed, *, way, other, local, echo_port, token):
         self.home, self.host, self.server = home, host, None
-        self.way, self.other, self.outages = way, other, 0
+        self.way, self.other, self.store_changes = way, other, 0
         self.local, self.echo_port, self.token = local, echo_port, token
         (self.owner,) = (folder.name for folder in (home / "owners").iterdir())
         self.random = random.Random(seed)
@@ -43,7 +43,7 @@ class Scene:
         self.journal = collections.deque(maxlen=2000)
         self._numbers = itertools.count()
         self._began = time.time()
-        self._ongoing = None
+        self._ongoing, self._is_store_gone = None, False
         self._calm = trio.Event()
         self._calm.set()
 
@@ -109,6 +109,20 @@ class Scene:
             self._ongoing = None
             self._calm.set()
             self.note("*", f"{kind} is over")
+
+    @contextlib.contextmanager
+    def outage(self, kind):
+        """Local work must go on, so this excuses only a call that says that it needs the store."""
+        with self.fault(kind, lambda _: False):
+            self.store_changes += 1
+            self._is_store_gone = True
+            yield
+            self.store_changes += 1
+            self._is_store_gone = False
+
+    def had_outage(self, changes_before):
+        """Whether the store has been gone at any time since `store_changes` was read."""
+        return self._is_store_gone or self.store_changes != changes_before
 
     async def wait_calm(self):
         while self._ongoing is not None:

@@ -36,11 +36,11 @@ async def perform(scene, operation, subject):
             await _recover(scene, subject)
             return
         scene.note(subject.name, operation.__name__)
-        outages = scene.outages
+        changes = scene.store_changes
         try:
             await operation(scene, subject)
         except qsbx.Error as error:
-            _excuse(scene, subject, error, outages)
+            _excuse(scene, subject, error, changes)
             await _recover(scene, subject)
         else:
             scene.counts[operation.__name__] += 1
@@ -78,10 +78,10 @@ def _holding(scene, subject):
         del scene.held_since[subject.name]
 
 
-def _excuse(scene, subject, error, outages_before):
+def _excuse(scene, subject, error, changes):
     scene.note(subject.name, f"{type(error).__name__}: {error.message}")
     if isinstance(error, qsbx.StoreUnavailable):
-        if outages_before == scene.outages and not scene.outages % 2:
+        if not scene.had_outage(changes):
             raise error
         subject.faults.append(faults.CUT_STORE)
     elif not subject.faults or isinstance(error, _NEVER_EXCUSED):
@@ -94,15 +94,15 @@ async def _recover(scene, subject):
     failed_after = None
     while True:
         await scene.wait_calm()
-        seen, outages = len(subject.faults), scene.outages
+        seen, changes = len(subject.faults), scene.store_changes
         scene.note(subject.name, "recover")
         try:
             await _examine(scene, subject)
         except qsbx.Error as error:
             # The owner may not have noticed the last fault until this call, but by now it has.
-            if failed_after == len(subject.faults) and outages == scene.outages:
+            if failed_after == len(subject.faults) and changes == scene.store_changes:
                 raise
-            _excuse(scene, subject, error, outages)
+            _excuse(scene, subject, error, changes)
             failed_after = seen
         else:
             if len(subject.faults) == seen:

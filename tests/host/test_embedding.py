@@ -54,6 +54,8 @@ async def test_cancelling_a_templates_boot_leaves_nothing(home):
 
 @pytest.mark.slow
 async def test_twenty_sandboxes_leave_no_zombie_or_descriptor_and_spare_the_programs_child(host):
+    await processes.end_standbys()
+    others = processes.children()  # Such as a store that earlier tests share.
     child = subprocess.Popen(["sh", "-c", "exit 7"])
     await (await host.create()).destroy()
     await processes.end_standbys()
@@ -63,8 +65,7 @@ async def test_twenty_sandboxes_leave_no_zombie_or_descriptor_and_spare_the_prog
     await processes.end_standbys()
     assert processes.descriptors() == before
     assert child.wait() == 7
-    with pytest.raises(ChildProcessError):
-        os.waitpid(-1, os.WNOHANG)
+    assert processes.children() == others
 
 
 @pytest.mark.parametrize(

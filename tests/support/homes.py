@@ -1,6 +1,7 @@
 """Homes for tests: each is new, and shares images and templates with one cache by hard links."""
 
 import contextlib
+import json
 import os
 import shutil
 import tempfile
@@ -28,10 +29,14 @@ def stock(home, *, copy=os.link, wanted=lambda template: True):
 
 
 def keep_templates(home):
-    """Move templates that a test booted into the cache, so that no other test boots them again."""
+    """Move templates that a test booted into the cache, so that no other test boots them again.
+
+    Those of a test's own images stay, since they would turn up in homes that lack the image.
+    """
     for folder in (home / "templates").glob("*"):
-        with contextlib.suppress(OSError):
-            folder.rename(CACHED_HOME / "templates" / folder.name)
+        with contextlib.suppress(OSError, ValueError):  # A test may have damaged it.
+            if json.loads((folder / "record.json").read_text())["image"] in ("base", ""):
+                folder.rename(CACHED_HOME / "templates" / folder.name)
 
 
 def staged(home):

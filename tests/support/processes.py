@@ -50,6 +50,16 @@ def is_alive(pid):
     return bool(_read(pid))
 
 
+def children():
+    """Return the pids of this process's children, zombies too."""
+    listings = Path("/proc/self/task").glob("*/children")
+    pids = set()
+    for listing in listings:
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # Its thread has ended.
+            pids |= {int(pid) for pid in listing.read_text().split()}
+    return pids
+
+
 def descriptors():
     return len(os.listdir("/proc/self/fd"))
 

@@ -1,5 +1,7 @@
 BIN := .venv/bin
-PYTEST := $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal $(if $(K),-k "$(K)")
+PYTEST := $(BIN)/pytest --maxprocesses 4 --dist worksteal $(if $(K),-k "$(K)")
+# These tests often wait, so it takes one more worker than there are cores to keep those busy.
+QUICK := -n $$(($$(nproc) + 1)) -m "not slow and not kvm"
 
 .PHONY: demo bench test test-slow test-kvm test-qemu-10 lint generate setup setup-integrations
 
@@ -15,7 +17,7 @@ bench: setup
 
 test: setup
 	@QSBX_HOME=.cache/home scripts/build-image.sh
-	$(PYTEST) -m "not slow and not kvm"
+	$(PYTEST) $(QUICK)
 
 test-slow: setup-integrations
 	@scripts/setup.sh slow
@@ -23,7 +25,7 @@ test-slow: setup-integrations
 	@QSBX_HOME=.cache/full scripts/build-image.sh full
 	@QSBX_HOME=.cache/data scripts/build-image.sh data
 	@QSBX_HOME=.cache/home scripts/build-image.sh
-	$(PYTEST) -m "slow and not kvm"
+	$(PYTEST) -n auto -m "slow and not kvm"
 
 test-kvm: setup
 	@QSBX_HOME=.cache/home scripts/build-image.sh
@@ -31,7 +33,7 @@ test-kvm: setup
 
 test-qemu-10: setup
 	@QSBX_HOME=.cache/home scripts/build-image.sh
-	qemu=$$(scripts/unpack-qemu.sh) && QSBX_QEMU=$$qemu $(PYTEST) -m "not slow and not kvm"
+	qemu=$$(scripts/unpack-qemu.sh) && QSBX_QEMU=$$qemu $(PYTEST) $(QUICK)
 
 lint: setup-integrations
 	@scripts/setup.sh node

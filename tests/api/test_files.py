@@ -48,6 +48,7 @@ async def test_contents_of_any_size_come_back_exactly(sb):
     [32, pytest.param(256, marks=pytest.mark.slow), pytest.param(1024, marks=pytest.mark.slow)],
 )
 @pytest.mark.timeout(1500)
+@pytest.mark.slow
 async def test_a_large_file_moves_in_flat_memory_beside_a_live_terminal(sb, size, request):
     ends = 1 + (request.node.callspec.params["host"] == "remote")  # Both are in this process.
     terminal = await sb.spawn(["cat"], pty=True)

@@ -49,6 +49,7 @@ async def test_a_shell_reports_memory_running_out_for_that_command_alone(small):
         assert (after.stdout, after.oom_killed) == ("1\n", False)
 
 
+@pytest.mark.slow
 async def test_1000_processes_meet_the_limit_and_say_why(small):
     result = await small.run(["sh", "-c", "for i in $(seq 1000); do sleep 300 & done"])
     assert (result.ok, result.process_limit_hit) == (False, True)

@@ -30,6 +30,7 @@ async def guest_names(sb, top):
 
 
 @pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2))])
+@pytest.mark.slow
 async def test_random_trees_come_back_the_same_after_every_change(sb, tmp_path, seed):
     chance, (top, back) = random.Random(seed), (tmp_path / "top", tmp_path / "back")
     for number in range(5):
@@ -215,6 +216,7 @@ async def test_an_interrupted_copy_leaves_each_file_old_or_new(sb, tmp_path, cut
         )
 
 
+@pytest.mark.slow
 async def test_a_copy_goes_on_through_sleeps_checkpoints_and_forks(sb, tmp_path):
     top = make(tmp_path / "top", **{f"{n % 9}/{n}": str(n) for n in range(300)})
     (top / "large").write_bytes(noise(24 * MiB))

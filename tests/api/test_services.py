@@ -13,6 +13,7 @@ SERVE = "echo start >>/log; trap 'echo stop >>/log; exit' USR1; echo $0 $WORD; h
 
 
 @pytest.mark.usefixtures("own_images")
+@pytest.mark.slow
 async def test_an_images_entrypoint_runs_once_in_each_boot_and_ends_by_its_signal(host):
     settings = {
         "Entrypoint": ["sh", "-c", SERVE],

@@ -265,6 +265,7 @@ async def test_streams_carry_on_across_sleep_and_wake(sb):
     assert sha256(received) == sha256(data)
 
 
+@pytest.mark.slow
 async def test_a_stalled_reader_misses_nothing_across_a_sleep(sb):
     process = await sb.spawn("read -r; seq 1000000; exit 5")
     with trio.move_on_after(0.5):

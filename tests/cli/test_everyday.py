@@ -96,6 +96,7 @@ def test_cp_leaves_out_and_deletes_both_ways(owner, tmp_path):
     assert sorted(path.name for path in (tmp_path / "whole").iterdir()) == ["kept", "theirs.log"]
 
 
+@pytest.mark.slow
 def test_cp_follows_dockers_rules(owner):
     (owner.folder / "tree" / "sub").mkdir(parents=True)
     (owner.folder / "tree" / "sub" / "a:b").write_text("text")

@@ -2,7 +2,10 @@
 
 import subprocess
 
+import pytest
 
+
+@pytest.mark.slow
 def test_a_server_is_started_waited_for_reached_measured_and_cleared(user):
     user.run("create", "web", "--entrypoint-command", "python3 -m http.server 8000")
     user.run("create", "broken", "--entrypoint-command", "echo no such table; exit 4")

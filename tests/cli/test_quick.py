@@ -174,6 +174,7 @@ async def test_it_reaches_a_server_over_tcp_and_survives_a_break(home, scratch, 
 
 
 @pytest.mark.parametrize("is_answered", [False, True])
+@pytest.mark.slow
 async def test_it_follows_a_migration(home, scratch, is_answered):
     async with (
         qsbx.open_server(home, listen="ws://127.0.0.1:0") as a,
@@ -189,6 +190,7 @@ async def test_it_follows_a_migration(home, scratch, is_answered):
             await sb.migrate(target)
 
 
+@pytest.mark.slow
 def test_it_waits_for_a_server_that_restarts(web):
     script = "mkdir began || exit; until test -e go; do sleep 0.1; done; echo done"
     argv = [*program(), "exec", "web", script]

@@ -8,6 +8,7 @@ from tests.support.cli import until
 from tests.support.folders import fill, texts
 
 
+@pytest.mark.slow
 def test_run_starts_in_the_folder_and_brings_its_changes_home(user):
     project = fill(user.folder / "my:project", {"a": "1", "skipped": ""})
     script = "ls; printf 2 >a; ln -s / root; exit 3"

@@ -3,6 +3,7 @@
 import pytest
 
 
+@pytest.mark.slow
 def test_cp_and_exec_read_it_as_the_users_home(user):
     user.run("create", "web")
     (user.folder / "notes").write_text("text")

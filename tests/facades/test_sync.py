@@ -96,6 +96,7 @@ def test_threads_share_a_sandbox(box):
     assert list(outputs) == [f"{n}\n" for n in range(16)]
 
 
+@pytest.mark.slow
 def test_a_deadline_cancels_a_call_and_a_cancelled_read_loses_nothing(box):
     with pytest.raises(TimeoutError), qsbx.sync.fail_after(0.5), box.shell() as shell:
         shell.run("sleep 300")

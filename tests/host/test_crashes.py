@@ -92,11 +92,7 @@ async def inspect(home, host, operation, subject):
 @pytest.mark.parametrize(
     ("operation", "stride", "merges"),
     [
-        *(
-            pytest.param(name, 7, False, id=f"{name}-some")
-            for name in OPERATIONS
-            if name not in ("fork", "create")
-        ),
+        *(pytest.param(name, 7, False, id=f"{name}-some") for name in ("sleep", "wake")),
         *(pytest.param(name, 1, False, id=f"{name}-every", marks=slow) for name in OPERATIONS),
         *(pytest.param(name, 1, True, id=f"{name}-merging", marks=slow) for name in MERGING),
     ],

@@ -201,6 +201,7 @@ async def test_a_newer_format_is_refused_and_left_alone(home):
 
 
 @pytest.mark.parametrize("count", [3, pytest.param(20, marks=pytest.mark.slow)])
+@pytest.mark.slow
 async def test_saves_during_traffic_are_restored_by_new_processes(host, count):
     chatty = (
         'await sb.spawn("echo once >>runs; while :; do seq 1000; sleep 0.05; done", name="chatty")'

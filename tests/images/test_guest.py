@@ -30,6 +30,7 @@ async def test_a_path_that_was_set_holds_under_a_login_shell(sb):
 
 
 @pytest.mark.usefixtures("own_images")
+@pytest.mark.slow
 async def test_an_oci_images_programs_find_what_they_would_in_docker(host):
     files = oci.tar(oci.entry("data/", mode=0o775), oci.entry("run/kept", b"yes"))
     settings = {"User": "1001", "Volumes": {"/volume": {}}, "Env": ["A=b"]}

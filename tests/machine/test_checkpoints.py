@@ -13,7 +13,9 @@ WRITE = "echo {0} >disk; sync; echo {0} >unsynced; echo {0} >/dev/shm/memory"
 READ = "echo $(cat disk unsynced /dev/shm/memory)"
 
 
-@pytest.mark.parametrize("rest", ["wake", "pause", "sleep"])
+@pytest.mark.parametrize(
+    "rest", ["wake", *(pytest.param(x, marks=pytest.mark.slow) for x in ("pause", "sleep"))]
+)
 async def test_restore_rolls_back_memory_and_disk_together_as_often_as_asked(sb, rest):
     await guests.start_counter(sb)
     await sb.run(WRITE.format("old"))
@@ -97,6 +99,7 @@ async def test_forks_are_independent_with_processes_running_and_identities_of_th
     assert (await two.info()).labels == {"role": "fork"}
 
 
+@pytest.mark.slow
 async def test_a_forks_running_sshd_serves_a_host_key_of_its_own(sb):
     start = (
         "ssh-keygen -qt ed25519 -N '' -f /etc/ssh/ssh_host_ed25519_key; mkdir /run/sshd; /sbin/sshd"
@@ -165,6 +168,7 @@ async def test_a_checkpoint_copies_no_disk_data(home, host, sb):
 
 @pytest.mark.timeout(1200)
 @pytest.mark.parametrize("count", [26, pytest.param(200, marks=pytest.mark.slow)])
+@pytest.mark.slow
 async def test_chains_stay_short_and_every_checkpoint_stays_usable(home, host, count):
     sb, kept = await host.create(**guests.SMALL), {}
     for number in range(1, count + 1):

@@ -63,6 +63,7 @@ async def test_a_client_gets_the_reply_that_it_is_owed_and_then_the_server_sleep
     await eventually(is_in(sb, "asleep"))
 
 
+@pytest.mark.slow
 async def test_an_idle_server_shell_and_interpreter_let_it_sleep(host):
     sb = await host.create(idle=IDLE)
     await sb.spawn(["python3", "-Sc", TICKING_SERVER])

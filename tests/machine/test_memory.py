@@ -77,6 +77,7 @@ async def test_freed_memory_goes_back_to_the_host_and_leaves_the_base_whole(home
     assert (files.digest(base), await digest(sibling)) == (before, expected)
 
 
+@pytest.mark.slow
 async def test_only_the_first_checkpoint_of_much_memory_writes_it(home, host):
     sb = await host.create(**guests.SMALL)
     await guests.start_counter(sb)

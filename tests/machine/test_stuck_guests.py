@@ -116,6 +116,7 @@ async def test_the_state_says_that_the_guest_does_not_answer_while_that_lasts(sb
     ],
     ids=["renamed user", "disk", "ca_certs"],
 )
+@pytest.mark.slow
 async def test_a_guest_that_cannot_take_a_setting_at_its_wake_lives(sb, pem, damage, change, told):
     alive = await witness(sb)
     await sb.run(damage, user="root", check=True)

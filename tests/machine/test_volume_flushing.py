@@ -52,6 +52,7 @@ async def test_a_volume_is_flushed_when_its_owner_is_killed(home, host, rest):
 
 
 @pytest.mark.parametrize("ending", ["by its watchdog", "by a sweep"])
+@pytest.mark.slow
 async def test_a_volume_is_flushed_when_its_sandbox_expires_with_no_owner(home, host, ending):
     body = WRITER.replace("**{}", "persistent=True") + "await sb.update(ttl=3)"
     if ending == "by its watchdog":
@@ -95,6 +96,7 @@ async def test_a_sleeper_whose_sync_was_stuck_is_woken_to_flush_as_it_goes(host,
     assert not await is_marked(host)
 
 
+@pytest.mark.slow
 async def test_a_volume_that_could_not_be_flushed_says_so_until_one_is(host, monkeypatch):
     sb = await writer(host)
     await guests.stop_agent(sb)

@@ -32,6 +32,7 @@ async def test_a_guest_moves_with_its_processes_and_unsynced_writes(a, b):
     assert processes.vms_in(a.home) == []
 
 
+@pytest.mark.slow
 async def test_a_busy_guest_goes_there_and_back_with_nothing_lost(a, b):
     await a.host.volumes.create("data", size="64M")
     options = {"volumes": {"/data": "data"}, "ttl": "1h", "labels": {"a": "b"}, **MIRROR}

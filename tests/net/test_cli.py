@@ -9,6 +9,7 @@ from qsbx.cli.run import Denials
 from tests.support.cli import qsbx
 
 
+@pytest.mark.slow
 def test_run_ends_with_the_flags_that_would_admit_what_was_denied(home, web):
     command = f"curl -sf a.test:{web.port} a.test:{web.port}; getent ahostsv4 b.test >/dev/null"
     pins = (

@@ -60,6 +60,7 @@ async def test_with_no_rule_nothing_leaves_and_each_denial_explains_itself(
     assert logged.count("ConnectionDenied") == 4 and "Lookup" in logged
 
 
+@pytest.mark.slow
 async def test_every_tool_reaches_an_allowed_name_with_no_proxy_variables(host, seen, outside, web):
     outside.answers["www.good.test"] = [PUBLIC]
     sb = await host.create(allow=["*.good.test"])
@@ -165,6 +166,7 @@ print(hashlib.sha256(sock.makefile("rb").read()).hexdigest())
 """
 
 
+@pytest.mark.slow
 async def test_bytes_come_through_sleeps_and_checkpoints_intact_and_are_counted(host, seen):
     data = b"\0" + os.urandom(12 << 20)
     sb = await host.create(**pinned("a.test"))

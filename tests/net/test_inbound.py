@@ -97,6 +97,7 @@ async def test_it_outlasts_a_sleep_and_breaks_at_a_restore(host):
         await stream.send_all(b"ping\n")
 
 
+@pytest.mark.slow
 async def test_each_fork_has_its_own_forwards_to_either_loopback(sb):
     await serve(sb, "127.0.0.1", 8000)
     await serve(sb, "::1", 8006)
@@ -139,6 +140,7 @@ async def greeting(sb, name):
     return (await sb.run(f"head -1 </dev/tcp/{name}.internal/8000")).stdout.strip()
 
 
+@pytest.mark.slow
 async def test_a_private_network_joins_its_members_and_no_others(host, seen, outside):
     server = await host.create(name="Web", private_network="team")
     await serve(server)
@@ -159,6 +161,7 @@ async def test_a_private_network_joins_its_members_and_no_others(host, seen, out
     assert not [e for e in seen.of(qsbx.Requested) if "connect" in e.operation]  # Not rationed.
 
 
+@pytest.mark.slow
 async def test_a_host_closes_cleanly_over_open_connections(home):
     async with qsbx.open_host(home) as host:
         server = await host.create(name="web", private_network="team", persistent=True)
@@ -175,6 +178,7 @@ async def test_a_host_closes_cleanly_over_open_connections(home):
         assert await read_line(await server.open_connection(8000)) == "web"
 
 
+@pytest.mark.slow
 async def test_a_sandbox_that_another_process_owns_is_reached_the_same_way(host):
     async with owners.running('await host.create(name="far", private_network="team")'):
         far = await host.get("far")

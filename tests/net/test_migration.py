@@ -2,6 +2,7 @@
 
 import socket
 
+import pytest
 import trio
 
 from qsbx._net import uplink
@@ -11,6 +12,7 @@ from tests.support.network import PUBLIC, curl, read_line
 from tests.support.processes import eventually
 
 
+@pytest.mark.slow
 async def test_remembered_addresses_udp_and_a_connect_under_way_go_on(
     a,  # noqa: F811
     b,  # noqa: F811

@@ -76,6 +76,7 @@ async def test_only_verified_tls_to_its_hosts_gets_it(host, authority, secure, w
     assert impostor.requests == secure.requests == []
 
 
+@pytest.mark.slow
 async def test_python_trusts_the_interception_and_large_bodies_pass(host, authority, secure):
     sb = await host.create(**with_secret(authority))
     script = """
@@ -106,6 +107,7 @@ async def test_a_secret_that_cannot_work_is_refused(host, monkeypatch):
     assert await host.list() == []
 
 
+@pytest.mark.slow
 async def test_forks_inherit_it_checkpoints_do_not_and_it_expires(host, authority, secure):
     url = f"https://a.test:{secure.port}/"
     sb = await host.create(**pinned("a.test"), ca_certs=authority.pem)

@@ -24,6 +24,7 @@ async def sandbox_with_token(host, authority):
     return await host.create(**pinned("a.test"), ca_certs=authority.pem, secrets=secrets)
 
 
+@pytest.mark.slow
 async def test_git_clones_with_a_token_that_it_never_sees(host, authority, tmp_path):
     script = """
         git init -q work; echo content >work/file; git -C work add file

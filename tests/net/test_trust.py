@@ -39,6 +39,7 @@ def plain(tmp_path, monkeypatch):
     )
 
 
+@pytest.mark.slow
 async def test_a_root_that_openssl_accepts_is_trusted_for_a_secret(host, plain):
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.load_cert_chain(plain.cert, plain.key)
@@ -58,6 +59,7 @@ async def test_a_root_that_openssl_accepts_is_trusted_for_a_server(scratch, plai
 
 
 @pytest.mark.parametrize("bundle", [RED_HAT, CERTIFI], ids=["red-hat", "only-certifi"])
+@pytest.mark.slow
 async def test_an_images_own_roots_stay_trusted(host, authority, secure, tmp_path, bundle):
     sb = await host.create(**pinned("a.test"))
     await sb.run("rm -r /etc/ssl/certs", user="root", check=True)

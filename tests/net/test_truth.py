@@ -37,6 +37,7 @@ async def exchange(sb, host, port, *datagrams):
     return (await python(sb, EXCHANGE, host, port, *datagrams)).split()
 
 
+@pytest.mark.slow
 async def test_names_that_share_an_address_each_keep_their_own_rule_and_secret(
     host, seen, outside, authority, web, secure
 ):
@@ -74,6 +75,7 @@ async def test_a_remembered_address_leads_to_its_name_after_that_has_moved(host,
     assert await curl(fork, *remembered) == "hello" and outside.dialled == [PUBLIC]
 
 
+@pytest.mark.slow
 async def test_a_connect_waits_for_the_server_and_its_outcome_wakes_the_guest(
     host, seen, monkeypatch, web
 ):

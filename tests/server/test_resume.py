@@ -144,6 +144,7 @@ async def test_a_sandbox_dies_with_its_client_after_the_grace_unless_persistent(
 
 
 @pytest.mark.parametrize("ending", ["kill", "stop"])
+@pytest.mark.slow
 async def test_a_command_runs_on_with_its_output_whole_when_the_server_ends(home, ending):
     script = "echo x >>starts; n=0; until [ -e done ]; do seq $((n+1)) $((n+=500)); sleep .05; done"
     pieces, results = [], []

@@ -187,7 +187,8 @@ CALLS = (
 )
 
 
-@pytest.mark.parametrize("seed", [1, *(pytest.param(n, marks=pytest.mark.slow) for n in (2, 3, 4))])
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [1, 2, 3, 4])
 async def test_two_tenants_that_use_each_others_names_and_ids_stay_apart(ann, bob, seed):
     dice, heard = random.Random(seed), []
     tenants = [Tenant("ann", ann, dice), Tenant("bob", bob, dice)]
@@ -223,6 +224,7 @@ async def test_a_checkpoints_id_is_never_taken_for_a_name(ann, bob):
     assert [each.name for each in await bob.checkpoints.list()] == ["mine"]
 
 
+@pytest.mark.slow
 async def test_the_operator_says_whose_it_means_when_a_name_is_shared(server, ann, bob):
     operator = server.host
     await ann.volumes.create("data", size="64M")

@@ -1,5 +1,6 @@
 """Running commands as an ordinary user, whoever runs the tests."""
 
+import json
 import os
 import subprocess
 import sys
@@ -11,6 +12,7 @@ from . import homes
 
 NOBODY = 65534
 ROOT = Path(__file__).parents[2]
+_USUAL_SHAPES = [(1, memory, False, 10 << 30) for memory in (256, 1024)]
 
 
 def stock(home):
@@ -20,10 +22,15 @@ def stock(home):
         if Path(source).is_file():
             subprocess.run(["cp", "-p", "--sparse=always", source, target], check=True)
 
-    def is_of_this_agent(template):  # The cache keeps gigabytes of those of earlier commits.
-        return any(x.read_bytes().endswith(initrd.agent_part()) for x in template.glob("initrd-*"))
+    def is_usual(template):  # The cache keeps gigabytes of other shapes, and of earlier agents.
+        record = json.loads((template / "record.json").read_text())
+        hardware, disk = record["hardware"], record["disks"][0]
+        shape = hardware["cpus"], hardware["memory"] >> 20, hardware.get("nested"), disk["size"]
+        return shape in _USUAL_SHAPES and any(
+            x.read_bytes().endswith(initrd.agent_part()) for x in template.glob("initrd-*")
+        )
 
-    return homes.stock(home, copy=copy, wanted=is_of_this_agent)
+    return homes.stock(home, copy=copy, wanted=is_usual)
 
 
 def ordinary(folder):

@@ -29,7 +29,7 @@ async def guest_names(sb, top):
     return sorted((await output(sb, f"cd {top}; find . ! -type d -printf '%P\\n'")).split())
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2))])
+@pytest.mark.parametrize("seed", [0, 1, 2])
 @pytest.mark.slow
 async def test_random_trees_come_back_the_same_after_every_change(sb, tmp_path, seed):
     chance, (top, back) = random.Random(seed), (tmp_path / "top", tmp_path / "back")

@@ -140,7 +140,7 @@ async def test_a_failing_callback_kills_the_command(sb):
     assert await living(sb, pids) == []
 
 
-@pytest.mark.parametrize("size", [24, pytest.param(100, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("size", [24, 100])
 @pytest.mark.slow
 async def test_a_flood_is_streamed_exactly_and_captured_at_both_ends(sb, size):
     block = noise(MiB)

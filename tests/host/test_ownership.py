@@ -200,7 +200,7 @@ async def test_a_newer_format_is_refused_and_left_alone(home):
     assert (folder / "record.json").exists()
 
 
-@pytest.mark.parametrize("count", [3, pytest.param(20, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [3, 20])
 @pytest.mark.slow
 async def test_saves_during_traffic_are_restored_by_new_processes(host, count):
     chatty = (

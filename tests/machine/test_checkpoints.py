@@ -167,7 +167,7 @@ async def test_a_checkpoint_copies_no_disk_data(home, host, sb):
 
 
 @pytest.mark.timeout(1200)
-@pytest.mark.parametrize("count", [26, pytest.param(200, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [26, 200])
 @pytest.mark.slow
 async def test_chains_stay_short_and_every_checkpoint_stays_usable(home, host, count):
     sb, kept = await host.create(**guests.SMALL), {}

@@ -164,7 +164,7 @@ async def test_saves_in_the_midst_of_traffic_lose_and_repeat_nothing(sb):
     assert await sb.files.read_text("runs") == "once\n"
 
 
-@pytest.mark.parametrize("cycles", [15, pytest.param(100, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("cycles", [15, 100])
 @pytest.mark.slow
 async def test_many_sleeps_keep_a_counter_and_unsynced_writes(sb, cycles):
     await guests.start_counter(sb)

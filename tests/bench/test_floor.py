@@ -14,19 +14,6 @@ from tests.support import processes
 pytestmark = pytest.mark.slow
 
 
-def children():
-    return {
-        pid for task in Path("/proc/self/task").glob("*/children") for pid in _text(task).split()
-    }
-
-
-def _text(path):
-    try:
-        return path.read_text()
-    except OSError:  # A worker thread has retired.
-        return ""
-
-
 def machine_in(argv):
     """Leave out what says where its files are: the floor opens those by name."""
     text = re.sub(r"\0-(object|blockdev|add-fd)\0[^\0]*", "", "\0".join(argv[1:]))
@@ -62,7 +49,7 @@ async def test_cancelling_the_floors_boot_leaves_no_process_or_descriptor(home, 
 
     async with qsbx.open_sandbox(home=home) as model:
         await model.sleep()
-        before = (processes.descriptors(), children())
+        before = (processes.descriptors(), processes.children())
         await model.wake()
         async with trio.open_nursery() as nursery:
             nursery.start_soon(boot)
@@ -71,4 +58,4 @@ async def test_cancelling_the_floors_boot_leaves_no_process_or_descriptor(home, 
             )
             nursery.cancel_scope.cancel()
         assert processes.vms_in(home) == []
-        assert (processes.descriptors(), children()) == before
+        assert (processes.descriptors(), processes.children()) == before

@@ -39,10 +39,8 @@ def kill_tree(pid):
     """Kill a process that the test started, and all that descend from it."""
     with contextlib.suppress(ProcessLookupError, FileNotFoundError):
         os.kill(pid, signal.SIGSTOP)
-        for listing in list(Path(f"/proc/{pid}/task").glob("*/children")):
-            with contextlib.suppress(ProcessLookupError, FileNotFoundError):
-                for child in listing.read_text().split():
-                    kill_tree(int(child))
+        for child in processes.children(pid):
+            kill_tree(child)
         os.kill(pid, signal.SIGKILL)
 
 

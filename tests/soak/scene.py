@@ -43,7 +43,7 @@ class Scene:
         self.journal = collections.deque(maxlen=2000)
         self._numbers = itertools.count()
         self._began = time.time()
-        self._ongoing, self._is_store_gone = None, False
+        self._ongoing = None
         self._calm = trio.Event()
         self._calm.set()
 
@@ -115,14 +115,13 @@ class Scene:
         """Local work must go on, so this excuses only a call that says that it needs the store."""
         with self.fault(kind, lambda _: False):
             self.store_changes += 1
-            self._is_store_gone = True
             yield
             self.store_changes += 1
-            self._is_store_gone = False
 
     def had_outage(self, changes_before):
         """Whether the store has been gone at any time since `store_changes` was read."""
-        return self._is_store_gone or self.store_changes != changes_before
+        is_gone = self.store_changes % 2 == 1  # Its going and its coming back each count.
+        return is_gone or self.store_changes != changes_before
 
     async def wait_calm(self):
         while self._ongoing is not None:

@@ -50,11 +50,10 @@ def is_alive(pid):
     return bool(_read(pid))
 
 
-def children():
-    """Return the pids of this process's children, zombies too."""
-    listings = Path("/proc/self/task").glob("*/children")
+def children(parent="self"):
+    """Return the pids of a process's children, zombies too."""
     pids = set()
-    for listing in listings:
+    for listing in Path(f"/proc/{parent}/task").glob("*/children"):
         with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # Its thread has ended.
             pids |= {int(pid) for pid in listing.read_text().split()}
     return pids

@@ -168,6 +168,11 @@ async def test_random_operations_and_faults_lose_nothing_and_leave_nothing(
     store.size()  # The store's client has descriptors of its own from its first use.
     outside = descriptors(), tasks()
 
+    async def is_unused():
+        """The other home tells the store of a destroy a moment later, and may be in an upload."""
+        info = await scene.other.store_info()
+        return (info.problem, info.items, store.bucket.list(f"uploads/{info.host}")) == ("", (), {})
+
     async def is_collected():
         return (await scene.host.gc()).kept == ()
 
@@ -180,8 +185,8 @@ async def test_random_operations_and_faults_lose_nothing_and_leave_nothing(
                 print(report(scene, gauges))  # noqa: T201
         assert await scene.host.list() == await scene.host.checkpoints.list() == []
         await assert_back_to(before, home)
+        await processes.eventually(is_unused)
         await processes.eventually(is_collected, 400)
-        assert (await scene.host.store_info()).items == ()
         assert store.size("chunks") == 0
     scene.way.close()
     assert (descriptors(), tasks()) == outside

@@ -2,7 +2,7 @@ import "@xterm/xterm/css/xterm.css";
 import "./style.css";
 
 import { render } from "preact";
-import { useEffect, useErrorBoundary, useRef, useState } from "preact/hooks";
+import { useEffect, useLayoutEffect, useErrorBoundary, useRef, useState } from "preact/hooks";
 
 import { call, Failure, keepSession, online, type Schemas, session } from "./api";
 import { Audit } from "./audit";
@@ -66,7 +66,7 @@ function Frame() {
   const { token, isOperator, admin } = useUser();
   const main = useRef<HTMLElement>(null);
   const [page, place] = [steps[0] ?? "sandboxes", steps.slice(0, 2).join("/")];
-  useEffect(
+  useLayoutEffect(
     () => void (document.activeElement === document.body || main.current!.focus()),
     [place],
   );

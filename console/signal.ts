@@ -1,4 +1,4 @@
-import { useEffect, useState } from "preact/hooks";
+import { useLayoutEffect, useState } from "preact/hooks";
 
 /** A value that views follow. */
 export class Signal<T> {
@@ -22,7 +22,7 @@ export class Signal<T> {
 export function useSignal<T>(signal: Signal<T>): T {
   const [, redraw] = useState({});
   const shown = signal.value;
-  useEffect(() => {
+  useLayoutEffect(() => {
     if (signal.value !== shown) redraw({});
     return signal.listen(() => redraw({}));
   }, [signal, shown]);

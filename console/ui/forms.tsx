@@ -1,6 +1,6 @@
 // Buttons and forms that change something, and the questions and notices that go with them.
 import type { ComponentChildren } from "preact";
-import { useEffect, useId, useRef, useState } from "preact/hooks";
+import { useId, useLayoutEffect, useRef, useState } from "preact/hooks";
 
 import { Failure, noteChange } from "../api";
 import { printable } from "../format";
@@ -234,7 +234,8 @@ export function Upload({
 
 function Dialog({ asked }: { asked: Question }) {
   const dialog = useRef<HTMLDialogElement>(null);
-  useEffect(() => dialog.current!.showModal(), [asked]);
+  // At once, or a quick key would go to the page behind.
+  useLayoutEffect(() => dialog.current!.showModal(), [asked]);
   const close = () => question.value === asked && dialog.current?.close();
   const forget = () => question.value === asked && question.set(null);
   return (

@@ -158,3 +158,19 @@ def test_the_command_starts_a_server_and_prints_a_link(cached_home):
         browser.chmod(0o755)
         link = user.run("console", BROWSER=str(browser), HOME=str(user.folder)).strip()
         assert link in (user.folder / "opened").read_text()
+
+
+def test_the_focus_moves_before_the_next_key_can_come(site):
+    # A key is a task of its own, so it cannot come between these promises.
+    click = """async (element, event) => {
+        element.focus();
+        await new Promise((done) => {
+            addEventListener(event, done, { once: true });
+            element.click();
+        });
+        for (let turn = 0; turn < 10; turn++) await null;
+        return document.activeElement.closest("dialog, main")?.localName;
+    }"""
+    page = site.page()
+    assert page.get_by_role("link", name="Tokens").evaluate(click, "hashchange") == "main"
+    assert page.get_by_role("button", name="New token").evaluate(click, "click") == "dialog"

@@ -43,10 +43,7 @@ async def test_contents_of_any_size_come_back_exactly(sb):
     assert (await output(sb, "sha256sum file")).split()[0] == sha256(data)
 
 
-@pytest.mark.parametrize(
-    "size",
-    [32, pytest.param(256, marks=pytest.mark.slow), pytest.param(1024, marks=pytest.mark.slow)],
-)
+@pytest.mark.parametrize("size", [32, 256, 1024])
 @pytest.mark.timeout(1500)
 @pytest.mark.slow
 async def test_a_large_file_moves_in_flat_memory_beside_a_live_terminal(sb, size, request):

@@ -175,9 +175,7 @@ async def test_each_failure_names_its_cause(sb, ours, monkeypatch):
             pass
 
 
-@pytest.mark.parametrize(
-    "seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 6))]
-)
+@pytest.mark.parametrize("seed", range(6))
 @pytest.mark.slow
 async def test_random_changes_among_sleeps_restores_and_dropped_connections_lose_nothing(
     home, ours, scratch, seed

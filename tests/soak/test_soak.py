@@ -187,6 +187,7 @@ async def test_random_operations_and_faults_lose_nothing_and_leave_nothing(
         await assert_back_to(before, home)
         await processes.eventually(is_unused)
         await processes.eventually(is_collected, 400)
+        assert (await scene.host.store_info()).items == ()
         assert store.size("chunks") == 0
     scene.way.close()
     assert (descriptors(), tasks()) == outside

@@ -1,8 +1,12 @@
 """The network card of a guest that is on a bridge. Most guests have none."""
 
 import contextlib
+import fcntl
+import functools
 import os
 import signal
+import socket
+import struct
 import time
 from typing import Any
 
@@ -15,6 +19,9 @@ _LEASED, _ON_LEASE = "/run/leased", "/run/on-lease"
 _LEASE_SECONDS = 20
 _RESOLVER = "/proc/1/root/etc/resolv.conf"
 _CARD = routing.CARD
+_ANNOUNCE_SECONDS = (0.02, 0.15, 0.35, 0.7, 1.1)  # The link may be slow to come up, or lose one.
+_SIOCGIFADDR, _SIOCGIFHWADDR = 0x8915, 0x8927
+_ETHERNET, _IPV4, _ARP, _RARP, _REQUEST, _REVERSE_REQUEST = 1, 0x0800, 0x0806, 0x8035, 1, 3
 
 # Each script takes its values from variables, so nothing that a DHCP server sends is run.
 _FUNCTIONS = f"""
@@ -36,6 +43,7 @@ if [ -z "$mac" ]; then
     [ -z "$was_plugged" ] || (echo "nameserver {routing.NAMESERVER}" >{_RESOLVER}) || :
 else
     ip link set {_CARD} address "$mac"
+    echo 1 >/proc/sys/net/ipv6/conf/{_CARD}/ndisc_notify || :
     ip link set {_CARD} up
     [ -z "$address" ] || use "$address" "$gateway" "$nameservers"
 fi
@@ -70,11 +78,36 @@ class Card:
             self._settings = settings
         call.reply()
 
+    def announce(self, call: Call) -> None:
+        """Tell the switches where the card is, and the neighbours that it has its address."""
+        for delay in _ANNOUNCE_SECONDS:
+            self._loop.later(delay, self._broadcast)
+        call.reply()
+
     def wait_for_lease(self, call: Call) -> None:
         if time.monotonic() >= self._lease_by or os.path.exists(_LEASED):
             call.reply()
         else:
             self._loop.later(0.05, lambda: self.wait_for_lease(call))
+
+    @functools.cached_property
+    def _frames(self) -> socket.socket:
+        """It receives nothing, and is kept because closing such a socket blocks."""
+        return socket.socket(socket.AF_PACKET, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
+
+    def _broadcast(self) -> None:
+        """Send a gratuitous ARP request or, with no IPv4 address, a RARP request."""
+        card = struct.pack("40s", _CARD.encode())
+        with contextlib.suppress(OSError):  # The guest may have taken the card down, or away.
+            mac = fcntl.ioctl(self._frames, _SIOCGIFHWADDR, card)[18:24]
+            try:
+                own = fcntl.ioctl(self._frames, _SIOCGIFADDR, card)[20:24]
+                protocol, operation, target = _ARP, _REQUEST, bytes(6)
+            except OSError:
+                own, protocol, operation, target = bytes(4), _RARP, _REVERSE_REQUEST, mac
+            header = struct.pack(">HHBBH", _ETHERNET, _IPV4, len(mac), len(own), operation)
+            everyone = (_CARD, protocol, 0, 0, b"\xff" * 6)
+            self._frames.sendto(header + mac + own + target + own, everyone)
 
     def _start_dhcp(self, hostname: str) -> None:
         with open(os.open(_ON_LEASE, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o700), "w") as script:

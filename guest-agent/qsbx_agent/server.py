@@ -49,6 +49,7 @@ class Server:
             "set_clock": system.set_clock,
             "configure": system.configure,
             "plug": card.plug,
+            "announce": card.announce,
             "wait_for_lease": card.wait_for_lease,
             "sync": system.sync,
             "freeze_volumes": system.freeze_volumes,

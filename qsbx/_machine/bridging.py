@@ -62,5 +62,8 @@ async def plug(vm: Vm, manifest: Manifest) -> None:
     await vm.ask("plug", {"hostname": manifest.name, **settings})
     if bridge is not None:
         await vm.monitor.execute("set_link", {"name": command.NETDEV, "up": True})
-        await vm.monitor.execute("announce-self", _ANNOUNCEMENTS)
+        try:
+            await vm.ask("announce", {})
+        except InvalidOption:  # The agent is of format 1, so the guest's kernel must be asked.
+            await vm.monitor.execute("announce-self", _ANNOUNCEMENTS)
         await vm.ask("wait_for_lease", {})

@@ -149,6 +149,9 @@ def arguments(
         ("-no-reboot",),
         ("-S",),
         ("-display", "none"),
+        # Or a loaded guest is asked to announce its card. Linux 6.12 deadlocks if that card is
+        # taken down just then, so the agent announces it unasked.
+        ("-global", "migration.announce-rounds=0"),
         ("-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny"),
         ("-machine", f"{machine},memory-backend=ram"),
         ("-accel", accelerator(hardware.accel, qemu)),

@@ -11,7 +11,7 @@ import trio
 import qsbx
 from qsbx._qemu import tap
 from qsbx.cli import network
-from tests.support import guests, namespaces, serving, sites
+from tests.support import guests, namespaces, released, serving, sites
 from tests.support.commands import output
 from tests.support.namespaces import SWITCH, address
 
@@ -29,6 +29,20 @@ client = server.accept()[0]
 while data := client.recv(99):
     client.send(data)
 """
+FLAP = """
+import fcntl, socket, struct, sys, threading
+def flap():
+    for flags in (0, 1):
+        fcntl.ioctl(socket.socket(), 0x8914, struct.pack("16sH22x", b"lan0", flags))
+def flap_for_ever():
+    while True:
+        flap()
+threading.Thread(target=flap_for_ever).start()
+for line in sys.stdin:
+    flap()
+    print(flush=True)
+"""
+ARP, RARP, IPV6 = b"\x08\x06", b"\x80\x35", b"\x86\xdd"
 ADDRESSES = "cat /sys/class/net/lan0/address; hostname -I"
 
 
@@ -114,6 +128,87 @@ async def test_each_clone_has_its_own_lease_or_no_network(home, tmp_path):
             assert (await output(sb, ADDRESSES)).split() == own
             with pytest.raises(qsbx.InvalidOption, match="made without"):
                 await (await host.create(**guests.SMALL)).fork(bridge=SWITCH)
+
+
+def listening():
+    every_protocol = socket.htons(3)
+    return trio.socket.socket(socket.AF_PACKET, socket.SOCK_RAW, every_protocol)
+
+
+async def first_frame(sock, start):
+    with trio.fail_after(60):
+        while True:
+            frame, (_, _, kind, *_) = await sock.recvfrom(2000)
+            if kind != socket.PACKET_OUTGOING and frame[12:].startswith(start):
+                return frame
+
+
+@pytest.mark.slow
+async def test_a_guest_that_takes_its_card_down_as_it_resumes_does_not_hang(home):
+    with namespaces.network(0) as (hub,), hub.entered():
+        async with qsbx.open_host(home, bridges=[SWITCH]) as host:
+            card = qsbx.Bridge(SWITCH, address=f"{address(50)}/24")
+            sb = await host.create(bridge=card, **guests.SMALL)
+            flapping = await sb.spawn(["python3", "-c", FLAP], user="root")
+            for _ in range(10):
+                await sb.sleep()
+                with trio.fail_after(60):
+                    await flapping.stdin.send_all(b"\n")
+                    assert await flapping.stdout.receive_some() == b"\n"
+
+
+@pytest.mark.slow
+async def test_a_guest_tells_the_network_where_it_is(home):
+    async def create(host, own):
+        sb = await host.create(bridge=qsbx.Bridge(SWITCH, address=own), **guests.SMALL)
+        return sb, bytes.fromhex((await output(sb, ADDRESSES)).split()[0].replace(":", ""))
+
+    with namespaces.network(0) as (hub,), hub.entered():
+        async with qsbx.open_host(home, bridges=[SWITCH]) as host:
+            sb, mac = await create(host, f"{address(50)}/24")
+            await sb.sleep()
+            with listening() as sock:
+                await sb.wake()
+                frame, own = await first_frame(sock, ARP), socket.inet_aton(address(50))
+                assert (frame[:12], frame[22:32]) == (b"\xff" * 6 + mac, mac + own)
+                assert frame[38:42] == own
+
+            with listening() as sock:
+                sb, mac = await create(host, "fd00::50/64")
+                advertisement, frame = (b"\x88", socket.inet_pton(socket.AF_INET6, "fd00::50")), b""
+                with trio.fail_after(60):
+                    while (frame[54:55], frame[62:78]) != advertisement:
+                        frame = await first_frame(sock, IPV6)
+                assert frame[-6:] == mac
+            await sb.sleep()
+            with listening() as sock:
+                await sb.wake()
+                assert (await first_frame(sock, RARP))[:12] == b"\xff" * 6 + mac
+
+
+MAKE_BRIDGED = """
+import sys, trio, qsbx
+from tests.support import guests
+
+async def main(home, bridge, own):
+    async with qsbx.open_host(home, bridges=[bridge]) as host:
+        card = qsbx.Bridge(bridge, address=own)
+        await host.create(name="old", bridge=card, persistent=True, **guests.SMALL)
+
+trio.run(main, *sys.argv[1:])
+"""
+
+
+@pytest.mark.slow
+async def test_a_guest_of_the_first_release_still_tells_the_network_where_it_is(home):
+    with namespaces.network(0) as (hub,), hub.entered():
+        await released.run(MAKE_BRIDGED, home, SWITCH, f"{address(50)}/24")
+        async with qsbx.open_host(home, bridges=[SWITCH]) as host, await host.get("old") as sb:
+            with listening() as sock:
+                await sb.wake()
+                frame = await first_frame(sock, ARP)
+            assert frame[28:32] == frame[38:42] == socket.inet_aton(address(50))
+            assert not (await sb.info()).reason
 
 
 @pytest.mark.slow

@@ -19,7 +19,8 @@ _LEASED, _ON_LEASE = "/run/leased", "/run/on-lease"
 _LEASE_SECONDS = 20
 _RESOLVER = "/proc/1/root/etc/resolv.conf"
 _CARD = routing.CARD
-_ANNOUNCE_SECONDS = (0.02, 0.15, 0.35, 0.7, 1.1)  # The link may be slow to come up, or lose one.
+# Several times, since the link may be slow to come up, and a frame may be lost.
+_ANNOUNCE_SECONDS = (0.02, 0.15, 0.35, 0.7, 1.1)
 _SIOCGIFADDR, _SIOCGIFHWADDR = 0x8915, 0x8927
 _ETHERNET, _IPV4, _ARP, _RARP, _REQUEST, _REVERSE_REQUEST = 1, 0x0800, 0x0806, 0x8035, 1, 3
 
@@ -79,7 +80,10 @@ class Card:
         call.reply()
 
     def announce(self, call: Call) -> None:
-        """Tell the switches where the card is, and the neighbours that it has its address."""
+        """Tell the switches where the card is, and the neighbours its IPv4 address.
+
+        The kernel advertises each new IPv6 address itself, since `plug` sets `ndisc_notify`.
+        """
         for delay in _ANNOUNCE_SECONDS:
             self._loop.later(delay, self._broadcast)
         call.reply()
@@ -91,7 +95,7 @@ class Card:
             self._loop.later(0.05, lambda: self.wait_for_lease(call))
 
     @functools.cached_property
-    def _frames(self) -> socket.socket:
+    def _packet_socket(self) -> socket.socket:
         """It receives nothing, and is kept because closing such a socket blocks."""
         return socket.socket(socket.AF_PACKET, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
 
@@ -99,15 +103,15 @@ class Card:
         """Send a gratuitous ARP request or, with no IPv4 address, a RARP request."""
         card = struct.pack("40s", _CARD.encode())
         with contextlib.suppress(OSError):  # The guest may have taken the card down, or away.
-            mac = fcntl.ioctl(self._frames, _SIOCGIFHWADDR, card)[18:24]
+            mac = fcntl.ioctl(self._packet_socket, _SIOCGIFHWADDR, card)[18:24]
             try:
-                own = fcntl.ioctl(self._frames, _SIOCGIFADDR, card)[20:24]
+                own = fcntl.ioctl(self._packet_socket, _SIOCGIFADDR, card)[20:24]
                 protocol, operation, target = _ARP, _REQUEST, bytes(6)
             except OSError:
                 own, protocol, operation, target = bytes(4), _RARP, _REVERSE_REQUEST, mac
             header = struct.pack(">HHBBH", _ETHERNET, _IPV4, len(mac), len(own), operation)
             everyone = (_CARD, protocol, 0, 0, b"\xff" * 6)
-            self._frames.sendto(header + mac + own + target + own, everyone)
+            self._packet_socket.sendto(header + mac + own + target + own, everyone)
 
     def _start_dhcp(self, hostname: str) -> None:
         with open(os.open(_ON_LEASE, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o700), "w") as script:

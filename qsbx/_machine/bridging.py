@@ -64,6 +64,6 @@ async def plug(vm: Vm, manifest: Manifest) -> None:
         await vm.monitor.execute("set_link", {"name": command.NETDEV, "up": True})
         try:
             await vm.ask("announce", {})
-        except InvalidOption:  # The agent is of format 1, so the guest's kernel must be asked.
+        except InvalidOption:  # The first release's agent cannot, so QEMU asks the kernel to.
             await vm.monitor.execute("announce-self", _ANNOUNCEMENTS)
         await vm.ask("wait_for_lease", {})

@@ -149,8 +149,8 @@ def arguments(
         ("-no-reboot",),
         ("-S",),
         ("-display", "none"),
-        # Or a loaded guest is asked to announce its card. Linux 6.12 deadlocks if that card is
-        # taken down just then, so the agent announces it unasked.
+        # By default QEMU asks a loaded guest to announce its network card, and Linux 6.12
+        # deadlocks if the card is taken down just then. The agent announces it instead.
         ("-global", "migration.announce-rounds=0"),
         ("-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny"),
         ("-machine", f"{machine},memory-backend=ram"),
